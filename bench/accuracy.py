@@ -15,9 +15,9 @@ from tabulate import tabulate
 from bench import results
 from bench.plain_loop import epochs
 from bench.zoo import PIPELINES
-from ddp_bench.api.bench import Bench
-from ddp_bench.api.study import Study
-from ddp_bench.launch.local import LocalJob
+from ddp_bench.engine.trial_runner import TrialRunner
+from ddp_bench.engine.trials import TrialSet
+from ddp_bench.executors.local import LocalExecutor
 from ddp_bench.schema.case import Case, StepSpec
 from ddp_bench.schema.settings import Settings
 
@@ -39,7 +39,7 @@ def pair(ours, theirs, ranks, name, settings):
     size, step_s = pipeline.batch_size, pipeline.step_s
     step = StepSpec(kind="emulated", seconds=step_s)
     case = Case(dataset=f"{name} {settings}", world_size=ranks, batch_size=size, step=step)
-    study = Study(Bench(ours, case, lambda: pipeline.build(ranks)))
+    study = TrialSet(TrialRunner(ours, case, lambda: pipeline.build(ranks)))
     study.open(step_seconds=0.1)
     how, plain = (size, step_s, dict(settings), math.ceil(0.5 / (batches * step_s))), []
     for _ in range(_TURNS):
@@ -61,7 +61,7 @@ def pair(ours, theirs, ranks, name, settings):
 def main():
     rows = []
     for ranks in (1, 2):
-        with closing(LocalJob(ranks)) as ours, closing(LocalJob(ranks)) as theirs:
+        with closing(LocalExecutor(ranks)) as ours, closing(LocalExecutor(ranks)) as theirs:
             for name, (*_, settings) in _CASES.items():
                 rows += [pair(ours, theirs, ranks, name, Settings.of(*one)) for one in settings]
     errors = [abs(row["error"]) for row in rows]

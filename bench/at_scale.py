@@ -16,7 +16,7 @@ from statistics import median
 
 import ddp_bench
 from bench import results
-from ddp_bench.launch.local import LocalJob
+from ddp_bench.executors.local import LocalExecutor
 
 _ONE_CALL = """
 import json, resource, sys, time
@@ -68,7 +68,7 @@ def _audit_imagenet_size(rank):
 
 
 def audit():
-    with closing(LocalJob(8)) as job:
+    with closing(LocalExecutor(8)) as job:
         return {"1,281,167 indices on 8 ranks": job.call(_audit_imagenet_size)[0]}
 
 

@@ -13,9 +13,9 @@ import torch
 
 from bench import results
 from bench.zoo import Costly, Photos
-from ddp_bench.api.bench import Bench
-from ddp_bench.api.study import Study
-from ddp_bench.launch.local import LocalJob
+from ddp_bench.engine.trial_runner import TrialRunner
+from ddp_bench.engine.trials import TrialSet
+from ddp_bench.executors.local import LocalExecutor
 from ddp_bench.schema.case import Case, StepSpec
 from ddp_bench.schema.settings import Settings
 
@@ -50,7 +50,7 @@ def diagnosed(job, name, data, ranks, workers, step_s):
     """The bottleneck that one 1 s observation gives, and the seconds that explaining it took."""
     step, settings = StepSpec(kind="emulated", seconds=step_s), Settings.of(workers)
     case = Case(dataset=name, world_size=ranks, batch_size=8, step=step)
-    study = Study(Bench(job, case, lambda: data))
+    study = TrialSet(TrialRunner(job, case, lambda: data))
     study.open(step_seconds=0.1)
     study.observe(settings, 1.0)
     trial, began = study.trials[settings], time.monotonic()
@@ -66,7 +66,7 @@ def diagnosed(job, name, data, ranks, workers, step_s):
 def planted():
     rows = []
     for ranks in (1, 2):
-        with closing(LocalJob(ranks)) as job:
+        with closing(LocalExecutor(ranks)) as job:
             for number, (truth, data, *shape) in enumerate(_PLANTED):
                 if shape[0] == ranks:
                     runs = [diagnosed(job, f"{number}.{n}", data, *shape) for n in range(_REPEATS)]

@@ -4,8 +4,8 @@ import random
 from collections import Counter
 from statistics import median
 
+from ddp_bench.regression.gate import alternate
 from ddp_bench.schema.comparison import Pair
-from ddp_bench.search.gate import alternate
 
 BLOCK = 6  # consecutive pairs are kept together, and with them the noise's memory
 PAIRS = 40  # what the default budget allows

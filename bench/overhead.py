@@ -10,10 +10,10 @@ from statistics import median
 from bench import results
 from bench.plain_loop import epochs
 from bench.zoo import Costly
-from ddp_bench.api.bench import Bench
-from ddp_bench.launch.local import LocalJob
-from ddp_bench.measure.heartbeat import Heartbeat
+from ddp_bench.engine.trial_runner import TrialRunner
+from ddp_bench.executors.local import LocalExecutor
 from ddp_bench.measure.loop import timed_epoch
+from ddp_bench.process.heartbeat import Heartbeat
 from ddp_bench.schema.case import Case, StepSpec
 from ddp_bench.schema.settings import Settings
 from ddp_bench.workloads.step import Step
@@ -26,7 +26,7 @@ def cost(job, ranks, settings):
     data = Costly(_BATCH_SIZE * _BATCHES * ranks, cpu=0.0002)
     step = StepSpec(kind="emulated", seconds=_STEP_S)
     case = Case(dataset=str(settings), world_size=ranks, batch_size=_BATCH_SIZE, step=step)
-    bench = Bench(job, case, lambda: data)
+    bench = TrialRunner(job, case, lambda: data)
     bench.prepare()
     bench.observe(settings, 0.2)
     losses = []
@@ -50,7 +50,7 @@ def bytes_a_step():
 def main():
     lost = {}
     for ranks in (1, 2):
-        with closing(LocalJob(ranks)) as job:
+        with closing(LocalExecutor(ranks)) as job:
             for settings in (Settings.of(0), Settings.of(1, persistent=True)):
                 lost[f"{ranks} rank(s), {settings}"] = cost(job, ranks, settings)
     figures = {"step": "emulated", "throughput lost": lost, "bytes a step": bytes_a_step()}

@@ -17,8 +17,8 @@ from torch.utils.data import (
 )
 
 from ddp_bench.api.autotune import autotune
-from ddp_bench.api.request import Request
 from ddp_bench.data import loaders
+from ddp_bench.engine.request import TuningRequest
 from ddp_bench.errors import UserError
 
 __all__ = ["tune_for_accelerate", "tune_for_lightning", "tune_trainer"]
@@ -90,7 +90,7 @@ def _tune_sharded(loader: DataLoader[Any], accelerator: Any, arguments: dict[str
         loader = loaders.with_index_sampler(loader, shard)
     elif arguments.get("step_time") is not None and not accelerator.split_batches:
         # For each step, a stream's reader goes through a batch for every rank.
-        step_s = Request.seconds(arguments["step_time"], "step_time") / ranks
+        step_s = TuningRequest.seconds(arguments["step_time"], "step_time") / ranks
         arguments = {**arguments, "step_time": step_s}
     return autotune(loader, **arguments)
 

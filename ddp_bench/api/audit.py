@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from ddp_bench.api import cases
-from ddp_bench.api.single import settings_for
+from ddp_bench.engine import cases
 from ddp_bench.errors import UserError
-from ddp_bench.launch.launcher import open_launcher
+from ddp_bench.executors.launcher import open_launcher
+from ddp_bench.regression.single import settings_for
 from ddp_bench.schema.audit import Audit
 from ddp_bench.schema.case import Case
 from ddp_bench.schema.options import Options, parse_options
@@ -67,10 +67,10 @@ def run_audit(options: Options) -> Audit | None:
 
 
 def _audit_on(rank: Rank, case: Case, options: Options) -> Audit | None:
-    from ddp_bench.checks.audit.collect import Collector
-    from ddp_bench.checks.audit.judge import judge
+    from ddp_bench.auditing.collect import Collector
+    from ddp_bench.auditing.judge import judge
     from ddp_bench.data import loaders
-    from ddp_bench.data.sources import build_loader, open_source
+    from ddp_bench.datasets.sources import build_loader, open_source
 
     loader = build_loader(open_source(case.dataset), case, rank.rank, rank.world_size)
     loader = loaders.with_settings(loader, settings_for(options, loaders.settings_of(loader)))
@@ -82,14 +82,14 @@ def _audit_on(rank: Rank, case: Case, options: Options) -> Audit | None:
 def _audit_here(loader: DataLoader[Any], group: ProcessGroup | None, timeout_s: float) -> Audit:
     from torch.utils.data import DataLoader
 
-    from ddp_bench.checks.audit.collect import MAX_READS, Collector
-    from ddp_bench.checks.audit.judge import judge
-    from ddp_bench.launch.peers import Peers
+    from ddp_bench.auditing.collect import MAX_READS, Collector
+    from ddp_bench.auditing.judge import judge
+    from ddp_bench.executors.control_group import ControlGroup
 
     if not isinstance(loader, DataLoader):
         raise UserError(
             f"audit takes a DataLoader, not {type(loader).__name__}: pass the job's own."
         )
-    with closing(Peers.join(group, timeout_s, "audit")) as peers:
+    with closing(ControlGroup.join(group, timeout_s, "audit")) as peers:
         evidence = Collector(loader, timeout_s).collect()
         return judge(peers.gather(evidence, MAX_READS * timeout_s))

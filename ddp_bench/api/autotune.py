@@ -13,8 +13,8 @@ from contextlib import closing
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from ddp_bench.api.request import Request
-from ddp_bench.launch.peers import Peers
+from ddp_bench.engine.request import TuningRequest
+from ddp_bench.executors.control_group import ControlGroup
 from ddp_bench.store import cache as tuning_cache
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class LoaderArguments(dict[str, Any]):
     @cached_property
     def report(self) -> Run:
         """The record that `tune --json` prints. `print` shows it as `tune` does."""
-        from ddp_bench.api.live_tuning import Report
+        from ddp_bench.engine.autotuning import Report
 
         return Report.from_text(self._run)
 
@@ -78,18 +78,18 @@ def autotune(
         RuntimeError: When the data cannot be read, or another rank fails, hangs or never calls.
     """
     began = time.monotonic()
-    budget_s = Request.seconds(budget, "budget")
-    with closing(Peers.join(group, budget_s, "autotune")) as peers:
+    budget_s = TuningRequest.seconds(budget, "budget")
+    with closing(ControlGroup.join(group, budget_s, "autotune")) as peers:
         request, keys = peers.agree(
-            lambda: Request.of(data, step, step_time, restore, max_memory, loader_kwargs),
+            lambda: TuningRequest.of(data, step, step_time, restore, max_memory, loader_kwargs),
             lambda request: request.key() if cache else None,
             max(1.0, began + budget_s - time.monotonic()),
         )
-        key = Request.joint_key(keys)
+        key = TuningRequest.joint_key(keys)
         entry = tuning_cache.recall(key) if key and not peers.rank else None
         entry = peers.gather(entry)[0]
         if not (cached := entry is not None):
-            from ddp_bench.api.live_tuning import tune_live
+            from ddp_bench.engine.autotuning import tune_live
 
             entry, settled = tune_live(request, peers, began + budget_s)
             if key and settled and not peers.rank:

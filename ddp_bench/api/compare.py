@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ddp_bench.api import compare_live, compare_stored
 from ddp_bench.errors import UserError
+from ddp_bench.regression import live, stored
+from ddp_bench.regression.verdicts import worst
 from ddp_bench.schema import parsing
 from ddp_bench.schema.comparison import CaseComparison, Comparison
 from ddp_bench.schema.options import parse_options
 from ddp_bench.schema.progress import Listener
-from ddp_bench.search.verdicts import worst
 
 _ONE_VALUE = ("batch_size", "num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 
@@ -81,24 +81,24 @@ def run_compare(
     for key in _ONE_VALUE:
         if len(getattr(options, key)) > 1:
             raise UserError(f"compare takes one value for {_flag(key)}: run once for each.")
-    stored = [compare_stored.is_stored(name) for name in names]
+    are_stored = [stored.is_stored(name) for name in names]
 
-    if base_ref is not None and names and not any(stored):
+    if base_ref is not None and names and not any(are_stored):
         base, new = base_ref, "working tree"
-        cases, notes = compare_live.against_commit(names, base_ref, options, share, listener)
+        cases, notes = live.against_commit(names, base_ref, options, share, listener)
     elif base_ref is not None or len(names) != 2:
         raise UserError(
             "compare needs two pipelines, two stored runs, or a pipeline and --base-ref: "
             "for example, compare data.py:train_loader --base-ref main."
         )
-    elif any(stored):
+    elif any(are_stored):
         base, new = names
         for key in sorted(options.model_fields_set - {"budget", "timeout"}):
             raise UserError(f"{_flag(key)} cannot change a stored run: leave it out.")
-        cases, notes = compare_stored.compare_files(base, new, share)
+        cases, notes = stored.compare_files(base, new, share)
     else:
         base, new = names
-        cases, notes = compare_live.against_each_other(base, new, options, share, listener)
+        cases, notes = live.against_each_other(base, new, options, share, listener)
 
     deciding = worst(cases)
     rate = deciding.changes[0] if deciding.changes else None

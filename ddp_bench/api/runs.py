@@ -8,16 +8,10 @@ from ddp_bench.errors import UserError
 from ddp_bench.schema.config import read_config
 from ddp_bench.schema.options import Options, parse_options
 from ddp_bench.schema.run import Notice, Run
-from ddp_bench.search.pick import conclude
-from ddp_bench.store.runs import read_run, runs_in
+from ddp_bench.store.runs import load_run, read_run, runs_in
 from ddp_bench.telemetry.machine import this_machine
 
 _PER_COMMAND = ("budget", "timeout", "allow_busy_gpus")  # they do not change what is measured
-
-
-def load_run(path: str | Path) -> Run:
-    run = read_run(path)
-    return run if run.complete else conclude(run)
 
 
 def split_flags(flags: Mapping[str, Any]) -> tuple[Options, str | Path]:

@@ -4,11 +4,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ddp_bench.api import cases
-from ddp_bench.api.heat import Heat
-from ddp_bench.api.recording import Recording, recording
 from ddp_bench.api.runs import options_to_resume, split_flags
-from ddp_bench.launch.launcher import open_launcher
+from ddp_bench.engine import cases
+from ddp_bench.engine.grid_search import GridSearch
+from ddp_bench.engine.run_writer import RunWriter, recording
+from ddp_bench.executors.launcher import open_launcher
 from ddp_bench.schema.case import Case
 from ddp_bench.schema.options import Options
 from ddp_bench.schema.progress import Listener
@@ -54,7 +54,7 @@ def run_sweep(
             return record.run
 
 
-def _sweep(record: Recording, todo: list[Case]) -> bool:
+def _sweep(record: RunWriter, todo: list[Case]) -> bool:
     """Whether all that was planned was run."""
     options, complete = record.options, True
     if True in options.pin_memory and not cases.use_cuda(options):
@@ -64,19 +64,19 @@ def _sweep(record: Recording, todo: list[Case]) -> bool:
     ends = record.began + min(_ALL_S, case_s * len(todo))
     if options.budget:
         ends = record.deadline = record.began + max(options.budget - _PAGE_S, options.budget / 2)
-    hopeless: set[str] = set()
+    fatal_error: set[str] = set()
     for place, case in enumerate(todo):
-        if case.dataset not in hopeless:
+        if case.dataset not in fatal_error:
             left_s = max(0.0, ends - time.monotonic())
             share_s = left_s / (len(todo) - place)
-            heat = Heat(record, case, _tuned(record, case), share_s, after_s=left_s - share_s)
+            heat = GridSearch(record, case, _tuned(record, case), share_s, after_s=left_s - share_s)
             complete &= heat.run()
-            if heat.hopeless and not case.variant.asked():
-                hopeless.add(case.dataset)
+            if heat.fatal_error and not case.variant.asked():
+                fatal_error.add(case.dataset)
     return complete
 
 
-def _tuned(record: Recording, case: Case) -> Trial | None:
+def _tuned(record: RunWriter, case: Case) -> Trial | None:
     """The pick of the first variant that worked, unless that is this one."""
     for trial in record.run.trials:
         if (trial.dataset, trial.world_size, trial.status) == (case.dataset, case.world_size, "ok"):

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from ddp_bench.api import cases, tasks
-from ddp_bench.api.recording import Recording, recording
-from ddp_bench.api.tuning import MEMORY_SHARE, tune_case
+from ddp_bench import units
+from ddp_bench.engine import cases, tasks
+from ddp_bench.engine.run_writer import RunWriter, recording
+from ddp_bench.engine.tuning import MEMORY_SHARE, tune_case
 from ddp_bench.errors import UserError
-from ddp_bench.launch.launcher import open_launcher
-from ddp_bench.reports import units
+from ddp_bench.executors.launcher import open_launcher
 from ddp_bench.schema.case import Case, Variant
 from ddp_bench.schema.options import Options
 from ddp_bench.schema.progress import Listener
@@ -36,7 +36,7 @@ def run_tune(
             return record.run
 
 
-def _tune(record: Recording, case: Case) -> None:
+def _tune(record: RunWriter, case: Case) -> None:
     options, name = record.options, f"{case.dataset}, {units.count(case.world_size, 'GPU')}"
     held = {key: values[0] for key in TUNABLE if (values := getattr(options, key))}
     record.tell(f"{name}: starting")
@@ -45,7 +45,7 @@ def _tune(record: Recording, case: Case) -> None:
         study,
         held,
         pin=lambda: (
-            cases.use_cuda(options) and all(study.bench.call(tasks.pinning_pays, reads=True))
+            cases.use_cuda(options) and all(study.runner.call(tasks.pinning_pays, reads=True))
         ),
         tell=lambda doing: record.tell(f"{name}: {doing}"),
     )

@@ -60,7 +60,7 @@ def report_command(
     as_json: flags.Json = False,
 ) -> None:
     """Show a stored run as a table, Markdown, CSV, JSON or HTML."""
-    from ddp_bench.api.runs import load_run
+    from ddp_bench.store.runs import load_run
 
     form = _choose_format(form, as_json, output)
     if form == "json" and len(runs) > 1:

@@ -1,1 +1,1 @@
-"""Datasets, and loaders built over them."""
+"""Inspecting and copying the user's loaders, datasets and batches."""

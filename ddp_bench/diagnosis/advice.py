@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from ddp_bench import units
 from ddp_bench.diagnosis.bottleneck import gains
-from ddp_bench.reports import units
-from ddp_bench.schema.profile import Profile, Surroundings
+from ddp_bench.model.simulate import predict
+from ddp_bench.schema.profile import Profile, Resources
 from ddp_bench.schema.run import Breakdown, Diagnosis
 from ddp_bench.schema.trial import Bottleneck, Trial
-from ddp_bench.search.space import Space, predict
+from ddp_bench.search.space import Space
 
 _WORTH_SAYING = 1.1  # a predicted gain
 _MOST_WORKERS = 256
@@ -21,7 +22,7 @@ _SLOW_SAMPLE = 5  # times the median
 def diagnose(
     trial: Trial,
     profile: Profile | None,
-    around: Surroundings,
+    resources: Resources,
     ceiling: float | None,
     breakdown: Breakdown,
 ) -> Diagnosis:
@@ -30,18 +31,18 @@ def diagnose(
     cores, by_cores = None, {}
     if profile and trial.bottleneck:
         findings.insert(0, _cause(trial, trial.bottleneck, profile))
-        by_cores = _by_cores(trial, profile, around)
-        if around.step_s:
-            cores = profile.all_cpu_s / around.step_s + 1  # one launches the step's kernels
+        by_cores = _by_cores(trial, profile, resources)
+        if resources.step_s:
+            cores = profile.all_cpu_s / resources.step_s + 1  # one launches the step's kernels
     if profile and trial.bottleneck not in (None, "step"):
-        found = gains(profile, around, trial.settings).items()
+        found = gains(profile, resources, trial.settings).items()
         kinds = [k for k, gain in found if k == trial.bottleneck or gain > _WORTH_SAYING][:2]
         remedies = [text for kind in kinds for text in _remedies(kind, trial, breakdown)][:4]
         findings += _where(breakdown)
     if cores and trial.bottleneck == "cpu":
         findings.append(
             f"Predicted: this step needs about {units.count(math.ceil(cores), 'core')} per GPU, "
-            f"one of them for the training itself; you have {around.cores:.3g}."
+            f"one of them for the training itself; you have {resources.cores:.3g}."
         )
     return Diagnosis(
         dataset=trial.dataset,
@@ -132,13 +133,13 @@ def _remedies(kind: Bottleneck, trial: Trial, breakdown: Breakdown) -> Iterator[
         yield "If samples differ in cost, deal them out evenly: see ddp_bench.samplers."
 
 
-def _by_cores(trial: Trial, profile: Profile, around: Surroundings) -> dict[int, float]:
+def _by_cores(trial: Trial, profile: Profile, resources: Resources) -> dict[int, float]:
     """The best rate with each number of cores, scaled by how the prediction met this trial."""
-    scale = (trial.samples_per_s or 0.0) / predict(profile, around, [trial.settings])[0]
-    here = max(1, round(around.cores * around.sharing))
+    scale = (trial.samples_per_s or 0.0) / predict(profile, resources, [trial.settings])[0]
+    here = max(1, round(resources.cores * resources.sharing))
     a_core, rates = max(1.0, profile.making_s / max(profile.all_cpu_s, 1e-6)), {}  # workers
     for cores in (here * factor for factor in (1, 2, 4, 8)):
-        there = replace(around, cores=cores / around.sharing)
+        there = replace(resources, cores=cores / resources.sharing)
         counts = {
             min(_MOST_WORKERS, math.ceil(there.cores * a_core * more)) for more in (1, 1.5, 2)
         }

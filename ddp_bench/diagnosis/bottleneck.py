@@ -4,27 +4,27 @@ from dataclasses import replace
 
 import numpy as np
 
-from ddp_bench.schema.profile import Profile, Surroundings
+from ddp_bench.model.simulate import batch_seconds
+from ddp_bench.schema.profile import Profile, Resources
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trial import Bottleneck, Trial
-from ddp_bench.search.simulate import batch_seconds
 
 _KEEPS_UP = 0.92  # of the time spent in the step
 
 
-def gains(profile: Profile, around: Surroundings, settings: Settings) -> dict[Bottleneck, float]:
+def gains(profile: Profile, resources: Resources, settings: Settings) -> dict[Bottleneck, float]:
     """The predicted speed-up without each cost, largest first."""
     calm, none = profile.without_stalls(), np.zeros_like(profile.slower_cpu_s)
     prompt = replace(profile, receive_busy_s=0.0)  # it takes both CPU work and a handoff
-    without: dict[Bottleneck, tuple[Profile, Surroundings]] = {
-        "cpu": (replace(prompt, cpu_s=profile.cpu_s - calm.cpu_s, side_cpu_s=0.0), around),
-        "io": (replace(profile, wait_s=profile.wait_s - calm.wait_s), around),
-        "stalls": (calm, around),
-        "handoff": (replace(prompt, send_s=0.0, receive_s=0.0, receive_cpu_s=0.0), around),
-        "epoch_start": (profile, replace(around, epoch_batches=None)),
-        "straggler": (replace(profile, slower_cpu_s=none, slower_wait_s=none), around),
+    without: dict[Bottleneck, tuple[Profile, Resources]] = {
+        "cpu": (replace(prompt, cpu_s=profile.cpu_s - calm.cpu_s, side_cpu_s=0.0), resources),
+        "io": (replace(profile, wait_s=profile.wait_s - calm.wait_s), resources),
+        "stalls": (calm, resources),
+        "handoff": (replace(prompt, send_s=0.0, receive_s=0.0, receive_cpu_s=0.0), resources),
+        "epoch_start": (profile, replace(resources, epoch_batches=None)),
+        "straggler": (replace(profile, slower_cpu_s=none, slower_wait_s=none), resources),
     }
-    now = batch_seconds(profile, around, [settings])[0]
+    now = batch_seconds(profile, resources, [settings])[0]
     found = {
         kind: float(now / max(1e-9, batch_seconds(*world, [settings])[0]))
         for kind, world in without.items()
@@ -35,14 +35,14 @@ def gains(profile: Profile, around: Surroundings, settings: Settings) -> dict[Bo
     return dict(sorted(found.items(), key=lambda item: -item[1]))
 
 
-def with_bottleneck(trial: Trial, profile: Profile | None, around: Surroundings) -> Trial:
+def with_bottleneck(trial: Trial, profile: Profile | None, resources: Resources) -> Trial:
     seen = trial.observations
     stepping = sum(one.step_s for one in seen) / sum(one.epoch_s for one in seen)
     if trial.step != "none" and stepping >= _KEEPS_UP:
         return trial.model_copy(update={"bottleneck": "step"})
     if profile is None:
         return trial
-    kind = next(iter(gains(profile, around, trial.settings)))
+    kind = next(iter(gains(profile, resources, trial.settings)))
     slowest = int(np.argmax(profile.slower_cpu_s + profile.slower_wait_s))
     return trial.model_copy(
         update={"bottleneck": kind, "straggler_rank": slowest if kind == "straggler" else None}

@@ -103,7 +103,7 @@ def _path_of(dataset: Any, index: int) -> str | None:
         return _path_of(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
     # By class, since any other dataset's attributes need not be in the order of its indices.
     classes = {f"{each.__module__}.{each.__name__}" for each in type(dataset).__mro__}
-    if "ddp_bench.data.image_folder.ImageFolder" in classes:
+    if "ddp_bench.datasets.image_folder.ImageFolder" in classes:
         return str(dataset.path_of(index))
     if "torchvision.datasets.folder.DatasetFolder" in classes:
         with suppress(LookupError, TypeError):  # a subclass may index it in its own way

@@ -20,8 +20,8 @@ _STAGES = {
     ("torchvision.io.image", "decode_jpeg"): DECODING,
     ("torchvision.io.image", "decode_png"): DECODING,
     ("torchvision.datasets.folder", "pil_loader"): DECODING,
-    ("ddp_bench.data.image_file", "read_rgb"): DECODING,
-    ("ddp_bench.data.image_file", "_to_rgb"): DECODING,
+    ("ddp_bench.datasets.image_file", "read_rgb"): DECODING,
+    ("ddp_bench.datasets.image_file", "_to_rgb"): DECODING,
 }
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__")
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")

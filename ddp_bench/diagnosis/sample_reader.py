@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from ddp_bench.data.batches import count_samples
-from ddp_bench.diagnosis.stopwatch import OTHER, OutOfTime, Stopwatch
+from ddp_bench.diagnosis.stopwatch import OTHER, SampleTimeout, Stopwatch
 
 
 @dataclass
@@ -41,7 +41,7 @@ class SampleReader:
 
     def read(self, deadline: float) -> Reads:
         reads = Reads()
-        with suppress(OutOfTime):
+        with suppress(SampleTimeout):
             for keys in self._batches():
                 whole = self._read_batch(keys, reads, deadline)
                 if not whole or perf_counter() >= deadline:
@@ -83,7 +83,7 @@ class SampleReader:
         start = perf_counter()
         try:
             item = self._watch.run(OTHER, fetch)
-        except OutOfTime:
+        except SampleTimeout:
             reads.add(key, perf_counter() - start, 1)
             raise
         reads.add(key, perf_counter() - start, 1 if self._batched else count_samples(item))

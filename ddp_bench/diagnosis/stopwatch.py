@@ -17,7 +17,7 @@ OTHER = "other"
 _INTERVAL_S = 0.001
 
 
-class OutOfTime(BaseException):
+class SampleTimeout(BaseException):
     """Raised inside a sample that runs past `Stopwatch.cutoff`."""
 
 
@@ -43,7 +43,7 @@ class Stopwatch:
 
     def take(self) -> dict[str, float]:
         """The seconds of each stage and function since the last call."""
-        self._switch(None)  # `OutOfTime` may have left a stage open
+        self._switch(None)  # `SampleTimeout` may have left a stage open
         stages_s, functions_s = self._stages_s, self._functions_s
         self._stages_s, self._functions_s = defaultdict(float), defaultdict(float)
         if functions_s:
@@ -80,4 +80,4 @@ class Stopwatch:
             self._functions_s[self._name_of(frame) or OTHER] += elapsed_s
         if now > self.cutoff and self._stage is not None:
             self.cutoff = float("inf")
-            raise OutOfTime
+            raise SampleTimeout

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ddp_bench.data.loaders import Loader, index_sampler, set_epoch
-from ddp_bench.measure.recorder import Ticket, start_batch
+from ddp_bench.measure.recorder import TimedIndices, start_batch
 
 
 class Cursor:
@@ -47,12 +47,12 @@ class Cursor:
             self._current = None
 
 
-class Cut:
+class TruncatedSampler:
     """An index sampler that ends the epoch early. The loader then runs dry and stops its workers
     just as it does at the end of a real one."""
 
     def __init__(self, to_workers: bool) -> None:
-        self._send = Ticket if to_workers else start_batch
+        self._send = TimedIndices if to_workers else start_batch
         self.load(iter(()), 0)
 
     def load(self, source: Iterator[Any], batches: int) -> None:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ddp_bench.schema.trace import Array, Pipeline, Trace
+from ddp_bench.schema.loader_spec import LoaderSpec
+from ddp_bench.schema.trace import Array, Trace
 from ddp_bench.schema.trial import Observation, RankTimeline
 
 _TIMELINE_BATCHES = 48
@@ -17,7 +18,7 @@ _TIMELINE_BATCHES = 48
 
 def estimate(
     traces: Sequence[Trace],
-    pipelines: Sequence[Pipeline],
+    pipelines: Sequence[LoaderSpec],
     workers: int,
     whole: bool,
     length: int | None,
@@ -131,7 +132,7 @@ def _histogram(waits: Array) -> dict[int, int]:
     return dict(Counter(bins.ravel().tolist()))
 
 
-def _nodes(traces: Sequence[Trace], pipelines: Sequence[Pipeline]) -> list[list[Trace]]:
+def _nodes(traces: Sequence[Trace], pipelines: Sequence[LoaderSpec]) -> list[list[Trace]]:
     nodes: dict[str, list[Trace]] = {}
     for trace, pipeline in zip(traces, pipelines, strict=True):
         nodes.setdefault(pipeline.place.host, []).append(trace)

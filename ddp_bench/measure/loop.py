@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ddp_bench.measure.heartbeat import Heartbeat, Phase
+from ddp_bench.process.heartbeat import Heartbeat, Phase
 from ddp_bench.schema.trace import Trace
 from ddp_bench.telemetry.limits import shm_available
-from ddp_bench.telemetry.usage import family_memory
+from ddp_bench.telemetry.usage import process_tree_memory
 from ddp_bench.workloads.step import Step
 
 _GLANCE_S = 0.2  # between looks at /dev/shm and the CPU clock, which cost a step 0.1 ms
@@ -21,7 +21,7 @@ def timed_epoch(
     batches: Iterable[Any],
     step: Step,
     heartbeat: Heartbeat,
-    weigh_at: int | None = None,
+    sample_memory_at: int | None = None,
     look: Callable[[Any], None] | None = None,
 ) -> tuple[Trace, float, Any]:
     """Feeds every batch to the step. Returns the trace, the `time.monotonic()` at which it
@@ -57,10 +57,10 @@ def timed_epoch(
             step(batch)
             step_cpu_s += cpu_clock() - before
         stepped.append(clock() - origin)
-        if len(stepped) - 1 == weigh_at:
+        if len(stepped) - 1 == sample_memory_at:
             step.drain()
             paused, cpu_paused = clock(), cpu_clock()
-            memory = family_memory()
+            memory = process_tree_memory()
             origin += clock() - paused
             weighing_s = cpu_clock() - cpu_paused
         tick(Phase.LOADING)

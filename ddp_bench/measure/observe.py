@@ -15,21 +15,21 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from ddp_bench.data import loaders
 from ddp_bench.data.batches import batch_bytes, count_samples, leaves
-from ddp_bench.data.offsets import moved_since, read_positions
 from ddp_bench.data.page_cache import drop_files
 from ddp_bench.errors import UserError
-from ddp_bench.measure.cursor import Cut
+from ddp_bench.measure.cursor import TruncatedSampler
 from ddp_bench.measure.loop import timed_epoch
 from ddp_bench.measure.rank import Rank
 from ddp_bench.measure.recorder import Recorder
+from ddp_bench.process.offsets import moved_since, read_positions
 from ddp_bench.schema.case import Case
 from ddp_bench.schema.settings import Settings
-from ddp_bench.schema.trace import Plan, Trace
-from ddp_bench.telemetry.usage import family_cpu_s, host_cpu_s, reset_peak_memory
+from ddp_bench.schema.trace import Trace, Window
+from ddp_bench.telemetry.usage import host_cpu_s, process_tree_cpu_s, reset_peak_memory
 from ddp_bench.workloads.step import Step
 
 
-def observe(rank: Rank, case: Case, plan: Plan) -> Trace:
+def observe(rank: Rank, case: Case, plan: Window) -> Trace:
     warnings.filterwarnings("ignore", "This DataLoader will create")  # on purpose
     feed, workers = rank.feed(case), plan.settings.num_workers
     step = rank.step(case) if plan.stepped else Step()
@@ -40,7 +40,7 @@ def observe(rank: Rank, case: Case, plan: Plan) -> Trace:
     positions = read_positions() if workers else {}
     stream, batched = loaders.is_stream(loader), loader.batch_sampler is not None
 
-    cut = Cut(to_workers=workers > 0)
+    cut = TruncatedSampler(to_workers=workers > 0)
     rows = rank.scratch / f"made-{os.getpid()}"
     recorder = Recorder(loader.collate_fn, rows, loader.batch_size if stream else None)
     loader = loaders.altered(loaders.with_index_sampler(loader, cut), collate_fn=recorder)
@@ -70,8 +70,8 @@ def observe(rank: Rank, case: Case, plan: Plan) -> Trace:
         samples = batches * (loader.batch_size or 1) - int(made["short_by"].sum())
     else:
         samples = cut.indices
-    if not workers and batches == 1 and feed.specimen is None:
-        feed.specimen = spare, samples
+    if not workers and batches == 1 and feed.sample_batch is None:
+        feed.sample_batch = spare, samples
     return dataclasses.replace(
         trace,
         samples=samples,
@@ -86,10 +86,10 @@ def observe(rank: Rank, case: Case, plan: Plan) -> Trace:
 def one_batch(rank: Rank, case: Case, pin: bool) -> tuple[Any, int]:
     """A batch and the samples in it. The first run's is used again, as reading may be slow."""
     feed = rank.feed(case)
-    if feed.specimen is None:
-        observe(rank, case, Plan(Settings(), 1, position=0, stepped=False))
-    assert feed.specimen is not None
-    batch, samples = feed.specimen
+    if feed.sample_batch is None:
+        observe(rank, case, Window(Settings(), 1, position=0, stepped=False))
+    assert feed.sample_batch is not None
+    batch, samples = feed.sample_batch
     return pin_memory(batch) if pin else batch, samples
 
 
@@ -100,7 +100,7 @@ def replay(rank: Rank, case: Case, seconds: float) -> Trace:
     batch, samples = one_batch(rank, case, pin=on_gpu)
 
     def run(steps: int) -> Trace:
-        plan = Plan(Settings(), steps, position=0)
+        plan = Window(Settings(), steps, position=0)
         trace = _run(rank, (copy.copy(batch) for _ in range(steps)), step, plan)[0]
         return dataclasses.replace(trace, samples=steps * samples)
 
@@ -114,16 +114,16 @@ def _run(
     rank: Rank,
     batches: Iterable[Any],
     step: Step,
-    plan: Plan,
+    plan: Window,
     stream: bool = False,
     look: Any = None,
 ) -> tuple[Trace, float, Any]:
     reset_peak_memory()
-    cpu_s, host_s, outset = family_cpu_s(), host_cpu_s(), time.monotonic()
+    cpu_s, host_s, outset = process_tree_cpu_s(), host_cpu_s(), time.monotonic()
     rank.gather(None)
     step.begin()
-    trace, began, spare = timed_epoch(batches, step, rank.heartbeat, plan.weigh_at, look)
-    cpu_s = family_cpu_s() - cpu_s - trace.weighing_s
+    trace, began, spare = timed_epoch(batches, step, rank.heartbeat, plan.sample_memory_at, look)
+    cpu_s = process_tree_cpu_s() - cpu_s - trace.weighing_s
     done = len(trace.arrived_s)
     if not done:
         raise UserError(

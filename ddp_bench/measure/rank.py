@@ -11,12 +11,10 @@ from torch.utils.data import DataLoader
 
 from ddp_bench.data import attributes, loaders
 from ddp_bench.data.loaders import Loader
-from ddp_bench.data.sources import Maker, build_loader, open_source
+from ddp_bench.datasets.sources import Maker, build_loader, open_source
 from ddp_bench.measure.cursor import Cursor
-from ddp_bench.measure.heartbeat import Heartbeat, Phase
+from ddp_bench.process.heartbeat import Heartbeat, Phase
 from ddp_bench.schema.case import Case
-from ddp_bench.schema.trace import Pipeline
-from ddp_bench.telemetry.usage import this_place
 from ddp_bench.workloads.build import build_step
 from ddp_bench.workloads.step import Step
 
@@ -32,12 +30,12 @@ class Group(Protocol):
 
 
 @dataclass
-class Feed:
+class LoaderState:
     """A rank's loader for one case."""
 
     loader: Loader
     is_users: bool
-    specimen: tuple[Any, int] | None = None  # a batch, and the samples in it
+    sample_batch: tuple[Any, int] | None = None  # a batch, and the samples in it
 
     @cached_property
     def cursor(self) -> Cursor:
@@ -51,26 +49,6 @@ class Feed:
     @cached_property
     def files(self) -> list[str]:
         return list(dict.fromkeys(attributes.files_of(self.loader.dataset)))
-
-    def describe(self) -> Pipeline:
-        loader, dataset = self.loader, self.loader.dataset
-        try:
-            samples = len(dataset)  # type: ignore[arg-type]
-        except (TypeError, NotImplementedError):
-            samples = None
-        return Pipeline(
-            place=this_place(),
-            own_settings=loaders.settings_of(loader) if self.is_users else None,
-            batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
-            epoch_batches=loaders.batches_in(loader),
-            samples=samples,
-            stream=loaders.is_stream(loader),
-            start_method=loaders.start_method(loader),
-            needs_workers=bool(loader.timeout or loader.multiprocessing_context),
-            stale_epoch=attributes.stale_epoch(dataset),
-            handles=tuple(attributes.held_handles(dataset)) if loaders.is_stream(loader) else (),
-            object_bytes=attributes.object_bytes(dataset),
-        )
 
 
 class Rank:
@@ -98,11 +76,11 @@ class Rank:
         self.tick()
         return values
 
-    def feed(self, case: Case, make: Maker | None = None) -> Feed:
-        def build() -> Feed:
+    def feed(self, case: Case, make: Maker | None = None) -> LoaderState:
+        def build() -> LoaderState:
             source = self._keep("source", case.dataset, make or (lambda: open_source(case.dataset)))
             loader = build_loader(source, case, self.rank, self.world_size)
-            return Feed(loader, is_users=isinstance(source, DataLoader))
+            return LoaderState(loader, is_users=isinstance(source, DataLoader))
 
         variant = case.variant
         key = case.dataset, case.batch_size, variant.sampler, variant.batch_size, variant.parallel

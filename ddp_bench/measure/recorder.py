@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate, get_worker_info
 
-from ddp_bench.measure.heartbeat import offer_stacks
-from ddp_bench.schema.trace import MADE, Array
+from ddp_bench.process.heartbeat import offer_stacks
+from ddp_bench.schema.trace import BATCH_RECORD, Array
 
 _ROW = struct.Struct("=2q8d2q")
 _QUICK_S = 1e-3  # a row costs about 10 µs, so quicker batches are only sampled
@@ -56,7 +56,7 @@ def start_batch(batch: int, indices: Any) -> Any:
     return indices
 
 
-class Ticket:
+class TimedIndices:
     """Indices on their way to a worker, where they arrive as themselves and start the clocks."""
 
     def __init__(self, batch: int, indices: Any) -> None:
@@ -109,7 +109,9 @@ class Recorder:
         self._own_rows.clear()
 
     def rows(self, origin: float) -> Array:
-        rows = np.sort(np.frombuffer(self._path.read_bytes() + self._own_rows, MADE), order="batch")
+        rows = np.sort(
+            np.frombuffer(self._path.read_bytes() + self._own_rows, BATCH_RECORD), order="batch"
+        )
         rows["start_s"] -= origin
         rows["end_s"] -= origin
         return rows

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ddp_bench.reports import units
+from ddp_bench import units
 from ddp_bench.schema.case import Variant
 from ddp_bench.schema.run import Diagnosis, Recommendation, Run
 from ddp_bench.schema.trial import Trial

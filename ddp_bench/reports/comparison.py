@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tabulate import tabulate
 
-from ddp_bench.reports import escape, units
+from ddp_bench import units
+from ddp_bench.reports import escape
 from ddp_bench.schema.comparison import CaseComparison, Change, Comparison, Metric
 from ddp_bench.schema.trial import Trial
 

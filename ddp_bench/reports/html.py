@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import jinja2
 from markupsafe import Markup
 
-from ddp_bench.reports import escape, plots, sentences, tables, units
+from ddp_bench import units
+from ddp_bench.reports import escape, plots, sentences, tables
 from ddp_bench.reports.cases import cases_of
 from ddp_bench.reports.svg import Plot
 from ddp_bench.schema.machine import Machine

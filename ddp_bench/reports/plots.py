@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from ddp_bench.reports import escape, units
+from ddp_bench import units
+from ddp_bench.reports import escape
 from ddp_bench.reports.cases import CaseView, dataset_is_emulated, rank_noun
 from ddp_bench.reports.svg import BLUE, COLOURS, GREY, INK, ORANGE, Plot
 from ddp_bench.schema.run import Run, Scaling, Stage

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ddp_bench.reports import units
+from ddp_bench import units
 from ddp_bench.reports.cases import CaseView, dataset_is_emulated, is_emulated, rank_noun
 from ddp_bench.schema.machine import Machine
 from ddp_bench.schema.run import Recommendation, Run, Scaling

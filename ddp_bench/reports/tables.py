@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ddp_bench.reports import sentences, units
+from ddp_bench import units
+from ddp_bench.reports import sentences
 from ddp_bench.reports.cases import CaseView, is_emulated, rank_noun
 from ddp_bench.schema.machine import Machine
 from ddp_bench.schema.run import Breakdown, Run, Strategy

@@ -10,7 +10,7 @@ from ddp_bench.schema.trace import Array
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Resources:
     """All that decides a loader's rate besides its own costs and settings."""
 
     cores: float  # for each rank, on the tightest node

@@ -10,7 +10,7 @@ from ddp_bench.schema.settings import Settings
 Array = np.ndarray[Any, Any]
 
 # One row for each batch made, written by the process that made it.
-MADE = np.dtype(
+BATCH_RECORD = np.dtype(
     [
         ("worker", "i8"),
         ("batch", "i8"),  # its place in the epoch
@@ -29,37 +29,7 @@ MADE = np.dtype(
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a rank runs."""
-
-    host: str  # only compared, never stored
-    node: int
-    affinity: frozenset[int]
-    cores: float
-    memory_available: int
-    shm_available: int
-    granted_cores: float = 0.0  # what the process that started it may use
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    """One rank's loader, as far as can be told without reading from it."""
-
-    place: Place
-    own_settings: Settings | None  # None for a bare Dataset
-    batch_size: int | None
-    epoch_batches: int | None
-    samples: int | None  # in the whole dataset
-    stream: bool
-    start_method: str
-    needs_workers: bool  # it has a timeout, or a multiprocessing context
-    stale_epoch: bool
-    handles: tuple[str, ...]
-    object_bytes: int
-
-
-@dataclass(frozen=True)
-class Plan:
+class Window:
     """One run of a loader."""
 
     settings: Settings
@@ -67,7 +37,7 @@ class Plan:
     position: int  # batches drawn before, over all epochs; these are not read again
     whole: bool = False  # a real epoch, from the sampler's own start
     stepped: bool = True  # False: only drain the loader
-    weigh_at: int | None = None  # the batch after which memory is read
+    sample_memory_at: int | None = None  # the batch after which memory is read
     fork: bool = False  # start persistent workers the quick way: their start is not timed
 
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ddp_bench.checks.doubts import first_reads_slower
-from ddp_bench.schema.profile import Profile, Surroundings, pooled
+from ddp_bench.model.cold_reads import first_reads_slower
+from ddp_bench.model.simulate import predict
+from ddp_bench.schema.profile import Profile, Resources, pooled
 from ddp_bench.schema.settings import Settings
-from ddp_bench.search.space import predict
 
 _AT_CEILING = 0.96
 _AGREES = 0.85  # measured over predicted, allowing for a short run's noise
@@ -25,7 +25,7 @@ class Result:
 @dataclass(frozen=True)
 class Evidence:
     results: list[Result]
-    around: Surroundings
+    resources: Resources
 
     @property
     def profiles(self) -> list[Profile]:
@@ -57,7 +57,7 @@ class Evidence:
         if (profile := self.profile()) is None:
             return 0
         calm = profile.without_stalls()
-        if profile.making_s - calm.making_s < 0.05 * max(calm.making_s, self.around.step_s):
+        if profile.making_s - calm.making_s < 0.05 * max(calm.making_s, self.resources.step_s):
             return 0
         return int((profile.cpu_s != calm.cpu_s).sum() + (profile.wait_s != calm.wait_s).sum())
 
@@ -67,7 +67,7 @@ class Evidence:
         return first_reads_slower(first, again)
 
     def at_ceiling(self, result: Result, share: float = _AT_CEILING) -> bool:
-        return result.rate * self.around.step_s >= share
+        return result.rate * self.resources.step_s >= share
 
     def contradicts(self, result: Result) -> bool:
         """Whether something that the model does not know is holding the workers back."""
@@ -76,7 +76,7 @@ class Evidence:
         if (own := result.profile) is None:
             return True
         slowed = own.mean_cpu_s > max(1.5 * self._base.mean_cpu_s, own.making_s / 2)
-        expected = predict(own, self.around, [result.settings])[0]
+        expected = predict(own, self.resources, [result.settings])[0]
         fell_short = result.rate < _AGREES ** (3 if self.stalls() else 1) * expected
         return bool(self._crowded(own) or (slowed and own.workers >= 4) or fell_short)
 
@@ -87,7 +87,7 @@ class Evidence:
         if (profile := self.profile()) is None or any(map(self.contradicts, (one, other))):
             return measured
         tried = [one.settings, other.settings, instead or other.settings]
-        first, second, third = predict(profile, self.around, tried)
+        first, second, third = predict(profile, self.resources, tried)
         agree = _AGREES < measured / (first / second) < 1 / _AGREES or self.stalls()
         return float((first / second if agree else measured) * second / third)
 

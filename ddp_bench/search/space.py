@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ddp_bench.schema.profile import Profile, Surroundings
+from ddp_bench.model.simulate import predict
+from ddp_bench.schema.profile import Profile, Resources
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trace import Array
 from ddp_bench.search.pick import SPARE
-from ddp_bench.search.simulate import batch_seconds
 
 _PREFETCH = (2, 4, 8, 16, 32)
 _FOR_FEWER_WORKERS = 0.015  # of the rate, given up at most
@@ -22,19 +22,19 @@ _FEW_WORKERS = 64  # allowed on any machine: remote storage needs many more than
 @dataclass(frozen=True)
 class Space:
     cores: float  # for each rank
-    held: Mapping[str, Any] = field(default_factory=dict)  # the user's word, by argument
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # the user's word, by argument
     pin: bool = False
     allows: Callable[[Settings], bool] = lambda settings: True
     most_workers: int | None = None
 
     @property
     def pinned(self) -> bool:
-        return bool(self.held.get("pin_memory", self.pin))
+        return bool(self.fixed.get("pin_memory", self.pin))
 
     def workers(self) -> list[int]:
         """Every count up to 8, and then steps of about an eighth."""
-        if "num_workers" in self.held:
-            return [self.held["num_workers"]]
+        if "num_workers" in self.fixed:
+            return [self.fixed["num_workers"]]
         most = (
             max(_FEW_WORKERS, int(2 * self.cores))
             if self.most_workers is None
@@ -42,19 +42,19 @@ class Space:
         )
         ladder = {round(8 * 1.125**step) for step in range(45)}
         counts = {*range(9), *ladder, max(1, int(self.cores)), most}
-        needs_workers = self.held.get("prefetch_factor") or self.held.get("persistent_workers")
+        needs_workers = self.fixed.get("prefetch_factor") or self.fixed.get("persistent_workers")
         return sorted(count for count in counts if bool(needs_workers) <= count <= most)
 
     def at(self, counts: Sequence[int], depths: Sequence[int] = _PREFETCH) -> list[Settings]:
         """Cheapest first. A prefetch of 1 is for when nothing else fits."""
-        held, pin = self.held, self.pinned
+        fixed, pin = self.fixed, self.pinned
         persistence = (
-            [held["persistent_workers"]] if "persistent_workers" in held else [False, True]
+            [fixed["persistent_workers"]] if "persistent_workers" in fixed else [False, True]
         )
         found = []
         for count, persistent in itertools.product(counts, persistence):
             for options in (
-                ([held["prefetch_factor"]],) if "prefetch_factor" in held else (depths, [1])
+                ([fixed["prefetch_factor"]],) if "prefetch_factor" in fixed else (depths, [1])
             ):
                 fitting = [Settings.of(count, depth, persistent, pin) for depth in options]
                 if fitting := list(filter(self.allows, fitting)):
@@ -62,19 +62,16 @@ class Space:
                     break
         return sorted(set(found), key=lambda one: one.cost)
 
-    def candidates(self, profile: Profile, around: Surroundings) -> list[Settings]:
+    def candidates(self, profile: Profile, resources: Resources) -> list[Settings]:
         """Leaves out what cannot help: workers far past the need, and depth with no stalls."""
-        floor_s = max(around.step_s, profile.all_cpu_s / around.cores, profile.receive_s, 1e-5)
+        floor_s = max(
+            resources.step_s, profile.all_cpu_s / resources.cores, profile.receive_s, 1e-5
+        )
         longest_s = profile.making_s + float(profile.cpu_s.max() + profile.wait_s.max()) / 4
-        enough = min(3 * longest_s / floor_s + 2, around.epoch_batches or np.inf)
+        enough = min(3 * longest_s / floor_s + 2, resources.epoch_batches or np.inf)
         counts = self.workers()
         counts = [count for count in counts if count <= enough] or counts[:1]
         return self.at(counts)
-
-
-def predict(profile: Profile, around: Surroundings, candidates: Sequence[Settings]) -> Array:
-    """Batches a second."""
-    return np.asarray(1 / np.maximum(batch_seconds(profile, around, candidates), 1e-9))
 
 
 def cheapest(candidates: Sequence[Settings], rates: Array) -> Settings:
@@ -85,16 +82,16 @@ def cheapest(candidates: Sequence[Settings], rates: Array) -> Settings:
     return min((candidates[at] for at in map(int, np.flatnonzero(good))), key=lambda one: one.cost)
 
 
-def with_headroom(profile: Profile, around: Surroundings) -> Profile:
+def with_headroom(profile: Profile, resources: Resources) -> Profile:
     """Where the step is the limit, plan for batches that take a fifth longer than they did."""
-    if not around.step_s or profile.all_cpu_s / around.cores > around.step_s:
+    if not resources.step_s or profile.all_cpu_s / resources.cores > resources.step_s:
         return profile
     names = "cpu_s", "wait_s", "slower_cpu_s", "slower_wait_s"
     return replace(profile, **{name: getattr(profile, name) * SPARE for name in names})
 
 
-def best_guess(space: Space, profile: Profile, around: Surroundings) -> Settings | None:
-    candidates = [one for one in space.candidates(profile, around) if one.num_workers]
+def best_guess(space: Space, profile: Profile, resources: Resources) -> Settings | None:
+    candidates = [one for one in space.candidates(profile, resources) if one.num_workers]
     if not candidates:
         return None
-    return cheapest(candidates, predict(with_headroom(profile, around), around, candidates))
+    return cheapest(candidates, predict(with_headroom(profile, resources), resources, candidates))

@@ -7,11 +7,12 @@ from typing import Protocol
 
 import numpy as np
 
-from ddp_bench.schema.profile import Surroundings
+from ddp_bench.model.simulate import predict
+from ddp_bench.schema.profile import Resources
 from ddp_bench.schema.settings import Settings
 from ddp_bench.search import knee
 from ddp_bench.search.evidence import Evidence, Result
-from ddp_bench.search.space import Space, cheapest, predict, with_headroom
+from ddp_bench.search.space import Space, cheapest, with_headroom
 
 _MOST_TRIALS = 8
 _AS_GOOD = 0.97  # for the user's own settings to be kept
@@ -22,7 +23,7 @@ _NOT_WORTH_SENDING_S = 2e-4  # taking a batch from a worker costs more than maki
 
 class Lab(Protocol):
     @property
-    def around(self) -> Surroundings: ...
+    def resources(self) -> Resources: ...
 
     def measure(self, settings: Settings, stepped: bool = True) -> Result | None:
         """None if the setting failed or is unsafe. Raises `TimeoutError` once time is up."""
@@ -59,7 +60,7 @@ class _Search:
 
     @property
     def _seen(self) -> Evidence:
-        return Evidence(self._results, self._lab.around)
+        return Evidence(self._results, self._lab.resources)
 
     def find(self) -> Settings | None:
         self._measure(self._no_workers)
@@ -108,16 +109,18 @@ class _Search:
 
     def _probe(self) -> None:
         """Workers at full speed, to learn what they cost and to meet rare stalls."""
-        space, around = self._space, self._lab.around
+        space, resources = self._space, self._lab.resources
         counts = [count for count in space.workers() if count]
         if self._slow_start and counts and not self._measure(Settings.of(1), stepped=False):
             return
         wanted, stepped = space.cores, True
         if (profile := self._seen.profile()) and (guess := self._predicted(workers_only=True)):
             saturating = math.ceil(space.cores * profile.making_s / max(profile.all_cpu_s, 1e-9))
-            more = min(2 * guess.num_workers, saturating) if around.step_s else 0
+            more = min(2 * guess.num_workers, saturating) if resources.step_s else 0
             wanted = max(guess.num_workers, more)
-            stepped = profile.all_cpu_s / around.cores >= around.step_s  # it would slow nothing
+            stepped = (
+                profile.all_cpu_s / resources.cores >= resources.step_s
+            )  # it would slow nothing
         options = space.at([n for n in counts if n <= wanted] or counts[:1], [2 if stepped else 4])
         options.sort(key=lambda one: (one.num_workers, one.persistent_workers == self._slow_start))
         for _ in range(3 if options else 0):
@@ -126,15 +129,17 @@ class _Search:
 
     def _predicted(self, workers_only: bool = False) -> Settings | None:
         """The model's pick, or a measured setting that is all but the same."""
-        seen, around = self._seen, self._lab.around
+        seen, resources = self._seen, self._lab.resources
         if (profile := seen.profile()) is None:  # a loader that cannot be looked into
-            counts = [count for count in self._space.workers() if 0 < count <= max(1, around.cores)]
+            counts = [
+                count for count in self._space.workers() if 0 < count <= max(1, resources.cores)
+            ]
             return next(iter(self._space.at(counts[-1:], [2])), None)
-        candidates = [one for one in self._space.candidates(profile, around) if one.num_workers]
+        candidates = [one for one in self._space.candidates(profile, resources) if one.num_workers]
         zero = None if workers_only else self._zero()
         if not candidates:
             return zero.settings if zero else None
-        rates = predict(with_headroom(profile, around), around, candidates)
+        rates = predict(with_headroom(profile, resources), resources, candidates)
         best, predicted = cheapest(candidates, rates), dict(zip(candidates, rates, strict=True))
         alike = (
             tried
@@ -161,7 +166,7 @@ class _Search:
     def _shapes(self, workers: int) -> dict[Settings, float]:
         """The predicted rate of each prefetch and persistence at this count."""
         options, profile = self._space.at([workers]), self._seen.profile()
-        rates = predict(profile, self._lab.around, options) if profile else np.ones(len(options))
+        rates = predict(profile, self._lab.resources, options) if profile else np.ones(len(options))
         return dict(zip(options, rates, strict=True))
 
     def _did_justice(self, settings: Settings) -> bool:

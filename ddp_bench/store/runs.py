@@ -17,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 from ddp_bench.errors import UserError
 from ddp_bench.schema.run import FORMAT, Run
 from ddp_bench.schema.trial import Trial
+from ddp_bench.search.conclusions import conclude
 from ddp_bench.store.files import write_whole
 
 _RUN, _TRIALS = "run.json", "trials"
@@ -104,6 +105,12 @@ class RunFolder:
                 f"Cannot write to {self.path}: {error.strerror}. The trials stored so far are "
                 f"safe: make room, then go on with --resume {self.path}"
             ) from error
+
+
+def load_run(path: str | Path) -> Run:
+    """Like `read_run`, and adds the recommendations that an interrupted run lacks."""
+    run = read_run(path)
+    return run if run.complete else conclude(run)
 
 
 def read_run(path: str | Path) -> Run:

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import psutil
 
-from ddp_bench.schema.trace import Memory, Place
+from ddp_bench.schema.loader_spec import RankInfo
+from ddp_bench.schema.trace import Memory
 from ddp_bench.telemetry.limits import memory_available, shm_available, usable_cores
 
 
-def this_place() -> Place:
-    return Place(
+def this_rank() -> RankInfo:
+    return RankInfo(
         host=socket.gethostname(),
         node=int(os.environ.get("GROUP_RANK", 0)),
         affinity=frozenset(os.sched_getaffinity(0)),
@@ -33,7 +34,7 @@ def _parents_cores() -> float:
     return 0.0
 
 
-def family_cpu_s() -> float:
+def process_tree_cpu_s() -> float:
     """Of this process and all its descendants, ended ones included."""
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     total = sum(usage.ru_utime + usage.ru_stime for usage in usages)
@@ -58,7 +59,7 @@ def reset_peak_memory() -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def family_memory() -> Memory | None:
+def process_tree_memory() -> Memory | None:
     """Each process's PSS at its peak: its PSS now, and what its RSS has fallen by since. That
     takes milliseconds a process, so the clock is stopped meanwhile."""
     own, *workers = (

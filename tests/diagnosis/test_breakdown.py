@@ -17,7 +17,7 @@ from torch.utils.data import (
 from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
-from ddp_bench.data.image_folder import ImageFolder
+from ddp_bench.datasets.image_folder import ImageFolder
 from ddp_bench.diagnosis.breakdown import break_down
 from ddp_bench.schema.run import Breakdown
 

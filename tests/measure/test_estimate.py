@@ -5,13 +5,14 @@ import pytest
 
 from ddp_bench.measure.estimate import estimate
 from ddp_bench.measure.summary import summarize
+from ddp_bench.schema.loader_spec import LoaderSpec, RankInfo
 from ddp_bench.schema.settings import Settings
-from ddp_bench.schema.trace import MADE, Pipeline, Place, Trace
+from ddp_bench.schema.trace import BATCH_RECORD, Trace
 from ddp_bench.schema.trial import Trial
 from ddp_bench.stats import Scatter, interval
 
-PIPELINE = Pipeline(
-    Place("here", 0, frozenset({0}), 1, 0, 0),
+PIPELINE = LoaderSpec(
+    RankInfo("here", 0, frozenset({0}), 1, 0, 0),
     None,
     10,
     None,
@@ -27,7 +28,7 @@ PIPELINE = Pipeline(
 
 def trace(workers, batches, making_s, step_s, start_s=0.0, first_late_s=0.0):
     """Each worker makes a batch in `making_s`; worker 0 starts `first_late_s` after the rest."""
-    made = np.zeros(batches, MADE)
+    made = np.zeros(batches, BATCH_RECORD)
     made["batch"], made["worker"] = range(batches), np.arange(batches) % workers
     late = first_late_s * (made["worker"] == 0)
     made["start_s"] = start_s + late + made["batch"] // workers * making_s

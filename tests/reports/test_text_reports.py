@@ -6,7 +6,7 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 
-from ddp_bench.reports import units
+from ddp_bench import units
 from ddp_bench.reports.csv import render_csv
 from ddp_bench.reports.json import render_json
 from ddp_bench.reports.markdown import render_markdown

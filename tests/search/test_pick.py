@@ -1,9 +1,9 @@
 import pytest
 
-from ddp_bench.checks import doubts
+from ddp_bench.engine import warnings
+from ddp_bench.schema.loader_spec import RankInfo
 from ddp_bench.schema.options import Options
 from ddp_bench.schema.settings import Settings
-from ddp_bench.schema.trace import Place
 from ddp_bench.schema.trial import Observation, Trial
 from ddp_bench.search import race
 from ddp_bench.search.grid import affordable, grid
@@ -52,15 +52,15 @@ def test_settings_take_turns_and_only_contenders_get_more():
 
 
 def test_reasons_for_doubt_are_told_only_when_they_hold():
-    place = Place("here", 0, frozenset(range(8)), 8, 10**9, 10**9)
+    place = RankInfo("here", 0, frozenset(range(8)), 8, 10**9, 10**9)
 
     def load(cores):
         return [Observation.model_construct(seconds=1.0, other_cores=cores)]
 
     told = [
-        (doubts.other_load(load(3.0), place), doubts.other_load(load(0.2), place)),
-        (doubts.bound_workers(1, place), doubts.bound_workers(8, place)),
-        (doubts.page_cache("x", 10**6, place), doubts.page_cache("x", 10**12, place)),
-        tuple(doubts.wide_interval(trial(1, 100, interval=(0, high))) for high in (130, 105)),
+        (warnings.other_load(load(3.0), place), warnings.other_load(load(0.2), place)),
+        (warnings.bound_workers(1, place), warnings.bound_workers(8, place)),
+        (warnings.page_cache("x", 10**6, place), warnings.page_cache("x", 10**12, place)),
+        tuple(warnings.wide_interval(trial(1, 100, interval=(0, high))) for high in (130, 105)),
     ]
     assert [(len(list(yes)), len(list(no))) for yes, no in told] == [(1, 0)] * 4

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from ddp_bench.schema.profile import Profile, Surroundings
+from ddp_bench.schema.profile import Profile, Resources
 from ddp_bench.schema.settings import Settings
 from ddp_bench.search.evidence import Result
 from ddp_bench.search.space import Space
@@ -44,10 +44,10 @@ class Machine:
 
     def __post_init__(self):
         self.random, self.trials = np.random.default_rng(self.seed), 0
-        self.around = Surroundings(self.cores / self.ranks, self.ranks, self.batches, self.step)
+        self.resources = Resources(self.cores / self.ranks, self.ranks, self.batches, self.step)
 
     def costs(self, workers):
-        cores, readers = self.around.cores, max(workers, 1)
+        cores, readers = self.resources.cores, max(workers, 1)
         busy = readers * self.cpu / (self.cpu + self.wait)
         cpu = self.cpu * max(1, min(busy, cores) / max(1, self.full_speed * cores))
         cpu *= 1 + 0.04 * np.log2(max(1, busy / cores))  # more busy workers than cores
@@ -61,7 +61,7 @@ class Machine:
         cpu, wait = self.costs(workers)
         if not workers:
             return 1 / (cpu + wait + step)
-        used = (cpu + self.send + self.receive) / self.around.cores
+        used = (cpu + self.send + self.receive) / self.resources.cores
         batch = max(step + self.receive, (cpu + wait + self.send) / workers, used)
         start = cpu + wait + (0 if settings.persistent_workers else self.boot + 0.01 * workers)
         return 1 / (batch + start / self.batches)
@@ -92,7 +92,7 @@ def test_the_pick_is_near_the_best_on_any_machine(kind):
     shares = []
     for seed, (cores, ranks) in enumerate(itertools.product((8, 32, 256), (1, 4, 8))):
         machine = Machine(cores, ranks, seed, **KINDS[kind])
-        space = Space(machine.around.cores)
+        space = Space(machine.resources.cores)
         pick = tune(machine, space).settings
         rates = {one: machine.rate(one) for one in space.at(range(max(space.workers()) + 1), [2])}
         best = max(rates.values())

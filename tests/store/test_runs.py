@@ -5,11 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddp_bench.api.runs import load_run
 from ddp_bench.errors import UserError
 from ddp_bench.reports.html import render_html
 from ddp_bench.reports.text import render_run
-from ddp_bench.store.runs import RunFolder
+from ddp_bench.store.runs import RunFolder, load_run
 
 FORMAT_1 = Path(__file__).with_name("format-1")  # as a release wrote it: never edit it
 STORED = json.loads((FORMAT_1 / "run.json").read_text())

@@ -1,1 +1,0 @@
-"""Whether the right data arrives, and whether a figure can be believed."""

@@ -1,0 +1,1 @@
+"""The datasets that we provide: synthetic tensors and image folders."""

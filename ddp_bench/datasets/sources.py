@@ -1,0 +1,84 @@
+"""From the name after `--dataset` to one rank's loader."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from ddp_bench.data.factories import call_factory
+from ddp_bench.data.loaders import Loader
+from ddp_bench.datasets.synthetic import Synthetic, pad_collate
+from ddp_bench.errors import UserError
+from ddp_bench.samplers.named import sampler_arguments
+from ddp_bench.schema.case import Case
+from ddp_bench.schema.synthetic import is_synthetic, parse_recipe
+
+Maker = Callable[[], Any]
+_IMAGENET_EPOCH = 1_281_167
+
+
+class Repeated(Dataset[Any]):
+    """A few files standing in for many, so that an epoch's start weighs what it would."""
+
+    def __init__(self, dataset: Any, length: int) -> None:
+        self.dataset, self.length = dataset, length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index % len(self.dataset)]
+
+    def files(self) -> Iterator[str]:
+        yield from self.dataset.files()
+
+    def path_of(self, index: int) -> str:
+        return Path(self.dataset.path_of(index % len(self.dataset))).name
+
+
+def open_source(name: str) -> Any:
+    """A Dataset, or whatever the user's factory returns."""
+    if is_synthetic(name):
+        return Synthetic(parse_recipe(name))
+    folder = Path(name).expanduser()
+    if name != "imagenet-style" and not folder.is_dir():
+        return call_factory(name)
+    from ddp_bench.datasets.image_folder import ImageFolder  # torchvision takes seconds to import
+    from ddp_bench.datasets.imagenet_style import ensure_images
+
+    if name == "imagenet-style":
+        return Repeated(ImageFolder(ensure_images()), _IMAGENET_EPOCH)
+    return ImageFolder(folder)
+
+
+def build_loader(source: Any, case: Case, rank: int, world_size: int) -> Loader:
+    variant = case.variant
+    if isinstance(source, DataLoader):
+        if variant.sampler or variant.batch_size or variant.parallel == "dp":
+            raise UserError(
+                f"{case.dataset} returns a DataLoader, whose sampler and batch size we keep: "
+                "return its Dataset to compare samplers, batch sizes or DataParallel."
+            )
+        return source
+    batch_size = case.batch_size * (case.world_size if variant.parallel == "dp" else 1)
+    if isinstance(source, IterableDataset):
+        if variant.sampler:
+            raise UserError(f"{case.dataset} is a stream, which takes no sampler: drop --sampler.")
+        return DataLoader(source, batch_size=batch_size)
+    if not (hasattr(source, "__getitem__") and hasattr(source, "__len__")) or isinstance(
+        source, str | dict
+    ):
+        raise UserError(
+            f"{case.dataset} returned {type(source).__name__}: return a DataLoader, an "
+            "IterableDataset, or a Dataset with __getitem__ and __len__."
+        )
+    if not len(source):
+        raise UserError(f"{case.dataset} is empty: check the path or filter that it is built from.")
+    name = variant.sampler or "distributed"
+    ragged = isinstance(source, Synthetic) and source.recipe.length
+    return DataLoader(
+        source,
+        collate_fn=pad_collate if ragged else None,
+        **sampler_arguments(name, source, batch_size, rank, world_size),
+    )

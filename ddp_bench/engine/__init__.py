@@ -1,0 +1,1 @@
+"""Runs trials: their windows and failures, the memory budget and data safety."""

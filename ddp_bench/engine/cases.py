@@ -1,0 +1,166 @@
+"""From a command's options to the cases that it measures."""
+
+import itertools
+from pathlib import Path
+
+from ddp_bench.data.factories import check_reference
+from ddp_bench.errors import UserError
+from ddp_bench.executors.launcher import Launcher
+from ddp_bench.schema.case import Case, StepSpec, Variant
+from ddp_bench.schema.options import Options
+from ddp_bench.schema.progress import Listener
+from ddp_bench.schema.synthetic import is_synthetic, parse_recipe
+from ddp_bench.telemetry.gpus import busy_gpus, visible_gpus
+from ddp_bench.telemetry.limits import memory_available, usable_cores
+
+BATCH_SIZE = 64
+_RANK_BYTES = 250 * 2**20  # the least that a process with torch in it takes
+
+
+def step_spec(options: Options) -> StepSpec:
+    if options.step:
+        check_reference(options.step)
+        return StepSpec(kind="user", name=options.step)
+    if options.step_time:
+        return StepSpec(kind="emulated", seconds=options.step_time)
+    if options.model == "none":
+        return StepSpec()
+    if options.model or (visible_gpus() and not options.emulate):
+        return StepSpec(kind="model", name=options.model or "resnet50")
+    return StepSpec(kind="emulated", name=options.emulate or "a100")
+
+
+def use_cuda(options: Options) -> bool:
+    return bool(visible_gpus()) and step_spec(options).kind != "emulated"
+
+
+def check_dataset(name: str) -> None:
+    if is_synthetic(name):
+        parse_recipe(name)
+    elif name != "imagenet-style" and not Path(name).expanduser().is_dir():
+        if ":" not in name:
+            raise UserError(
+                f"--dataset {name} is no folder: give synthetic, imagenet-style, an image "
+                "folder, or file.py:factory."
+            )
+        check_reference(name)
+
+
+def prepare_dataset(name: str, listener: Listener | None = None) -> str:
+    """Does once what every rank would otherwise do: generating images, or listing them."""
+    check_dataset(name)
+    if name == "imagenet-style":
+        from ddp_bench.datasets.imagenet_style import ensure_images
+
+        ensure_images(listener)
+    elif not is_synthetic(name) and (folder := Path(name).expanduser()).is_dir():
+        from ddp_bench.datasets.image_index import ensure_index
+
+        ensure_index(folder)
+    return name
+
+
+def doublings(most: int) -> tuple[int, ...]:
+    return tuple(sorted({*(2**power for power in range(most.bit_length())), most}))
+
+
+def check_ranks(ranks: int, options: Options) -> None:
+    """Whether this machine can start so many."""
+    if use_cuda(options):
+        if ranks > (found := len(visible_gpus())):
+            raise UserError(
+                f"--gpus {ranks} is more than the {found} visible: ask for fewer, or use "
+                "--emulate, which needs none."
+            )
+        _refuse_busy(busy_gpus(ranks), options)
+    if ranks * _RANK_BYTES > memory_available():
+        raise UserError(
+            f"--gpus {ranks} needs over {ranks * _RANK_BYTES / 1e9:.1f} GB of memory for the "
+            f"ranks alone, and {memory_available() / 1e9:.1f} GB is free: ask for fewer."
+        )
+
+
+def _refuse_busy(busy: list[str], options: Options) -> None:
+    if busy and not options.allow_busy_gpus:
+        raise UserError(
+            f"{busy[0].rstrip('.')}. Measuring would slow that job and spoil the figures: choose "
+            "others with CUDA_VISIBLE_DEVICES, or pass --allow-busy-gpus."
+        )
+
+
+def variants(options: Options) -> list[Variant]:
+    """The first, made of each axis's first value, is the one whose loader is tuned."""
+    axes = {name: getattr(options, name) or (None,) for name in Variant.model_fields}
+    if len(options.batch_size) < 2:
+        axes["batch_size"] = (None,)
+    found = [
+        Variant(**dict(zip(axes, values, strict=True)))
+        for values in itertools.product(*axes.values())
+    ]
+    return [one for one in found if not _meaningless(one)] or found
+
+
+def _meaningless(variant: Variant) -> bool:
+    of_ddp = variant.comm_hook not in (None, "none") or variant.find_unused_parameters
+    return variant.parallel == "dp" and bool(of_ddp)
+
+
+def plan(options: Options, launcher: Launcher) -> list[Case]:
+    """Refuses bad input before anything runs. The order launches ranks as seldom as may be."""
+    step, kinds = step_spec(options), variants(options)
+    if step.kind == "emulated":
+        _refuse_unmeasurable(options)
+    for name in options.dataset:
+        check_dataset(name)
+    counts = _counts(options, launcher)
+    launcher.cuda, launcher.timeout_s = use_cuda(options), options.timeout
+    launches = list(dict.fromkeys((one.env, one.parallel) for one in kinds))
+    return [
+        Case(
+            dataset=dataset,
+            world_size=count,
+            batch_size=(options.global_batch_size or 0) // count
+            or variant.batch_size
+            or next(iter(options.batch_size), BATCH_SIZE),
+            step=step,
+            variant=variant,
+            page_cache=options.page_cache,
+        )
+        for count in counts
+        for launch in launches
+        for dataset in options.dataset
+        for variant in kinds
+        if (variant.env, variant.parallel) == launch
+    ]
+
+
+def _counts(options: Options, launcher: Launcher) -> tuple[int, ...]:
+    gpus, job_size = len(visible_gpus()), launcher.size
+    ours = doublings(job_size or gpus or min(2, max(1, int(usable_cores()))))
+    counts = options.gpus or tuple(n for n in ours if not (options.global_batch_size or 0) % n)
+    if job_size is None:
+        check_ranks(max(counts), options)
+    elif max(counts) > job_size:
+        raise UserError(
+            f"--gpus {max(counts)} is more than torchrun's {job_size} ranks: ask for fewer."
+        )
+    elif any(options.env) or "dp" in options.parallel:
+        raise UserError("--env and --parallel dp need ranks of their own: run without torchrun.")
+    elif use_cuda(options):
+        used = (busy for first, busy in launcher.busy_gpus.items() if first < max(counts))
+        _refuse_busy([one for busy in used for one in busy], options)
+    return counts
+
+
+def _refuse_unmeasurable(options: Options) -> None:
+    asked = {
+        "--precision": set(options.precision) - {"off"},
+        "--comm-hook": set(options.comm_hook) - {"none"},
+        "--find-unused-parameters": any(options.find_unused_parameters),
+        "--parallel dp": "dp" in options.parallel,
+    }
+    if flag := next((flag for flag, values in asked.items() if values), None):
+        raise UserError(
+            f"The emulated accelerator cannot measure {flag}, and we do not model it: "
+            "use a real --model, or drop the flag."
+        )

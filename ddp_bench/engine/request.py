@@ -1,0 +1,145 @@
+"""The arguments of `autotune`, checked, and their key in the tuning cache."""
+
+import math
+import os
+import platform
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from ddp_bench.data import loaders
+from ddp_bench.data.fingerprint import fingerprint
+from ddp_bench.errors import UserError
+from ddp_bench.schema import parsing
+from ddp_bench.schema.settings import TUNABLE
+from ddp_bench.telemetry.machine import this_machine
+
+_NO_PART = ("generator", "_iterator", "tuning_report")  # of a loader, in its key
+
+
+@dataclass(frozen=True)
+class TuningRequest:
+    loader: loaders.Loader
+    has_settings: bool  # the caller gave a DataLoader
+    fixed: dict[str, Any]
+    step: Callable[[Any], Any] | None
+    step_s: float | None
+    restore: Any
+    max_memory: int | None
+
+    @classmethod
+    def of(
+        cls,
+        data: Any,
+        step: Callable[[Any], Any] | None,
+        step_time: float | str | None,
+        restore: Any,
+        max_memory: int | str | None,
+        arguments: Mapping[str, Any],
+    ) -> "TuningRequest":
+        if step is not None and step_time is not None:
+            raise UserError("step and step_time exclude each other: give only one.")
+        if step is not None and not callable(step):
+            raise UserError("step must be a function, step(batch): for a length, use step_time.")
+        fixed = _fixed(arguments)
+        others = {name: value for name, value in arguments.items() if name not in TUNABLE}
+        return cls(
+            loader=_loader(data, others, fixed),
+            has_settings=isinstance(data, DataLoader),
+            fixed=fixed,
+            step=step,
+            step_s=None if step_time is None else cls.seconds(step_time, "step_time"),
+            restore=restore,
+            max_memory=None
+            if max_memory is None
+            else parsing.parse_bytes(max_memory, "max_memory"),
+        )
+
+    @staticmethod
+    def seconds(value: float | str, name: str) -> float:
+        if not 0 < (seconds := parsing.parse_seconds(value, name)) < math.inf:
+            raise UserError(f"{name} is {value!r}: give a number of seconds above 0.")
+        return seconds
+
+    def key(self) -> str:
+        """This rank's part of all that could change the answer."""
+        loader = self.loader
+        parts = {
+            name: value for name, value in vars(loader).items() if "IterableDataset" not in name
+        }
+        versions = [
+            getattr(sys.modules.get(name), "__version__", "") for name in ("torch", "numpy")
+        ]
+        versions += [
+            platform.python_version(),
+            *map(_version, ("ddp-bench", "torchvision", "pillow")),
+        ]
+        return fingerprint(
+            (this_machine().id, versions, os.environ.get("OMP_NUM_THREADS")),
+            (sorted(self.fixed.items()), self.max_memory, self.has_settings),
+            (type(loader), loaders.batches_in(loader), loaders.start_method(loader)),
+            self.step_s and f"{self.step_s:.2g}",
+            self.step and _shapes(self.restore),
+            getattr(self.step, "__code__", None),
+            fingerprint(self.step, levels=2),  # deeper lies the training's ever-changing state
+            *(parts[name] for name in sorted(parts) if name not in _NO_PART),
+        )
+
+    @staticmethod
+    def joint_key(keys: Sequence[str | None]) -> str | None:
+        return None if None in keys else fingerprint(*keys)
+
+
+def _fixed(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    fixed = {name: arguments[name] for name in TUNABLE if arguments.get(name) is not None}
+    for name, least in (("num_workers", 0), ("prefetch_factor", 1)):
+        if name in fixed and not (isinstance(fixed[name], Integral) and fixed[name] >= least):
+            raise UserError(
+                f"{name} is {fixed[name]!r}: give a whole number from {least}, or omit it."
+            )
+    kinds: dict[str, Any] = {"num_workers": int, "prefetch_factor": int}
+    return {name: kinds.get(name, bool)(value) for name, value in fixed.items()}
+
+
+def _loader(data: Any, arguments: Mapping[str, Any], fixed: Mapping[str, Any]) -> loaders.Loader:
+    if isinstance(data, DataLoader):
+        if arguments:
+            raise UserError(
+                f"A DataLoader keeps its own {next(iter(arguments))}: set it there, or pass "
+                "the Dataset."
+            )
+        loader = loaders.altered(data)
+    elif isinstance(data, str | os.PathLike) or not (
+        hasattr(data, "__getitem__") or isinstance(data, torch.utils.data.IterableDataset)
+    ):
+        raise UserError(f"autotune takes a Dataset or a DataLoader, not {type(data).__name__}.")
+    else:
+        try:  # with a worker, as some arguments demand
+            loader = DataLoader(data, num_workers=1, **arguments)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"DataLoader refuses these arguments: {error}") from error
+    needs = [name for name in ("timeout", "multiprocessing_context") if getattr(loader, name)]
+    needs += [name for name in ("prefetch_factor", "persistent_workers") if fixed.get(name)]
+    if needs and fixed.get("num_workers") == 0:
+        raise UserError(f"{needs[0]} needs workers: drop it, or drop num_workers=0.")
+    return loader
+
+
+def _shapes(restore: Any) -> list[str]:
+    """Of the models among them. An optimizer's state grows as it trains, so it is left out."""
+    things = restore if isinstance(restore, list | tuple) else [restore]
+    models = [one for one in things if isinstance(one, torch.nn.Module)]
+    return [fingerprint(*(p for p in model.parameters())) for model in models]
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return ""

@@ -1,0 +1,179 @@
+"""A command's run while it is being measured: its ranks, its folder and its clock."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, Literal
+
+from ddp_bench.engine import cases, tasks
+from ddp_bench.engine.trial_runner import TrialRunner
+from ddp_bench.engine.trials import TrialSet
+from ddp_bench.errors import JobFailure, UserError
+from ddp_bench.executors.launcher import Launcher
+from ddp_bench.schema.case import Case
+from ddp_bench.schema.options import Options
+from ddp_bench.schema.progress import Listener, Progress
+from ddp_bench.schema.run import Notice, Run
+from ddp_bench.schema.trial import Trial
+from ddp_bench.search.conclusions import conclude
+from ddp_bench.store.runs import RunFolder, read_run
+from ddp_bench.telemetry.machine import this_machine, this_software
+
+_NAMED_IMAGES = 10
+_COLD = Notice(
+    kind="cold",
+    message="The dataset's files are dropped from the page cache before each observation, so "
+    "other jobs that read them slow down too.",
+)
+
+
+class RunWriter:
+    def __init__(
+        self, run: Run, folder: RunFolder, options: Options, launcher: Launcher, listener: Listener
+    ) -> None:
+        self.run, self.options, self.launcher = run, options, launcher
+        self._folder, self._listener = folder, listener
+        self.began = time.monotonic()
+        self.deadline = self.began + options.budget if options.budget else None
+        self._earlier_s = run.seconds or 0.0
+        self._prepared: set[str] = set()
+        self._places = {_key(trial): place for place, trial in enumerate(run.trials)}
+
+    def tell(self, doing: str, seconds_left: float | None = None, notable: bool = False) -> None:
+        self._listener(Progress(doing=doing, seconds_left=seconds_left, notable=notable))
+
+    def trials_of(self, case: Case) -> list[Trial]:
+        wanted = case.dataset, case.world_size, case.variant
+        return [trial for trial in self.run.trials if _key(trial)[:3] == wanted]
+
+    def study(self, case: Case, max_memory: int | None = None) -> TrialSet:
+        job = self.launcher.job(case)
+        for name in self.options.dataset:  # while the ranks import torch, and nothing is timed
+            if name not in self._prepared:
+                self._prepared.add(cases.prepare_dataset(name, self._listener))
+        runner = TrialRunner(job, case, deadline=self.deadline, max_memory=max_memory)
+        return TrialSet(runner, self.trials_of(case), self.save, self._running)
+
+    def save(self, trial: Trial) -> None:
+        place = self._places.setdefault(_key(trial), len(self._places))
+        self.change(trials=(*self.run.trials[:place], trial, *self.run.trials[place + 1 :]))
+        self._folder.save_trial(place, trial)
+        if trial.status != "ok" and trial.finished:
+            self.tell(f"{trial.settings}: {trial.status}: {trial.reason}", notable=True)
+
+    def change(self, **fields: Any) -> None:
+        self.run = self.run.model_copy(update=fields)
+
+    def warn(self, notices: Iterable[Notice]) -> None:
+        """The state of the machine is told once, and not for each case."""
+        for notice in notices:
+            once = notice.kind in ("other_load", "affinity", "thread_pools")
+            if not any(n == notice or (once and n.kind == notice.kind) for n in self.run.warnings):
+                self.change(warnings=(*self.run.warnings, notice))
+
+    def close_case(self, study: TrialSet, pick: Trial | None, diagnosed: bool = True) -> None:
+        case = study.runner.case
+        if pick and study.runner.readings:
+            self._check_replicas(study.runner)
+            self.warn(study.notices(pick))
+            self._name_slowest_node(study.runner)
+            if diagnosed:
+                key = case.dataset, case.world_size
+                others = (d for d in self.run.diagnoses if (d.dataset, d.world_size) != key)
+                self.change(diagnoses=(*others, study.diagnosis(pick)))
+        self.warn(_bad_images(case.dataset))
+        self.store()
+
+    def store(self, **fields: Any) -> None:
+        self.change(seconds=self._earlier_s + time.monotonic() - self.began, **fields)
+        self.run = conclude(self.run)
+        self._folder.save(self.run)
+
+    def write_page(self) -> None:
+        from ddp_bench.reports.html import render_html  # matplotlib takes a second to load
+
+        self.tell("writing the report")
+        self._folder.save_page(render_html([self.run]))
+
+    def _running(self, trial: Trial) -> None:
+        if self.launcher.restart_key:
+            self._folder.mark_running(self.launcher.restart_key, trial)
+
+    def _check_replicas(self, runner: TrialRunner) -> None:
+        with suppress(JobFailure):
+            if None not in (sums := set(runner.call(tasks.checksum))):
+                self.change(replicas_agree=len(sums) == 1 and self.run.replicas_agree is not False)
+
+    def _name_slowest_node(self, runner: TrialRunner) -> None:
+        """The one whose ranks take longest to make a batch."""
+        nodes = [pipeline.place.node for pipeline in runner.specs]
+        if len(set(nodes)) > 1 and (profile := runner.profile()):
+            slower = profile.slower_cpu_s + profile.slower_wait_s
+            self.change(slowest_node=nodes[int(slower.argmax())])
+
+
+@contextmanager
+def recording(
+    command: Literal["sweep", "tune"],
+    options: Options,
+    launcher: Launcher,
+    out: str | Path,
+    resume: str | Path | None,
+    listener: Listener | None,
+) -> Iterator[RunWriter]:
+    """On an interrupt it stores what there is, and passes on the run's folder in the exception."""
+    died = None
+    if launcher.restart_key and (found := RunFolder.interrupted(out, resume, launcher.restart_key)):
+        resume, died = found
+    if resume is None:
+        run = Run(
+            command=command,
+            created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            options=options.model_dump(mode="json"),
+            machine=this_machine(),
+            nodes=launcher.nodes,
+            software=this_software(),
+        )
+        folder = RunFolder.create(out, run)
+    else:
+        folder = RunFolder(Path(read_run(resume).run_dir or resume))
+        run = read_run(folder.path)
+    run = run.model_copy(update={"run_dir": str(folder.path)})
+    record = RunWriter(run, folder, options, launcher, listener or (lambda progress: None))
+    with closing(folder):
+        try:
+            if options.page_cache == "cold":
+                record.tell(_COLD.message, notable=True)
+                record.warn([_COLD])
+            if died:
+                record.save(died)
+            yield record
+            folder.clear_running()
+        except KeyboardInterrupt:
+            with suppress(UserError):
+                record.store()
+            raise KeyboardInterrupt(str(folder.path)) from None
+        except UserError:
+            if not record.run.trials:
+                folder.discard()
+            raise
+
+
+def _key(trial: Trial) -> tuple[Any, ...]:
+    return trial.dataset, trial.world_size, trial.variant, trial.settings
+
+
+def _bad_images(dataset: str) -> Iterator[Notice]:
+    if (root := Path(dataset).expanduser()).is_dir():
+        from ddp_bench.datasets.bad_images import bad_images
+
+        if bad := bad_images(root):
+            names = "; ".join(f"{path} ({reason})" for path, reason in bad[:_NAMED_IMAGES])
+            more = f"; and {len(bad) - _NAMED_IMAGES} more" if len(bad) > _NAMED_IMAGES else ""
+            yield Notice(
+                kind="bad_images",
+                message=f"{len(bad)} of the images read in {dataset} could not be used: "
+                f"{names}{more}. Mend or remove them.",
+            )

@@ -1,0 +1,69 @@
+"""Reasons not to believe a figure."""
+
+from collections.abc import Iterator, Sequence
+
+from ddp_bench import units
+from ddp_bench.schema.loader_spec import RankInfo
+from ddp_bench.schema.profile import Profile
+from ddp_bench.schema.run import Notice
+from ddp_bench.schema.trial import Observation, Trial
+
+_WIDE = 0.15  # an interval's upper side
+
+
+def other_load(observations: Sequence[Observation], place: RankInfo) -> Iterator[Notice]:
+    seconds = sum(one.seconds for one in observations)
+    cores = sum((one.other_cores or 0.0) * one.seconds for one in observations) / (seconds or 1)
+    usable = len(place.affinity)
+    if cores > max(0.3, 0.1 * usable, usable - place.cores):
+        yield Notice(
+            kind="other_load",
+            message=f"Other programs kept {cores:.1f} of {usable} cores busy meanwhile, so the "
+            "rates may be low. Measure again on a quiet machine.",
+        )
+
+
+def wide_interval(pick: Trial) -> Iterator[Notice]:
+    if pick.interval and pick.samples_per_s and pick.interval[1] > (1 + _WIDE) * pick.samples_per_s:
+        yield Notice(
+            kind="wide_interval",
+            message=f"The interval for {pick.dataset} on {units.count(pick.world_size, 'rank')} is "
+            f"wide ({units.margin(pick.samples_per_s, pick.interval)}), so close settings may be "
+            "in the wrong order. Measure again on a quiet machine, or with a larger --budget.",
+        )
+
+
+def bound_workers(worker_cores: int | None, place: RankInfo) -> Iterator[Notice]:
+    if worker_cores and worker_cores < len(place.affinity):
+        yield Notice(
+            kind="affinity",
+            message=f"Workers are bound to {units.count(worker_cores, 'core')} of the rank's "
+            f"{len(place.affinity)}. Unless that is meant, check OMP_PROC_BIND, KMP_AFFINITY and "
+            "worker_init_fn.",
+        )
+    elif len(place.affinity) < place.granted_cores:
+        yield Notice(
+            kind="affinity",
+            message=f"A rank and its workers are bound to {len(place.affinity)} of the job's "
+            f"{place.granted_cores:g} cores. Unless that is meant, check OMP_PROC_BIND, "
+            "KMP_AFFINITY and srun's --cpu-bind.",
+        )
+
+
+def thread_pools(profile: Profile | None) -> Iterator[Notice]:
+    if profile and profile.workers and profile.pool_share > 0.2:
+        yield Notice(
+            kind="thread_pools",
+            message=f"Thread pools inside the workers use {units.share(profile.pool_share)} of "
+            "their CPU time, and compete with other workers. Limit them: cv2.setNumThreads(0), "
+            "OMP_NUM_THREADS=1.",
+        )
+
+
+def page_cache(dataset: str, size: int | None, place: RankInfo) -> Iterator[Notice]:
+    if size is not None and size < place.memory_available:
+        yield Notice(
+            kind="page_cache",
+            message=f"{dataset} ({units.size(size)}) fits in the page cache, so its figures are "
+            "for warm reads. If your real data does not fit, use --page-cache cold.",
+        )

@@ -1,0 +1,47 @@
+"""The life of a rank that `LocalExecutor` started."""
+
+import faulthandler
+import gc
+import os
+import pickle
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import cloudpickle
+
+from ddp_bench.executors.failures import Raised
+from ddp_bench.process.heartbeat import Heartbeat, Phase, offer_stacks
+from ddp_bench.process.process_tree import die_with, keep_temporaries_in
+
+
+def main(folder: str, channel: int, lifeline: int, cuda: bool) -> None:
+    die_with(lifeline)
+    os.set_inheritable(channel, False)
+    number, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    scratch, parent = Path(folder), Connection(channel)
+    faulthandler.enable(os.open(scratch / f"crash-{number}", os.O_WRONLY | os.O_CREAT))
+    offer_stacks()
+    keep_temporaries_in(scratch)
+    heartbeat = Heartbeat(scratch / f"heartbeat-{number}")
+    try:
+        gc.disable()  # a tenth of the import's time
+        import torch.distributed as dist
+
+        from ddp_bench.executors.process_group import join
+
+        gc.enable()
+        store = dist.FileStore(str(scratch / "store"), size)
+        rank = join(store, number, size, cuda, scratch, heartbeat)
+        while True:
+            task = parent.recv_bytes()
+            heartbeat.tick()
+            answer = cloudpickle.dumps(pickle.loads(task)(rank))
+            heartbeat.tick(Phase.WAITING)
+            sys.stdout.flush()
+            parent.send_bytes(answer)
+    except BaseException as error:
+        # Stay, or the other ranks would bury this error under their broken connections.
+        sys.stdout.flush()
+        parent.send(Raised.of(error, number))
+        parent.poll(None)

@@ -1,0 +1,1 @@
+"""Predicts a loader's rate from its measured costs."""

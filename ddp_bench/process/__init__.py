@@ -1,0 +1,1 @@
+"""Child processes: ending them, their heartbeats and their stacks."""

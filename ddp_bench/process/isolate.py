@@ -1,0 +1,126 @@
+"""Running a function in a forked child, so that it leaves nothing behind in this process."""
+
+import contextlib
+import gc
+import os
+import pickle
+import signal
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from multiprocessing import Pipe, connection, forkserver, process, util
+from typing import Any, NoReturn, TypeVar
+
+import cloudpickle
+import torch
+
+from ddp_bench.errors import JobFailure, UserError
+from ddp_bench.process import process_tree
+from ddp_bench.process.offsets import unshare_positions
+
+T = TypeVar("T")
+
+_RETRIES, _START_S = 2, 0.5
+
+
+class Child:
+    """A fork that runs `main(channel)`, in a process group that ends with this process."""
+
+    def __init__(self, main: Callable[[Any], None]) -> None:
+        for _ in range(_RETRIES):  # a lock that another thread held at the fork is never released
+            self._fork(main)
+            if self._has_started():
+                return
+            self.close()
+        self._fork(main, greet=False)  # perhaps it is only slow
+
+    def _has_started(self) -> bool:
+        with contextlib.suppress(EOFError, OSError):
+            return self.channel.poll(_START_S) and self.channel.recv_bytes() == b""
+        return False
+
+    def _fork(self, main: Callable[[Any], None], greet: bool = True) -> None:
+        self.channel, theirs = Pipe()
+        held, self._lifeline = os.pipe()
+        for stream in (sys.stdout, sys.stderr):  # or the child would print it all again
+            with contextlib.suppress(Exception):
+                stream.flush()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # DataLoader forks likewise
+            self.pid = os.fork()
+        if not self.pid:
+            self._live(main, theirs, held, greet)
+        with contextlib.suppress(OSError):
+            os.setpgid(self.pid, self.pid)
+        theirs.close()
+        os.close(held)
+
+    def _live(self, main: Callable[[Any], None], channel: Any, held: int, greet: bool) -> NoReturn:
+        try:
+            self.channel.close()
+            os.close(self._lifeline)
+            process_tree.die_with(held)
+            if greet:
+                channel.send_bytes(b"")
+            _disown()
+            main(channel)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def close(self) -> None:
+        process_tree.kill(self.pid)
+        process_tree.reap(self.pid)
+        self.channel.close()
+        os.close(self._lifeline)
+
+
+def _disown() -> None:
+    """Drops what belongs to the parent, as `multiprocessing` does for a worker."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD, signal.SIGUSR1, signal.SIGALRM):
+        signal.signal(number, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    gc.freeze()  # the parent's garbage may have finalizers, which are the parent's to run
+    private: Any = process, util, forkserver
+    private[0]._children = set()
+    private[0].current_process()._config.pop("daemon", None)
+    private[1]._finalizer_registry.clear()
+    private[1]._run_after_forkers()
+    private[2]._forkserver.__init__()
+    unshare_positions()
+    torch.set_num_threads(1)  # OpenMP's pool does not survive a fork
+    torch.utils.data._utils.signal_handling._SIGCHLD_handler_set = False
+
+
+def run_isolated(function: Callable[[], T], timeout_s: float) -> T:
+    def main(channel: Any) -> None:
+        try:
+            answer = cloudpickle.dumps((function(), None))
+        except UserError as error:
+            answer = pickle.dumps((None, error))
+        except BaseException as error:
+            lines = traceback.format_exception(error)
+            last = "".join(lines).strip().splitlines()[-1]
+            answer = pickle.dumps((None, JobFailure(last, "".join(lines))))
+        channel.send_bytes(answer)
+
+    deadline = time.monotonic() + timeout_s
+    with contextlib.closing(Child(main)) as child:
+        while (
+            not connection.wait([child.channel], 0.1) and process_tree.exit_code(child.pid) is None
+        ):
+            if time.monotonic() > deadline:
+                reason = f"Reading the data took over {timeout_s:g} s: raise the timeout."
+                raise JobFailure(reason, status="timeout")
+        try:
+            data = child.channel.recv_bytes() if child.channel.poll() else b""
+            value, error = pickle.loads(data)
+        except (EOFError, OSError):
+            raise JobFailure("The process that was reading the data died.") from None
+    if error:
+        raise error
+    result: T = value
+    return result
