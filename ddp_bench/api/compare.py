@@ -34,6 +34,7 @@ def compare(
     model: str | None = None,
     step: str | None = None,
     step_time: float | str | None = None,
+    step_cpu: float | str | None = None,
     emulate: str | None = None,
 ) -> Comparison:
     """Compares two pipelines or two stored runs, the base first; or each pipeline named with
@@ -57,6 +58,7 @@ def compare(
         "model": model,
         "step": step,
         "step_time": step_time,
+        "step_cpu": step_cpu,
         "emulate": emulate,
     }
     named = [*targets, *parsing.as_list(dataset, "dataset")]

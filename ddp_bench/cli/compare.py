@@ -53,6 +53,7 @@ def compare_command(
     model: flags.Model = None,
     step: flags.Step = None,
     step_time: flags.StepTime = None,
+    step_cpu: flags.StepCpu = None,
     emulate: flags.Emulate = None,
     form: _Format = None,
     as_json: flags.Json = False,

@@ -34,6 +34,9 @@ Gpus = Annotated[Many, _flag("LIST", "Numbers of ranks, such as 1,2,4.")]
 Model = Annotated[One, _flag("NAME", "Train a torchvision model; none only drains the loader.")]
 Step = Annotated[One, _flag("FILE.py:NAME", "Your own step: NAME(device) returns step(batch).")]
 StepTime = Annotated[One, _flag("TIME", "Emulate a step of this length, such as 25ms.")]
+StepCpu = Annotated[
+    One, _flag("TIME", "How much of an emulated step the host spends working. Default: 0.")
+]
 Emulate = Annotated[One, _flag("CARD", "Emulate ResNet-50 on a v100, a100 or h100.")]
 
 Precision = Annotated[Many, _flag("LIST", "Strategy: mixed precision, of off,fp16,bf16.")]

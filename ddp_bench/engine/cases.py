@@ -18,6 +18,17 @@ _RANK_BYTES = 250 * 2**20  # the least that a process with torch in it takes
 
 
 def step_spec(options: Options) -> StepSpec:
+    spec = _step_kind(options)
+    if options.step_cpu is None:
+        return spec
+    if spec.kind != "emulated":
+        raise UserError("--step-cpu describes an emulated step: add --step-time or --emulate.")
+    if spec.seconds and options.step_cpu > spec.seconds:
+        raise UserError("--step-cpu is a part of --step-time, so it cannot be longer: lower it.")
+    return spec.model_copy(update={"cpu_seconds": options.step_cpu})
+
+
+def _step_kind(options: Options) -> StepSpec:
     if options.step:
         check_reference(options.step)
         return StepSpec(kind="user", name=options.step)

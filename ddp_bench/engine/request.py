@@ -32,6 +32,8 @@ class TuningRequest:
     step_s: float | None
     restore: Any
     max_memory: int | None
+    step_cpu_s: float | None = None
+    fetch_batches: int = 1  # that the loop fetches together before it steps through them
 
     @classmethod
     def of(

@@ -29,7 +29,16 @@ from ddp_bench.schema.trial import Observation, Trial
 from ddp_bench.telemetry.machine import this_machine
 
 _AXES = (*TUNABLE, "gpus", "batch_size")
-_OURS = (*_AXES, "global_batch_size", "model", "step", "step_time", "emulate", "timeout")
+_OURS = (
+    *_AXES,
+    "global_batch_size",
+    "model",
+    "step",
+    "step_time",
+    "step_cpu",
+    "emulate",
+    "timeout",
+)
 _WARM_UP_S = 0.2
 
 

@@ -13,7 +13,9 @@ _BATCH_SIZE = 32
 
 def case_of(dataset: str, ranks: int, options: Options) -> Case:
     """Unless a step is named there is none: behind a step, a slower loader could hide."""
-    named = options.model or options.step or options.step_time or options.emulate
+    named = (
+        options.model or options.step or options.step_time or options.emulate or options.step_cpu
+    )
     shared = (options.global_batch_size or 0) // ranks
     return Case(
         dataset=dataset,

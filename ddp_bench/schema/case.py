@@ -8,6 +8,7 @@ from ddp_bench.schema.base import Record
 
 Precision = Literal["off", "fp16", "bf16"]
 SamplerName = Literal["distributed", "weighted", "blocks", "buckets", "exact"]
+PipelineName = Literal["pillow", "uint8", "tensor", "resized", "spdl"]
 PageCache = Literal["warm", "cold"]
 
 # ResNet-50 with mixed precision on one GPU; docs/steps.md gives the sources.
@@ -25,6 +26,7 @@ class Variant(Record):
     batch_size: int | None = None
     parallel: Literal["ddp", "dp"] | None = None
     sampler: SamplerName | None = None
+    pipeline: PipelineName | None = None
     env: str | None = None  # "NAME=value NAME=value"; empty for the environment as it is
 
     @model_serializer
@@ -41,6 +43,7 @@ class StepSpec(Record):
     kind: Literal["none", "emulated", "model", "user"] = "none"
     name: str | None = None  # the emulated card, the torchvision model or the step's factory
     seconds: float | None = None  # an emulated step's length, where no card is named
+    cpu_seconds: float | None = None  # the part of an emulated step that the host spends working
 
     def emulated_s(self, batch_size: float) -> float:
         if self.seconds is not None:
@@ -50,7 +53,8 @@ class StepSpec(Record):
     def __str__(self) -> str:
         if self.kind != "emulated":
             return self.name or "none"
-        return f"emulated {self.name or f'{(self.seconds or 0) * 1e3:.3g} ms'}"
+        host = f" ({self.cpu_seconds * 1e3:.3g} ms of CPU)" if self.cpu_seconds else ""
+        return f"emulated {self.name or f'{(self.seconds or 0) * 1e3:.3g} ms'}{host}"
 
 
 class Case(Record):
@@ -60,3 +64,4 @@ class Case(Record):
     step: StepSpec = StepSpec()
     variant: Variant = Variant()
     page_cache: PageCache = "warm"
+    fetch_batches: int = 1  # that the loop fetches together before it steps through them

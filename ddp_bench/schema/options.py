@@ -10,7 +10,13 @@ from typing import Any, Literal, get_args
 from ddp_bench.errors import UserError
 from ddp_bench.schema import parsing
 from ddp_bench.schema.base import Record
-from ddp_bench.schema.case import EMULATED_SAMPLES_PER_S, PageCache, Precision, SamplerName
+from ddp_bench.schema.case import (
+    EMULATED_SAMPLES_PER_S,
+    PageCache,
+    PipelineName,
+    Precision,
+    SamplerName,
+)
 from ddp_bench.schema.config import read_config
 
 MAX_WORKERS = 1024
@@ -33,6 +39,7 @@ class Options(Record):
     model: str | None = None
     step: str | None = None
     step_time: float | None = None
+    step_cpu: float | None = None
     emulate: str | None = None
 
     precision: tuple[Precision, ...] = ()
@@ -42,6 +49,7 @@ class Options(Record):
     barrier: tuple[bool, ...] = ()
     parallel: tuple[Literal["ddp", "dp"], ...] = ()
     sampler: tuple[SamplerName, ...] = ()
+    pipeline: tuple[PipelineName, ...] = ()
     env: tuple[str, ...] = ()
     learning_rate: float = 0.1  # at a global batch size of 256
 
@@ -161,6 +169,7 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "model": _one(lambda value, name: parsing.parse_path(value, name).lower()),
     "step": _one(parsing.parse_path),
     "step_time": _one(_duration),
+    "step_cpu": _one(parsing.parse_seconds),
     "emulate": _one(_choice(EMULATED_SAMPLES_PER_S)),
     "precision": _each(_precision, split=True),
     "accumulation": partial(parsing.parse_ints, least=1, most=1024),
@@ -169,6 +178,7 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "barrier": parsing.parse_bools,
     "parallel": _each(_choice(("ddp", "dp"), dataparallel="dp"), split=True),
     "sampler": _each(_choice(get_args(SamplerName)), split=True),
+    "pipeline": _each(_choice(get_args(PipelineName)), split=True),
     "env": _each(
         lambda value, name: shlex.join(map("=".join, parsing.parse_env(value, name).items())),
         split=False,

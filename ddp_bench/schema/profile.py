@@ -16,8 +16,11 @@ class Resources:
     cores: float  # for each rank, on the tightest node
     sharing: int = 1  # ranks that draw on the same cores there
     epoch_batches: int | None = None
-    step_s: float = 0.0
-    step_cpu_s: float = 0.0
+    step_s: float = 0.0  # with no loader running
+    step_cpu_s: float = 0.0  # the host's work in a step, over all its threads
+    device_s: float | None = None  # the device's own work in a step, where that was measured
+    full_load_cost: float = 1.0  # CPU time with all cores busy, over that with half of them
+    fetch_batches: int = 1  # that the loop fetches together before it steps through them
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Profile:
     receive_s: float = 0.0  # in the training process, between two steps
     receive_busy_s: float = 0.0  # on top, from a worker that is busy: it needs the GIL to answer
     receive_cpu_s: float = 0.0
+    pin_s: float = 0.0  # the CPU time to copy it into pinned memory
     sampler_s: float = 0.0  # once an epoch
     fork_s: float = 0.0  # these four: once an epoch for each worker, unless they persist
     boot_cpu_s: float = 0.0

@@ -20,6 +20,8 @@ class Recommendation(Record):
     samples_per_s: float | None
     gain_over_default: float | None = None  # a ratio, over num_workers=0
     gain_over_rule: float | None = None  # over rule_workers
+    interval: tuple[float, float] | None = None  # 95%, of samples_per_s
+    loader: str | None = None  # in a watched job: where it was built
     rule_workers: int | None = None  # min(cores // gpus, 4)
 
 
@@ -79,11 +81,22 @@ class Breakdown(Record):
     median_sample_s: float | None = None
 
 
+class WhatIf(Record):
+    """A change to the pipeline or the machine, and what it would gain."""
+
+    change: str  # a sentence
+    code: str | None = None  # to paste
+    gain: float  # a ratio, over the recommended setting's rate
+    measured: bool  # False: predicted
+    cores_freed: float | None = None  # for each rank
+
+
 class Diagnosis(Record):
     """What holds back the recommended setting."""
 
     dataset: str
     world_size: int
+    loader: str | None = None  # in a watched job: where it was built
     bottleneck: Bottleneck | None
     ceiling_samples_per_s: float | None = None  # one batch replayed through the step
     breakdown: Breakdown = Breakdown()
@@ -91,6 +104,7 @@ class Diagnosis(Record):
     predicted_samples_per_s_by_cores: dict[int, float] = {}  # by the cores of a node
     findings: tuple[str, ...] = ()  # plain sentences
     remedies: tuple[str, ...] = ()  # best first
+    what_ifs: tuple[WhatIf, ...] = ()  # best first
 
 
 class Notice(Record):
@@ -102,7 +116,7 @@ class Notice(Record):
 
 class Run(Record):
     format: int = FORMAT
-    command: Literal["sweep", "tune"] = "sweep"
+    command: Literal["sweep", "tune", "run"] = "sweep"
     run_dir: str | None = None  # where it was read from; not stored
     created: str  # ISO 8601, UTC
     complete: bool = False

@@ -59,6 +59,7 @@ class RankTimeline(Record):
 
 class Trial(Record):
     dataset: str
+    loader: str | None = None  # in a watched job: where it was built, such as train.py:88
     world_size: int
     batch_size: int | None  # per GPU; None where the loader has no fixed one
     step: str
@@ -80,6 +81,8 @@ class Trial(Record):
     batch_wait_s: Percentiles | None = None
     cpu_cores: float | None = None  # kept busy by all ranks and workers
     loader_load: float | None = None
+    step_s: float | None = None  # the mean, not counting the wait for other ranks
+    ceiling_share: float | None = None  # the rate over that of the step with no loader running
     gpu_utilization: float | None = None
     utilization_source: Literal["cuda-events", "emulated"] | None = None
     nvml_utilization: float | None = None
