@@ -4,13 +4,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ddp_bench.api.runs import options_to_resume, split_flags
+from ddp_bench.api.runs import options_to_resume
 from ddp_bench.engine import cases
 from ddp_bench.engine.grid_search import GridSearch
 from ddp_bench.engine.run_writer import RunWriter, recording
 from ddp_bench.executors.launcher import open_launcher
 from ddp_bench.schema.case import Case
-from ddp_bench.schema.options import Options
+from ddp_bench.schema.options import Options, split_flags
 from ddp_bench.schema.progress import Listener
 from ddp_bench.schema.run import Notice, Run
 from ddp_bench.schema.trial import Trial

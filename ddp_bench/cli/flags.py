@@ -48,6 +48,9 @@ Parallel = Annotated[Many, _flag("LIST", "Strategy: ddp, or dp for DataParallel.
 Sampler = Annotated[
     Many, _flag("LIST", "Strategy: distributed, weighted, blocks, buckets or exact.")
 ]
+Pipeline = Annotated[
+    Many, _flag("LIST", "Image pipelines to compare: pillow, uint8, tensor, resized, spdl.")
+]
 Env = Annotated[
     Many, _flag("VARS", 'Strategy: an environment, as "A=1 B=2" or default. Repeatable.')
 ]

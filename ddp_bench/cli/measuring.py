@@ -35,6 +35,7 @@ def sweep_command(
     barrier: flags.Barrier = None,
     parallel: flags.Parallel = None,
     sampler: flags.Sampler = None,
+    pipeline: flags.Pipeline = None,
     env: flags.Env = None,
     learning_rate: flags.LearningRate = None,
     budget: flags.Budget = None,
@@ -95,9 +96,7 @@ def tune_command(
 
 def _read(params: dict[str, Any]) -> tuple["Options", str]:
     """The options, and the folder for results."""
-    from ddp_bench.schema.config import read_config
-    from ddp_bench.schema.options import Options, parse_options
-    from ddp_bench.schema.parsing import parse_path
+    from ddp_bench.schema.options import Options, split_flags
 
     # A switch that is off was not given, and so leaves the config's value alone. Text goes in a
     # list, where an empty one (an unset shell variable) is refused and not taken as absent.
@@ -106,11 +105,7 @@ def _read(params: dict[str, Any]) -> tuple["Options", str]:
         for name, value in params.items()
         if name in Options.model_fields
     }
-    config, out = params["config"], params["out"]
-    options = parse_options(given, config)
-    if out is None:
-        out = read_config(config).get("out", "results") if config else "results"
-    return options, parse_path(out, "--out")
+    return split_flags(given | {"config": params["config"], "out": params["out"]})
 
 
 def _finish(run: "Run | None", as_json: bool) -> None:

@@ -11,7 +11,7 @@ from ddp_bench.data.loaders import Loader
 from ddp_bench.datasets.synthetic import Synthetic, pad_collate
 from ddp_bench.errors import UserError
 from ddp_bench.samplers.named import sampler_arguments
-from ddp_bench.schema.case import Case
+from ddp_bench.schema.case import Case, PipelineName
 from ddp_bench.schema.synthetic import is_synthetic, parse_recipe
 
 Maker = Callable[[], Any]
@@ -37,7 +37,7 @@ class Repeated(Dataset[Any]):
         return Path(self.dataset.path_of(index % len(self.dataset))).name
 
 
-def open_source(name: str) -> Any:
+def open_source(name: str, pipeline: PipelineName | None = None) -> Any:
     """A Dataset, or whatever the user's factory returns."""
     if is_synthetic(name):
         return Synthetic(parse_recipe(name))

@@ -18,6 +18,7 @@ from ddp_bench.schema.case import (
     SamplerName,
 )
 from ddp_bench.schema.config import read_config
+from ddp_bench.schema.parsing import flag_name
 
 MAX_WORKERS = 1024
 MAX_RANKS = 1024
@@ -59,27 +60,39 @@ class Options(Record):
     allow_busy_gpus: bool = False
 
 
+def split_flags(flags: Mapping[str, Any]) -> tuple[Options, str]:
+    """A command's flags or keyword arguments, `config` and `out` among them, as the options and
+    the folder for results."""
+    given = dict(flags)
+    config, out = given.pop("config", None), given.pop("out", None)
+    stored = {} if config is None else read_config(config)
+    stored_out = stored.pop("out", "results")  # where results go is no part of what is measured
+    folder = parsing.parse_path(
+        *((stored_out, f"out in {config}") if out is None else (out, "--out"))
+    )
+    return _merge(given, stored, config), folder
+
+
 def parse_options(given: Mapping[str, Any], config: str | Path | None = None) -> Options:
     """Options from flags or keyword arguments, over those of a TOML file."""
-    stored = {} if config is None else read_config(config)
-    stored.pop("out", None)  # where results go is no part of what is measured
+    _check_names(given, "", list(_PARSERS))
+    return split_flags({**given, "config": config})[0]
+
+
+def _merge(given: Mapping[str, Any], stored: Mapping[str, Any], config: object) -> Options:
     _check_names(given, "", list(_PARSERS))
     _check_names(stored, f" in {config}", [*_PARSERS, "out"])
-    values = {key: _PARSERS[key](value, _flag(key)) for key, value in _set(given).items()}
-    # A flag also displaces its rivals in the file: --emulate wins over the file's model.
-    displaced = {key for group in _RIVALS if values.keys() & group for key in group}
-    for key, value in _set(stored).items():
+    values = {key: _PARSERS[key](value, flag_name(key)) for key, value in _non_empty(given).items()}
+    # A flag also displaces the keys that it excludes: --emulate wins over the file's model.
+    displaced = {key for group in _EXCLUSIVE if values.keys() & group for key in group}
+    for key, value in _non_empty(stored).items():
         if key not in values and key not in displaced:
             values[key] = _PARSERS[key](value, f"{key} in {config}")
     _check_together(values)
     return Options(**values)
 
 
-def _flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
-
-
-def _set(values: Mapping[str, Any]) -> dict[str, Any]:
+def _non_empty(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in values.items()
@@ -90,14 +103,14 @@ def _set(values: Mapping[str, Any]) -> dict[str, Any]:
 def _check_names(values: Mapping[str, Any], where: str, known: list[str]) -> None:
     for key in values:
         if where and key in ("json", "resume", "config"):
-            raise UserError(f"{key!r}{where} is a flag only: pass {_flag(key)} instead.")
+            raise UserError(f"{key!r}{where} is a flag only: pass {flag_name(key)} instead.")
         if key not in known:
             raise UserError(f"Unknown key {key!r}{where}: {parsing.nearest(key, known)}")
 
 
 def _check_together(values: dict[str, Any]) -> None:
-    for group in _RIVALS:
-        if len(flags := [_flag(key) for key in group if key in values]) > 1:
+    for group in _EXCLUSIVE:
+        if len(flags := [flag_name(key) for key in group if key in values]) > 1:
             raise UserError(f"{' and '.join(flags)} exclude each other: give only one.")
     size = math.prod(len(value) for value in values.values() if isinstance(value, tuple))
     if size > parsing.MAX_COMBINATIONS:
@@ -113,7 +126,7 @@ def _check_together(values: dict[str, Any]) -> None:
             )
 
 
-def _one(parse: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+def _single(parse: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
     """For an option that is no axis. A list of one is as good as its item."""
 
     def parse_one(value: Any, name: str) -> Any:
@@ -156,21 +169,21 @@ _sizes = partial(parsing.parse_ints, least=1, most=MAX_BATCH_SIZE)
 _precision = _choice(
     get_args(Precision), none="off", false="off", fp32="off", float16="fp16", bfloat16="bf16"
 )
-_RIVALS = (("model", "step", "step_time", "emulate"), ("batch_size", "global_batch_size"))
+_EXCLUSIVE = (("model", "step", "step_time", "emulate"), ("batch_size", "global_batch_size"))
 _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "dataset": _each(parsing.parse_path, split=False),
     "batch_size": _sizes,
-    "global_batch_size": _one(_sizes),
+    "global_batch_size": _single(_sizes),
     "num_workers": partial(parsing.parse_ints, most=MAX_WORKERS),
     "prefetch_factor": partial(parsing.parse_ints, least=1, most=1024),
     "persistent_workers": parsing.parse_bools,
     "pin_memory": parsing.parse_bools,
     "gpus": partial(parsing.parse_ints, least=1, most=MAX_RANKS),
-    "model": _one(lambda value, name: parsing.parse_path(value, name).lower()),
-    "step": _one(parsing.parse_path),
-    "step_time": _one(_duration),
-    "step_cpu": _one(parsing.parse_seconds),
-    "emulate": _one(_choice(EMULATED_SAMPLES_PER_S)),
+    "model": _single(lambda value, name: parsing.parse_path(value, name).lower()),
+    "step": _single(parsing.parse_path),
+    "step_time": _single(_duration),
+    "step_cpu": _single(parsing.parse_seconds),
+    "emulate": _single(_choice(EMULATED_SAMPLES_PER_S)),
     "precision": _each(_precision, split=True),
     "accumulation": partial(parsing.parse_ints, least=1, most=1024),
     "comm_hook": _each(_hook, split=True),
@@ -183,9 +196,9 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
         lambda value, name: shlex.join(map("=".join, parsing.parse_env(value, name).items())),
         split=False,
     ),
-    "learning_rate": _one(parsing.parse_positive),
-    "budget": _one(_duration),
-    "timeout": _one(_duration),
-    "page_cache": _one(_choice(get_args(PageCache))),
-    "allow_busy_gpus": _one(parsing.parse_bool),
+    "learning_rate": _single(parsing.parse_positive),
+    "budget": _single(_duration),
+    "timeout": _single(_duration),
+    "page_cache": _single(_choice(get_args(PageCache))),
+    "allow_busy_gpus": _single(parsing.parse_bool),
 }

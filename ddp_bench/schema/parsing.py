@@ -159,16 +159,24 @@ def split_words(value: object, name: str) -> list[str]:
     return words
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
-    """The remedy for a word that is not among those known."""
+def flag_name(key: str) -> str:
+    """The command-line spelling of a keyword argument: `num_workers` is `--num-workers`."""
+    return "--" + key.replace("_", "-")
+
+
+def nearest(word: str, known: Iterable[str], otherwise: str | None = None) -> str:
+    """The remedy for an unknown word, to end a sentence with: "did you mean X?" if a known word
+    is close, else `otherwise`, or the list of choices."""
     known = list(known)
-    near = difflib.get_close_matches(word, known, n=1, cutoff=0.5)
-    return f"did you mean {near[0]}?" if near else f"choose from {', '.join(known)}"
+    if near := difflib.get_close_matches(word, known, n=1, cutoff=0.6 if otherwise else 0.5):
+        return f"did you mean {near[0]}?"
+    return otherwise or f"choose from {', '.join(known)}."
 
 
 def refusal(name: str, value: object, remedy: str) -> UserError:
     shown = value if isinstance(value, str | numbers.Number) else type(value).__name__
-    return UserError(f"{name} cannot be {shown!r:.80}: {remedy}{'' if remedy[-1] == '?' else '.'}")
+    end = "" if remedy[-1] in "?." else "."
+    return UserError(f"{name} cannot be {shown!r:.80}: {remedy}{end}")
 
 
 def _too_many(name: str) -> UserError:

@@ -1,11 +1,10 @@
 """The recipe in `synthetic:cpu=1ms,wait=5ms,...`."""
 
-import difflib
 import re
 
 from ddp_bench.errors import UserError
 from ddp_bench.schema.base import Record
-from ddp_bench.schema.parsing import parse_seconds
+from ddp_bench.schema.parsing import nearest, parse_seconds
 
 
 class Recipe(Record):
@@ -28,11 +27,7 @@ def parse_recipe(name: str) -> Recipe:
         key, _, text = (word.strip() for word in part.partition("="))
         key = key.replace("-", "_")
         if key not in Recipe.model_fields:
-            near = difflib.get_close_matches(key, Recipe.model_fields, n=1)
-            remedy = (
-                f"did you mean {near[0]}?" if near else f"use {', '.join(Recipe.model_fields)}."
-            )
-            raise UserError(f"synthetic has no option {key!r}: {remedy}")
+            raise UserError(f"synthetic has no option {key!r}: {nearest(key, Recipe.model_fields)}")
         try:
             given[key] = _value(key, text)
         except ValueError:
