@@ -10,12 +10,13 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
-from multiprocessing import Pipe, connection, forkserver, process, util
+from multiprocessing import Pipe, connection
 from typing import Any, NoReturn, TypeVar
 
 import cloudpickle
 import torch
 
+from ddp_bench import _compat
 from ddp_bench.errors import JobFailure, UserError
 from ddp_bench.process import process_tree
 from ddp_bench.process.offsets import unshare_positions
@@ -84,15 +85,9 @@ def _disown() -> None:
         signal.signal(number, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     gc.freeze()  # the parent's garbage may have finalizers, which are the parent's to run
-    private: Any = process, util, forkserver
-    private[0]._children = set()
-    private[0].current_process()._config.pop("daemon", None)
-    private[1]._finalizer_registry.clear()
-    private[1]._run_after_forkers()
-    private[2]._forkserver.__init__()
+    _compat.forget_parent()
     unshare_positions()
     torch.set_num_threads(1)  # OpenMP's pool does not survive a fork
-    torch.utils.data._utils.signal_handling._SIGCHLD_handler_set = False
 
 
 def run_isolated(function: Callable[[], T], timeout_s: float) -> T:

@@ -3,13 +3,14 @@
 import contextlib
 import ctypes
 import fcntl
-import multiprocessing
 import os
 import signal
 import threading
 import time
 from pathlib import Path
 from typing import Any
+
+from ddp_bench import _compat
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SOCKET_FOLDER_BYTES = 80  # a socket's whole path has 108 at most
@@ -57,7 +58,7 @@ class ForkTie:
 def keep_temporaries_in(folder: Path) -> None:
     """A worker that is killed leaves its socket's folder behind: have it in one that we remove."""
     if len(os.fsencode(folder)) < _SOCKET_FOLDER_BYTES:
-        multiprocessing.current_process()._config["tempdir"] = str(folder)  # type: ignore[attr-defined]
+        _compat.set_multiprocessing_tempdir(folder)
 
 
 def exit_code(pid: int) -> int | None:

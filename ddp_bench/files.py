@@ -1,0 +1,23 @@
+"""Writing a file so that readers see all of it or none of it."""
+
+import os
+import uuid
+from pathlib import Path
+
+
+def write_whole(path: Path, *parts: str | bytes, sync: bool = True) -> None:
+    """Writes a hidden draft beside `path`, then renames it. With `sync`, the contents also survive
+    a power cut, which costs milliseconds a file."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        with draft.open("wb") as file:
+            for part in parts:
+                file.write(
+                    part.encode(errors="backslashreplace") if isinstance(part, str) else part
+                )
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
