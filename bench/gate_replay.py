@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from statistics import median
 
-from ddp_bench.regression.gate import alternate
+from ddp_bench.regression.paired_test import alternate
 from ddp_bench.schema.comparison import Pair
 
 BLOCK = 6  # consecutive pairs are kept together, and with them the noise's memory

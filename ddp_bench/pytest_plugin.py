@@ -53,7 +53,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
 def _measure(request: pytest.FixtureRequest, benchmark: Any, data: Any, **arguments: Any) -> Trial:
     __tracebackhide__ = True
     from ddp_bench.errors import JobFailure, UserError
-    from ddp_bench.regression.rounds import extra_info, open_rounds
+    from ddp_bench.regression.fixture_runner import extra_info, open_rounds
 
     plugins = request.config.pluginmanager.get_plugins()
     conftests = [one for one in plugins if getattr(one, "__name__", "").endswith("conftest")]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ddp_bench.engine import cases
 from ddp_bench.errors import UserError
 from ddp_bench.executors.launcher import open_launcher
-from ddp_bench.regression.single import settings_for
+from ddp_bench.regression.one_setting import settings_for
 from ddp_bench.schema.audit import Audit
 from ddp_bench.schema.case import Case
 from ddp_bench.schema.options import Options, parse_options

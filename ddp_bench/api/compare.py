@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ddp_bench.errors import UserError
-from ddp_bench.regression import live, stored
+from ddp_bench.regression import compare_live, compare_stored
 from ddp_bench.regression.verdicts import worst
 from ddp_bench.schema import parsing
 from ddp_bench.schema.comparison import CaseComparison, Comparison
@@ -82,12 +82,15 @@ def run_compare(
     options = parse_options(flags)
     for key in _ONE_VALUE:
         if len(getattr(options, key)) > 1:
-            raise UserError(f"compare takes one value for {_flag(key)}: run once for each.")
-    are_stored = [stored.is_stored(name) for name in names]
+            flag = parsing.flag_name(key)
+            raise UserError(f"compare takes one value for {flag}: run once for each.")
+                f"compare takes one value for {parsing.flag_name(key)}: run once for each."
+            )
+    are_stored = [compare_stored.is_stored(name) for name in names]
 
     if base_ref is not None and names and not any(are_stored):
         base, new = base_ref, "working tree"
-        cases, notes = live.against_commit(names, base_ref, options, share, listener)
+        cases, notes = compare_live.against_commit(names, base_ref, options, share, listener)
     elif base_ref is not None or len(names) != 2:
         raise UserError(
             "compare needs two pipelines, two stored runs, or a pipeline and --base-ref: "
@@ -96,11 +99,11 @@ def run_compare(
     elif any(are_stored):
         base, new = names
         for key in sorted(options.model_fields_set - {"budget", "timeout"}):
-            raise UserError(f"{_flag(key)} cannot change a stored run: leave it out.")
-        cases, notes = stored.compare_files(base, new, share)
+            raise UserError(f"{parsing.flag_name(key)} cannot change a stored run: leave it out.")
+        cases, notes = compare_stored.compare_files(base, new, share)
     else:
         base, new = names
-        cases, notes = live.against_each_other(base, new, options, share, listener)
+        cases, notes = compare_live.against_each_other(base, new, options, share, listener)
 
     deciding = worst(cases)
     rate = deciding.changes[0] if deciding.changes else None
@@ -123,7 +126,3 @@ def run_compare(
 
 def _more_seconds(cases: Sequence[CaseComparison]) -> float | None:
     return sum(case.more_seconds or 0 for case in cases) or None
-
-
-def _flag(key: str) -> str:
-    return "--" + key.replace("_", "-")

@@ -80,7 +80,7 @@ def test_a_folder_outside_git_is_refused(tmp_path):
 
 RANK = """
 import importlib.machinery, pathlib, sys
-from ddp_bench.regression.trees import Tree
+from ddp_bench.regression.source_tree import Tree
 
 repository, folder, installed = map(pathlib.Path, sys.argv[1:])
 

@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from ddp_bench.errors import UserError
-from ddp_bench.regression.single import case_name, reading_of
+from ddp_bench.regression.one_setting import case_name, reading_of
 from ddp_bench.schema.comparison import METRICS, Metric, Reading
 from ddp_bench.schema.figures import Figure, LoaderInfo, StoredCase, StoredResults
 from ddp_bench.schema.machine import Machine

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from scipy import stats
 
-from ddp_bench.regression.gate import alternate
+from ddp_bench.regression.paired_test import alternate
 from ddp_bench.regression.ratios import Estimate, paired_ratio, unpaired_ratio
 from ddp_bench.schema.comparison import Reading
 
@@ -107,16 +107,22 @@ def test_the_time_asked_for_usually_settles_it():
 
 
 def test_turns_are_balanced_and_end_by_the_deadline():
-    machine = Machine(3, noise=0.5)
+    machine = Machine(3, noise=0.15)
     machine.compare(deadline=24.1)
     assert machine.now <= 24.1
     assert {machine.order[at : at + 4] for at in range(0, 40, 4)} == {"ABBA", "BAAB"}
 
 
-def test_one_pair_gives_a_ratio_and_no_interval():
-    case = Machine(0).compare(deadline=0, speed=0.5)
-    assert (case.verdict, case.changes[0].interval) == ("inconclusive", None)
-    assert case.more_seconds > 0
+@pytest.mark.parametrize("machine", [{}, {"neighbour": True}, {"noise": 0.25}])
+def test_a_large_slowdown_is_caught_with_no_time_left(machine):
+    assert verdicts(200, machine, deadline=0, speed=0.64)["regressed"] >= 197
+
+
+def test_running_over_raises_no_false_alarm_and_ends():
+    cases = [Machine(seed, noise=0.25).compare(deadline=0) for seed in range(200)]
+    assert sum(case.verdict == "regressed" for case in cases) <= 2
+    assert len(Machine(0, noise=0.005).compare(deadline=0).pairs) == 6
+    assert len(Machine(0, noise=3).compare(deadline=0).pairs) == 56
 
 
 def test_intervals_agree_with_scipy():

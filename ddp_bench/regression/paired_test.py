@@ -1,4 +1,4 @@
-"""Alternating two versions until it is known whether one is slower. Knows nothing of processes."""
+"""A sequential paired test: alternates two versions until it is known whether one is slower."""
 
 import random
 import time
@@ -10,7 +10,10 @@ from ddp_bench.regression.ratios import paired_ratio
 from ddp_bench.regression.verdicts import RISK, MetricRatio, judge
 from ddp_bench.schema.comparison import METRICS, CaseComparison, Pair, Reading
 
-_FINAL_SHARE = 0.4  # of the risk, kept for the look that comes when time is up
+_DEADLINE_SHARE = 0.4  # of the risk, kept for the look at the deadline
+_FIRST_LOOK = 6  # pairs
+_LARGE_SLOWDOWN = 0.25  # measuring goes on past the deadline until this is ruled out
+_LAST_OVERTIME_LOOK = 56  # pairs
 
 
 def alternate(
@@ -24,38 +27,50 @@ def alternate(
     clock: Callable[[], float] = time.monotonic,
     rng: random.Random | None = None,
 ) -> CaseComparison:
-    """Observes pairs until a verdict is certain, or another pair would pass the deadline.
+    """Measures pairs until the verdict is certain, or another pair would pass the deadline. An
+    inconclusive result passes the gate, so it runs over while a large slowdown is still possible.
 
-    Stopping at the first good-looking moment would make any interval lie. So the data are seen
+    Stopping as soon as the data look good would invalidate the interval. So they are looked at
     only at counts fixed beforehand and at the deadline, and the looks' risks add up to `risk`.
     """
     pairs: list[Pair] = []
-    started, looks = clock(), _looks()
+    started, looks, overtime = clock(), _looks(), False
     look_at, share = next(looks)
     for base_first in _orders(rng or random.Random()):
         first, second = (base(), new()) if base_first else (new(), base())
         pairs.append(Pair(base=first, new=second) if base_first else Pair(base=second, new=first))
         spent_s = clock() - started
-        if clock() + spent_s / len(pairs) > deadline:
-            break
+        look_share = 0.0
         if len(pairs) == look_at:
-            case = _look(name, pairs, margin, risk * share, spent_s, final=False)
-            if case.verdict != "inconclusive":
-                return case
+            look_share = share
             look_at, share = next(looks)
-    return _look(name, pairs, margin, risk * _FINAL_SHARE, spent_s, final=True)
+        time_is_up = clock() + spent_s / len(pairs) > deadline
+        if time_is_up and not overtime and len(pairs) >= _FIRST_LOOK:
+            look_share, overtime = look_share + _DEADLINE_SHARE, True
+        if not look_share:
+            continue
+        case = _look(name, pairs, margin, risk * look_share, spent_s, final=overtime)
+        may_give_up = _rules_out_large_slowdown(case) or len(pairs) >= _LAST_OVERTIME_LOOK
+        if case.verdict != "inconclusive" or (overtime and may_give_up):
+            break
+    return case
+
+
+def _rules_out_large_slowdown(case: CaseComparison) -> bool:
+    interval = case.changes[0].interval
+    return interval is not None and interval[0] >= 1 - _LARGE_SLOWDOWN
 
 
 def _looks() -> Iterator[tuple[int, float]]:
     """After 6, 8, 12, 18, 26, ... pairs, each with its share of the risk."""
-    pairs = 6
+    pairs = _FIRST_LOOK
     for index in count():
-        yield pairs, (1 - _FINAL_SHARE) * 0.25 * 0.75**index
+        yield pairs, (1 - _DEADLINE_SHARE) * 0.25 * 0.75**index
         pairs += pairs // 4 * 2
 
 
 def _orders(rng: random.Random) -> Iterator[bool]:
-    """ABBA or BAAB by lot: drift cancels, and no periodic neighbour can keep in step."""
+    """Whether the base goes first. ABBA or BAAB at random, so drift and periodic load cancel."""
     while True:
         base_first = rng.random() < 0.5
         yield from (base_first, not base_first)

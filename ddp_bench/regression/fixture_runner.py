@@ -18,8 +18,8 @@ from ddp_bench.engine.trial_runner import TrialRunner
 from ddp_bench.errors import UserError
 from ddp_bench.executors.local import LocalExecutor
 from ddp_bench.measure.summary import summarize
-from ddp_bench.regression.figures import workload_of
-from ddp_bench.regression.single import case_of, reading_of, settings_for
+from ddp_bench.regression.one_setting import case_of, reading_of, settings_for
+from ddp_bench.regression.read_stored import workload_of
 from ddp_bench.schema import parsing
 from ddp_bench.schema.case import Case
 from ddp_bench.schema.figures import LoaderInfo

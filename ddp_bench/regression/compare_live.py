@@ -12,9 +12,9 @@ from ddp_bench.engine.trial_runner import TrialRunner
 from ddp_bench.errors import JobFailure, UserError
 from ddp_bench.executors.local import LocalExecutor
 from ddp_bench.regression.checkout import check_out
-from ddp_bench.regression.gate import alternate
-from ddp_bench.regression.single import case_name, case_of, reading_of, settings_for
-from ddp_bench.regression.trees import Tree
+from ddp_bench.regression.one_setting import case_name, case_of, reading_of, settings_for
+from ddp_bench.regression.paired_test import alternate
+from ddp_bench.regression.source_tree import Tree
 from ddp_bench.regression.verdicts import RISK
 from ddp_bench.schema.comparison import CaseComparison, Reading
 from ddp_bench.schema.options import Options

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
-from ddp_bench.regression.figures import read_results
 from ddp_bench.regression.ratios import Estimate, unpaired_ratio
+from ddp_bench.regression.read_stored import read_results
 from ddp_bench.regression.verdicts import RISK, MetricRatio, judge
 from ddp_bench.schema.comparison import CaseComparison, Metric
 from ddp_bench.schema.figures import StoredCase, StoredResults
