@@ -1,0 +1,21 @@
+"""What `sweep --pipeline` found for each image pipeline."""
+
+from ddp_bench.schema.base import Record
+from ddp_bench.schema.case import PipelineName
+from ddp_bench.schema.settings import Settings
+
+
+class PipelineResult(Record):
+    """One image pipeline at its own best settings."""
+
+    dataset: str
+    world_size: int
+    step: str
+    pipeline: PipelineName
+    settings: Settings
+    samples_per_s: float
+    interval: tuple[float, float] | None = None  # 95%
+    cpu_seconds_per_image: float | None = None  # loading's, without the step's
+    peak_memory_bytes: int | None = None
+    predicted_cores_per_gpu: float | None = None  # to keep the step fed, with one for the step
+    predicted_disk_bytes: int | None = None  # for `resized`: copies of the whole dataset
