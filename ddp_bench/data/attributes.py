@@ -1,14 +1,16 @@
 """What a dataset holds, learned without reading a sample from it."""
 
+import contextlib
 import copy
 import io
 import itertools
 import os
 import socket
-import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+from ddp_bench.data.references import Named, reachable
 
 _DEPTH = 5
 _SMALL = 64  # a longer container is data, not structure
@@ -68,22 +70,34 @@ def _shares_epoch(dataset: Any) -> bool:
 
 
 def held_handles(dataset: Any) -> list[str]:
-    """The open files, sockets, queues and iterators in it. Even a child process that reads one
-    may take data from its parent."""
-    return [
-        f"{path} ({type(part).__name__})" for path, part in held(dataset) if _is_handle(part, path)
-    ]
+    """The open files, sockets, queues and iterators that a stream reads from."""
+    return list(shared_handles(reachable([("dataset", dataset)]), stream=True))
 
 
-def _is_handle(part: Any, path: str) -> bool:
-    if isinstance(part, io.IOBase):
+def shared_handles(objects: Iterable[Named], stream: bool) -> tuple[str, ...]:
+    """Those of `objects` through which even a child process would take data from its parent. For
+    a map-style dataset that is only a connection: it seeks in a file, and the probe sees that."""
+    is_handle = _is_stream_source if stream else _is_connection
+    # A dataset that is its own iterator rewinds in __iter__.
+    found = ((path, part) for path, part in objects if path != "dataset" and is_handle(part))
+    return tuple(f"{path} ({type(part).__name__})" for path, part in found)
+
+
+def _is_connection(part: Any) -> bool:
+    if issubclass(type(part), socket.socket) and part.family in (socket.AF_INET, socket.AF_INET6):
+        with contextlib.suppress(OSError):
+            return bool(part.type == socket.SOCK_STREAM and part.getpeername())
+    return False
+
+
+def _is_stream_source(part: Any) -> bool:
+    kind = type(part)
+    if issubclass(kind, io.IOBase):
         return not part.closed and (part.readable() or not part.writable())
-    if isinstance(part, socket.socket):
-        return part.fileno() >= 0
-    if type(part).__module__ in ("multiprocessing.queues", "multiprocessing.connection", "queue"):
-        return True
-    # A dataset that is its own iterator rewinds in __iter__; what it reads from is found apart.
-    return isinstance(part, Iterator) and path != "dataset"
+    if issubclass(kind, socket.socket):
+        return bool(part.fileno() >= 0)
+    queues = ("multiprocessing.queues", "multiprocessing.connection", "queue")
+    return kind.__module__ in queues or issubclass(kind, Iterator)
 
 
 def private_copy(thing: Any, depth: int = _DEPTH) -> Any:
@@ -106,28 +120,6 @@ def private_copy(thing: Any, depth: int = _DEPTH) -> Any:
     if twin is not thing:
         vars(twin).update({key: private_copy(part, depth - 1) for key, part in attributes.items()})
     return twin
-
-
-def object_bytes(dataset: Any) -> int:
-    """An estimate of its long containers of Python objects. Reading an object writes to its
-    reference count, so over an epoch each forked worker comes to own a copy of them."""
-    total = 0.0
-    for path, part in held(dataset):
-        if isinstance(part, dict | list | tuple) and len(part) > _SMALL:
-            if path.endswith("[]") and len(part) < _SMALL**2:
-                continue  # an entry of a container that is counted already
-            some = list(itertools.islice(part.values() if isinstance(part, dict) else part, _SMALL))
-            distinct = {id(item): item for item in some}.values()
-            total += sum(map(_deep_bytes, distinct)) / len(some) * len(part)
-    return int(total)
-
-
-def _deep_bytes(item: Any, depth: int = 3) -> float:
-    inside = item.values() if isinstance(item, dict) else _attributes(item).values()
-    parts = item if isinstance(item, list | tuple) else inside
-    some = list(itertools.islice(parts, 8)) if depth else []
-    mean = sum(_deep_bytes(part, depth - 1) for part in some) / max(len(some), 1)
-    return min(sys.getsizeof(item), 4096) + mean * len(parts)  # only the header's page is written
 
 
 def files_of(dataset: Any) -> Iterator[str]:

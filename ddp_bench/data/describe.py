@@ -1,12 +1,16 @@
 """Describes one rank's loader."""
 
-from ddp_bench.data import attributes, loaders
+from ddp_bench.data import attributes, loaders, wrappers
 from ddp_bench.data.loaders import Loader
+from ddp_bench.data.probe import probe
 from ddp_bench.schema.loader_spec import LoaderSpec
 from ddp_bench.telemetry.usage import this_rank
 
+FACTS = "_ddp_bench_facts"  # on a copy of ours: the probe's result, so that it runs only once
+
 
 def describe(loader: Loader, is_users: bool) -> LoaderSpec:
+    """Reads a few samples in a fork, and none in this process."""
     dataset = loader.dataset
     try:
         samples = len(dataset)  # type: ignore[arg-type]
@@ -22,6 +26,7 @@ def describe(loader: Loader, is_users: bool) -> LoaderSpec:
         start_method=loaders.start_method(loader),
         needs_workers=bool(loader.timeout or loader.multiprocessing_context),
         stale_epoch=attributes.stale_epoch(dataset),
-        handles=tuple(attributes.held_handles(dataset)) if loaders.is_stream(loader) else (),
-        object_bytes=attributes.object_bytes(dataset),
+        fixed_settings=wrappers.why_fixed(loader),
+        asks_for_spawn=loaders.asks_for_spawn(loader),
+        facts=vars(loader).get(FACTS) or probe(wrappers.restartable(loader)),
     )

@@ -1,15 +1,16 @@
 """Copies of a DataLoader that differ in their settings and in nothing else."""
 
 import copy
+import functools
 import multiprocessing
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from ddp_bench import _compat
 from ddp_bench.schema.settings import Settings
 
 Loader = DataLoader[Any]
-_CONTEXT = "_DataLoader__multiprocessing_context"
 
 
 def settings_of(loader: Loader) -> Settings:
@@ -22,19 +23,32 @@ def altered(loader: Loader, **attributes: Any) -> Loader:
     """A copy with no workers running. A subclass's constructor may take anything, so none is
     called, and DataLoader's own guard against assignment is passed by."""
     twin = copy.copy(loader)
-    vars(twin).update(attributes, _iterator=None)
+    if hasattr(type(twin), "__del__"):  # it would end the original's workers
+        object.__setattr__(twin, "__class__", _without_finalizer(type(twin)))
+    vars(twin).update({**attributes, _compat.LOADER_ITERATOR: None})
     if "next_iter_state" in vars(twin):  # a StatefulDataLoader's place fits one worker count only
         vars(twin).update(next_iter_state=None, _initial_iter_for_state_dict=False)
     return twin
 
 
+@functools.cache
+def _without_finalizer(kind: type) -> type:
+    if kind.__del__ is _do_nothing:  # type: ignore[attr-defined]
+        return kind
+    return type(kind.__name__, (kind,), {"__del__": _do_nothing, "__module__": kind.__module__})
+
+
+def _do_nothing(loader: Loader) -> None:
+    pass
+
+
 def with_settings(loader: Loader, settings: Settings) -> Loader:
-    need_workers = {} if settings.num_workers else {"timeout": 0, _CONTEXT: None}
+    need_workers = {} if settings.num_workers else {"timeout": 0, _compat.LOADER_CONTEXT: None}
     return altered(loader, **settings, **need_workers)
 
 
 def forking(loader: Loader) -> Loader:
-    return altered(loader, **{_CONTEXT: multiprocessing.get_context("fork")})
+    return altered(loader, **{_compat.LOADER_CONTEXT: multiprocessing.get_context("fork")})
 
 
 def start_method(loader: Loader) -> str:
@@ -43,6 +57,14 @@ def start_method(loader: Loader) -> str:
     # Asking without allow_none would fix the default, and the user could no longer set it.
     chosen = multiprocessing.get_start_method(allow_none=True)
     return chosen or multiprocessing.get_all_start_methods()[0]
+
+
+def asks_for_spawn(loader: Loader) -> bool:
+    """Whether the user chose not to fork. A process that `mp.spawn` started only inherits that."""
+    inherited = multiprocessing.parent_process() is not None
+    if loader.multiprocessing_context is None:
+        return start_method(loader) == "spawn" and not inherited
+    return start_method(loader) != "fork"
 
 
 def is_stream(loader: Loader) -> bool:
@@ -73,7 +95,4 @@ def batches_in(loader: Loader) -> int | None:
         return None
 
 
-def stop_workers(loader: Loader) -> None:
-    iterator, loader._iterator = loader._iterator, None
-    if stop := getattr(iterator, "_shutdown_workers", None):
-        stop()
+stop_workers = _compat.stop_persistent_workers

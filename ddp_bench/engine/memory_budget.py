@@ -20,7 +20,7 @@ class MemoryBudget:
         ranks = Counter(pipeline.place.host for pipeline in specs)
         self._nodes = [(ranks[one.place.host], one.place) for one in specs]
         self._max_memory = max_memory
-        self._objects = max(one.object_bytes for one in specs)
+        self._objects = max(one.facts.copied_bytes for one in specs)
         self._forked = specs[0].start_method == "fork"
         self._batch = self._shared = self._weighed = 0
 

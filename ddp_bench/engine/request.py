@@ -13,14 +13,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ddp_bench import _compat
 from ddp_bench.data import loaders
 from ddp_bench.data.fingerprint import fingerprint
 from ddp_bench.errors import UserError
 from ddp_bench.schema import parsing
-from ddp_bench.schema.settings import TUNABLE
+from ddp_bench.schema.settings import TUNABLE, Settings
 from ddp_bench.telemetry.machine import this_machine
 
-_NO_PART = ("generator", "_iterator", "tuning_report")  # of a loader, in its key
+_NO_PART = ("generator", _compat.LOADER_ITERATOR, "tuning_report")  # of a loader, in its key
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,8 @@ def _loader(data: Any, arguments: Mapping[str, Any], fixed: Mapping[str, Any]) -
         except (TypeError, ValueError) as error:
             raise UserError(f"DataLoader refuses these arguments: {error}") from error
     needs = [name for name in ("timeout", "multiprocessing_context") if getattr(loader, name)]
+    if not isinstance(data, DataLoader):
+        loader = loaders.with_settings(loader, Settings.of(int(bool(needs))))
     needs += [name for name in ("prefetch_factor", "persistent_workers") if fixed.get(name)]
     if needs and fixed.get("num_workers") == 0:
         raise UserError(f"{needs[0]} needs workers: drop it, or drop num_workers=0.")

@@ -1,34 +1,48 @@
-"""Files that a process has open for reading. A fork shares their positions with it."""
+"""The positions of the files that a process can read. A fork shares them with its parent."""
 
 import contextlib
-import fcntl
 import os
+import stat
+from collections.abc import Iterator
 
-import psutil
-
-
-def read_positions() -> dict[tuple[int, str], int]:
-    """By descriptor and path."""
-    with contextlib.suppress(psutil.Error, OSError):
-        files = psutil.Process().open_files()
-        ours = (one for one in files if not one.path.startswith(("/proc/", "/sys/", "/dev/")))
-        return {(one.fd, one.path): one.position for one in ours if one.mode in ("r", "r+")}
-    return {}
+Positions = dict[tuple[int, str], int]  # by descriptor and path
 
 
-def moved_since(before: dict[tuple[int, str], int]) -> str | None:
-    """The name of one whose position has changed."""
-    now = read_positions() if before else {}
-    moved = (path for (fd, path), at in before.items() if now.get((fd, path), at) != at)
-    return next(map(os.path.basename, moved), None)
+def read_positions() -> Positions:
+    """Of the files that are not opened for appending, as a log is."""
+    return {(fd, path): at for fd, path, flags, at in _readable_files() if not flags & os.O_APPEND}
+
+
+def moved_since(before: Positions) -> str | None:
+    """The name of a file whose position has changed."""
+    for (descriptor, path), position in before.items():
+        with contextlib.suppress(OSError):
+            moved = os.lseek(descriptor, 0, os.SEEK_CUR) != position
+            if moved and os.readlink(f"/proc/self/fd/{descriptor}") == path:
+                return os.path.basename(path)
+    return None
 
 
 def unshare_positions() -> None:
-    """In a fork: opens each afresh, so that reading here does not move the parent's position."""
-    for (descriptor, _), position in read_positions().items():
+    """In a fork: opens each file afresh, so that reading does not move the parent's position."""
+    for descriptor, _, flags, position in list(_readable_files()):
         with contextlib.suppress(OSError):
-            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
-                own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
-                os.lseek(own, position, os.SEEK_SET)
-                os.dup2(own, descriptor, os.get_inheritable(descriptor))
-                os.close(own)
+            kept = flags & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT)
+            own = os.open(f"/proc/self/fd/{descriptor}", kept)
+            os.lseek(own, position, os.SEEK_SET)
+            os.dup2(own, descriptor, os.get_inheritable(descriptor))
+            os.close(own)
+
+
+def _readable_files() -> Iterator[tuple[int, str, int, int]]:
+    """The descriptor, path, flags and position of each, deleted temporary files included."""
+    import fcntl  # not on Windows, where nothing is forked
+
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {1, 2}:
+        with contextlib.suppress(OSError):
+            path = os.readlink(f"/proc/self/fd/{descriptor}")
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
+            readable = flags & os.O_ACCMODE != os.O_WRONLY
+            if regular and readable and not path.startswith(("/proc/", "/sys/")):
+                yield descriptor, path, flags, os.lseek(descriptor, 0, os.SEEK_CUR)

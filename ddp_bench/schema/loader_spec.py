@@ -16,11 +16,32 @@ class RankInfo:
     memory_available: int
     shm_available: int
     granted_cores: float = 0.0  # what the process that started it may use
+    quotas: tuple[tuple[str, float], ...] = ()  # each CPU quota that binds it: an id, and the cores
+
+
+@dataclass(frozen=True)
+class DatasetFacts:
+    """What `data.probe` found. Text names the cause; None means that nothing was seen."""
+
+    fork_problem: str | None = None  # why a fork cannot read it, and the remedy, as sentences
+    error: str | None = None  # what reading raised, where the fork is not to blame
+    handles: tuple[str, ...] = ()  # open things that a fork would use up; it was then not read
+    shared_file: str | None = None  # read through a descriptor that workers would share
+    read_s: tuple[float, ...] = ()  # a few samples' first reads; empty if none ended in time
+    reread_s: tuple[float, ...] = ()  # their second reads, in the same process
+    caches: bool = False  # reading fills a cache in the process, and a second read is much cheaper
+    repeats_each_epoch: str | None = None  # a generator or state that new workers start over
+    repeats_in_workers: str | None = None  # one that draws the same in every worker
+    unverified_generator: str | None = None  # one that it holds, where it was not read twice
+    mutator: str | None = None  # the user's code that can change it between epochs
+    switch: str | None = None  # a weaker sign of that, such as a public flag
+    copied_bytes: int = 0  # of the parent's pages, that a forked worker copies over an epoch
+    retained_bytes: int = 0  # that each new sample leaves allocated in the process that reads it
 
 
 @dataclass(frozen=True)
 class LoaderSpec:
-    """One rank's loader, as far as can be told without reading from it."""
+    """One rank's loader."""
 
     place: RankInfo
     own_settings: Settings | None  # None for a bare Dataset
@@ -30,6 +51,7 @@ class LoaderSpec:
     stream: bool
     start_method: str
     needs_workers: bool  # it has a timeout, or a multiprocessing context
-    stale_epoch: bool
-    handles: tuple[str, ...]
-    object_bytes: int
+    stale_epoch: bool  # it has a set_epoch that would not reach persistent workers
+    fixed_settings: str | None = None  # why it ignores a change of settings, as a sentence
+    asks_for_spawn: bool = False  # the user chose not to fork, so the probe did not
+    facts: DatasetFacts = DatasetFacts()

@@ -7,7 +7,7 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from ddp_bench.store.files import write_whole
+from ddp_bench.files import write_whole
 
 FORMAT = 1
 _TYPES = {

@@ -21,8 +21,6 @@ PIPELINE = LoaderSpec(
     "fork",
     False,
     False,
-    (),
-    0,
 )
 
 

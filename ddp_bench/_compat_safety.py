@@ -1,0 +1,23 @@
+"""Private names of torch that the dataset probe uses. See `_compat.py`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+PRIVATE_NAMES = {
+    "torch.utils.data._utils.worker": ("WorkerInfo",),
+    "torch.utils.data.dataloader": ("_BaseDataLoaderIter",),
+}
+
+
+def worker_info(worker: int, num_workers: int, seed: int, dataset: Any) -> Any:
+    """What `get_worker_info()` returns in such a worker."""
+    from torch.utils.data._utils.worker import WorkerInfo
+
+    return WorkerInfo(id=worker, num_workers=num_workers, seed=seed, dataset=dataset)
+
+
+def is_loader_iterator(value: object) -> bool:
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+    return isinstance(value, _BaseDataLoaderIter)

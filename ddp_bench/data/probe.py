@@ -1,0 +1,181 @@
+"""Learns how a dataset behaves in a worker, by reading a few samples in a disposable fork.
+
+The caller's dataset, file positions and random state stay as they are. A second or third fork is
+made only to settle a suspicion that the first has raised.
+"""
+
+import contextlib
+import re
+import statistics
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from ddp_bench.data import attributes, loaders, mutability
+from ddp_bench.data.probe_worker import SAMPLE, ProbeWorker, Read, is_generator
+from ddp_bench.data.references import CACHED_FUNCTION, Named, reachable
+from ddp_bench.data.shared_pages import copied_bytes
+from ddp_bench.process.deadlock import waits_for_own_threads
+from ddp_bench.process.isolate import Child
+from ddp_bench.schema.loader_spec import DatasetFacts
+
+PATIENCE_S = 0.6  # for one fork's reads
+_SUSPECT_PATIENCE_S = 2.5  # where the dataset holds a generator, a thread or a shared lock
+_POLL_S, _DEADLOCK_S, _TIMED_DEADLOCK_S = 0.05, 0.4, 1.2
+_CHEAPER, _COSTLY_S = 0.5, 1e-4
+_FORK_ERROR = re.compile(r"\bfork|CUDA.*(initializ|subprocess)|(child|different) process", re.I)
+_THREADED = ("concurrent.futures.", "multiprocessing.pool", "asyncio.")
+
+
+@dataclass
+class _Outcome:
+    first: list[Read] = field(default_factory=list)
+    second: list[Read] = field(default_factory=list)
+    error: str | None = None
+    deadlocked: bool = False
+
+
+def probe(loader: loaders.Loader, patience_s: float = PATIENCE_S) -> DatasetFacts:
+    """What a slow dataset does not show within `patience_s` keeps its default in the record."""
+    roots = [("dataset", loader.dataset), ("collate_fn", loader.collate_fn)]
+    objects = list(reachable(roots))
+    generators = [(path, part) for path, part in objects if is_generator(part)]
+    facts = DatasetFacts(
+        handles=attributes.shared_handles(objects, loaders.is_stream(loader)),
+        fork_problem=_gpu_tensor(objects, loader),
+        unverified_generator=generators[0][0] if generators else None,
+        mutator=mutability.mutator(objects),
+        switch=mutability.switch(objects),
+        copied_bytes=copied_bytes(part for _, part in objects),
+    )
+    if facts.handles or facts.fork_problem or loaders.asks_for_spawn(loader):
+        return facts
+    threads = next((f"{p} ({type(o).__name__})" for p, o in objects if _has_threads(o)), None)
+    locks = any(type(part).__module__ == "multiprocessing.synchronize" for _, part in objects)
+    if generators or threads or locks:  # killing a reader that holds a lock would hang the job
+        patience_s = max(patience_s, _SUSPECT_PATIENCE_S)
+    worker = ProbeWorker(loader, generators)
+    outcome = _run(worker, patience_s, has_threads=bool(threads))
+    if outcome.deadlocked or _FORK_ERROR.search(outcome.error or ""):
+        return replace(facts, fork_problem=_fork_problem(outcome, threads))
+    reads = outcome.first + outcome.second
+    facts = replace(
+        facts,
+        error=outcome.error,
+        read_s=tuple(read.seconds for read in outcome.first),
+        shared_file=next((read.moved_file for read in reads if read.moved_file), None),
+    )
+    return _with_second_reads(facts, worker, outcome, objects, patience_s)
+
+
+def _with_second_reads(
+    facts: DatasetFacts,
+    worker: ProbeWorker,
+    outcome: _Outcome,
+    objects: Sequence[Named],
+    patience_s: float,
+) -> DatasetFacts:
+    pairs = list(zip(outcome.first, outcome.second, strict=False))
+    if not pairs:
+        return facts
+    changed = [
+        name
+        for name in pairs[0][0].states
+        if any(first.states[name] != second.states[name] for first, second in pairs)
+    ]
+    first_s, second_s = _typical_s(outcome.first), _typical_s(outcome.second)
+    cheaper = len(pairs) > 1 and first_s > _COSTLY_S and second_s < _CHEAPER * first_s
+    facts = replace(
+        facts,
+        unverified_generator=None,
+        reread_s=tuple(read.seconds for read in outcome.second),
+        retained_bytes=_retained_bytes(outcome, objects),
+    )
+    if not changed and not cheaper:
+        return facts
+    worker = replace(worker, samples=len(outcome.first))
+    next_epoch = _run(replace(worker, base_seed=2000), patience_s)
+    if cheaper and next_epoch.first[1:]:
+        # A new process that is quick at once has the page cache or a shared cache to thank.
+        facts = replace(facts, caches=second_s < _CHEAPER * _typical_s(next_epoch.first))
+    if repeated := _same_in_both(changed, outcome, next_epoch):
+        facts = replace(facts, repeats_each_epoch=repeated)
+    if changed and not loaders.is_stream(worker.loader):
+        neighbour = _run(replace(worker, worker=1), patience_s)
+        facts = replace(facts, repeats_in_workers=_same_in_both(changed, outcome, neighbour))
+    return facts
+
+
+def _run(worker: ProbeWorker, patience_s: float, has_threads: bool = False) -> _Outcome:
+    outcome, watchdog = _Outcome(), None
+    with contextlib.closing(Child(worker)) as child, contextlib.suppress(EOFError, OSError):
+        began = running_at = time.monotonic()
+        while (now := time.monotonic()) < began + patience_s or running_at < now - 2 * _POLL_S:
+            if child.channel.poll(_POLL_S):
+                message, running_at = child.channel.recv(), time.monotonic()
+                if message is None:
+                    break
+                if isinstance(message, Read):
+                    (outcome.second if message.again else outcome.first).append(message)
+                elif isinstance(message, str):
+                    outcome.error = message
+                else:
+                    watchdog = message
+            elif not waits_for_own_threads(child.pid, watchdog, timed=has_threads):
+                running_at = time.monotonic()
+            elif now - running_at > (
+                _DEADLOCK_S if waits_for_own_threads(child.pid, watchdog) else _TIMED_DEADLOCK_S
+            ):
+                outcome.deadlocked = True
+                break
+    return outcome
+
+
+def _typical_s(reads: Sequence[Read]) -> float:
+    return statistics.median(read.seconds for read in reads[1:] or reads)
+
+
+def _same_in_both(names: Sequence[str], ours: _Outcome, theirs: _Outcome) -> str | None:
+    """Which of the things that change from read to read changed alike in two workers."""
+    pairs = list(zip(ours.first + ours.second, theirs.first + theirs.second, strict=False))
+    for name in names if theirs.second else ():
+        if all(one.states[name] == other.states[name] for one, other in pairs):
+            return "state that changes as it is read" if name == SAMPLE else name
+    return None
+
+
+def _retained_bytes(outcome: _Outcome, objects: Sequence[Named]) -> int:
+    """What each new sample leaves allocated, where a second read of it leaves nothing."""
+    bounded = any(type(o) is CACHED_FUNCTION and o.cache_info().maxsize for _, o in objects)
+    if bounded or len(outcome.second) < 2:
+        return 0
+    first, second = ([r.retained_bytes for r in rs[1:]] for rs in (outcome.first, outcome.second))
+    return int(statistics.median(first)) if min(first) > max(512, 2 * min(second)) else 0
+
+
+def _has_threads(part: object) -> bool:
+    started = isinstance(part, threading.Thread) and part.ident is not None
+    return started or str(type(part).__module__).startswith(_THREADED)
+
+
+def _gpu_tensor(objects: Sequence[Named], loader: loaders.Loader) -> str | None:
+    """For a dataset that is not read here. In one that is, only a tensor that it uses counts."""
+    for path, part in objects if loaders.asks_for_spawn(loader) else ():
+        if issubclass(type(part), torch.Tensor) and part.is_cuda:
+            return f"{path} is on the GPU, and a forked process cannot use CUDA."
+    return None
+
+
+def _fork_problem(outcome: _Outcome, threads: str | None) -> str:
+    remedy = "Create it on first use in each process, or pass multiprocessing_context='spawn'."
+    if not outcome.deadlocked:
+        advice = "Keep the data on the CPU." if "CUDA" in (outcome.error or "") else remedy
+        return f"In a forked process, reading the dataset raises {outcome.error}. {advice}"
+    cause = threads or "a thread pool that was already running, such as that of Polars or OpenMP"
+    return (
+        f"In a forked process, reading the dataset waits for ever on {cause}, because threads do "
+        f"not survive a fork. {remedy}"
+    )

@@ -1,0 +1,188 @@
+"""The forked side of the dataset probe: reads a few samples twice, as a DataLoader worker would."""
+
+import contextlib
+import itertools
+import os
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch.utils import data as torch_data
+
+from ddp_bench import _compat, _compat_safety
+from ddp_bench.data import loaders
+from ddp_bench.data.batches import batch_bytes
+from ddp_bench.data.digest import digest
+from ddp_bench.data.factories import one_line
+from ddp_bench.data.references import Named
+from ddp_bench.process.offsets import moved_since, read_positions
+
+SAMPLE = "its samples"  # in `Read.states`, beside the generators
+_SAMPLES, _PASS_S = 5, 0.025  # a pass ends at either, once it has two samples
+_BLOCK_BYTES = 64  # a typical small Python object
+_SAMPLE_ANY_INDEX = (
+    torch_data.RandomSampler,
+    torch_data.SequentialSampler,
+    torch_data.DistributedSampler,
+)
+
+
+@dataclass(frozen=True)
+class Read:
+    """One read of one sample."""
+
+    number: int  # of the sample, from 0
+    again: bool  # it is in the second pass
+    seconds: float  # less the time spent waiting for a core
+    states: dict[str, bytes]  # digests of the sample and of each generator, after the read
+    sample_bytes: int
+    retained_bytes: int  # still allocated after the sample was dropped
+    moved_file: str | None  # read through a descriptor that was opened before the fork
+
+
+@dataclass(frozen=True)
+class ProbeWorker:
+    """Sends its watchdog thread's id, each `Read`, and then None or an error's text."""
+
+    loader: loaders.Loader
+    generators: Sequence[Named]
+    worker: int = 0
+    base_seed: int = 1000
+    samples: int | None = None  # in each pass; None: as many as there is time for
+
+    def __call__(self, channel: Any) -> None:
+        others = [t.native_id for t in threading.enumerate() if t != threading.current_thread()]
+        channel.send(others[-1] if others else 0)
+        silence = os.open(os.devnull, os.O_WRONLY)  # the trials show what the dataset prints
+        for descriptor in (1, 2):
+            os.dup2(silence, descriptor)
+        try:
+            for read in self._reads():
+                channel.send(read)
+        except Exception as error:
+            channel.send(one_line(error))
+        channel.send(None)
+
+    def _reads(self) -> Iterator[Read]:
+        stream, samples = loaders.is_stream(self.loader), self.samples
+        keys = [] if stream else self._keys()
+        positions = read_positions()
+        self._start_worker(stream)
+        for again in (False, True):
+            spent_s, fetch = 0.0, self._fetcher(keys)
+            for number in range(samples or (_SAMPLES if stream else len(keys))):
+                self._fix_global_seeds(number)
+                heap, began = _heap_bytes(), _clock_s()
+                try:
+                    sample = fetch(number)
+                except StopIteration:
+                    break
+                seconds = _clock_s() - began
+                size, content = batch_bytes(sample), digest(sample)
+                del sample
+                retained = _heap_bytes() - heap
+                states = {name: digest(_state(part)) for name, part in self.generators}
+                states[SAMPLE] = content
+                yield Read(number, again, seconds, states, size, retained, moved_since(positions))
+                spent_s += seconds if number else 0.0  # the first read also warms the code up
+                if samples is None and spent_s > _PASS_S:
+                    samples = number + 1
+                    break
+
+    def _keys(self) -> list[Any]:
+        loader = self.loader
+        batch_sampler = loader.batch_sampler
+        sampler = getattr(batch_sampler, "sampler", None if batch_sampler else loader.sampler)
+        self._fix_global_seeds(0)
+        if type(sampler) in _SAMPLE_ANY_INDEX:  # starting one takes as long as the dataset is
+            length = len(loader.dataset)  # type: ignore[arg-type]
+            return random.sample(range(length), min(length, _SAMPLES))
+        drawn = loaders.index_sampler(loader)
+        keys = drawn if batch_sampler is None else itertools.chain.from_iterable(drawn)
+        return list(itertools.islice(keys, _SAMPLES))
+
+    def _start_worker(self, stream: bool) -> None:
+        seed = self.base_seed + self.worker
+        _seed(seed)
+        workers = 1 if stream else 2  # a stream's second worker may have nothing to read
+        info = _compat_safety.worker_info(self.worker, workers, seed, self.loader.dataset)
+        _compat.set_worker_info(info)
+        if self.loader.worker_init_fn:
+            self.loader.worker_init_fn(self.worker)
+
+    def _fix_global_seeds(self, number: int) -> None:
+        """Makes the global generators draw alike in every read of this sample, so that only the
+        dataset's own state can change it. `torch.initial_seed()` stays the worker's."""
+        _seed(number)
+        state = torch.get_rng_state()
+        state.numpy()[:8].view(np.uint64)[0] = self.base_seed + self.worker
+        torch.set_rng_state(state)
+
+    def _fetcher(self, keys: list[Any]) -> Callable[[int], Any]:
+        loader, dataset = self.loader, self.loader.dataset
+        batched, stream = loader.batch_sampler is not None, []
+
+        def read(number: int) -> Any:
+            if loaders.is_stream(loader):
+                stream.extend([] if number else [iter(dataset)])
+                return next(stream[0])
+            if batched and (read_many := getattr(dataset, "__getitems__", None)):
+                return read_many([keys[number]])
+            return dataset[keys[number]]
+
+        def fetch(number: int) -> Any:
+            sample = read(number)
+            if loader.collate_fn not in (torch_data.default_collate, torch_data.default_convert):
+                many = getattr(dataset, "__getitems__", None) and not loaders.is_stream(loader)
+                with contextlib.suppress(Exception):  # it may insist on a full batch
+                    batch = (sample if many else [sample]) * 2 if batched else sample
+                    return loader.collate_fn(batch)
+            return sample
+
+        return fetch
+
+
+def is_generator(part: Any) -> bool:
+    """Whether it is a random generator that a worker's start does not seed."""
+    kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+    seeded = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
+    if not issubclass(type(part), kinds) or isinstance(part, random.SystemRandom):
+        return False
+    on_cpu = not isinstance(part, torch.Generator) or part.device.type == "cpu"
+    return on_cpu and all(part is not other for other in seeded)
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, random.Random):
+        return hash(generator.getstate()[1])
+    return generator.get_state()
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def _clock_s() -> float:
+    with contextlib.suppress(OSError):
+        queued_ns = int(Path("/proc/thread-self/schedstat").read_bytes().split()[1])
+        return time.perf_counter() - queued_ns / 1e9
+    return time.perf_counter()
+
+
+def _heap_bytes() -> int:
+    heap = psutil.heap_info() if hasattr(psutil, "heap_info") else None  # glibc only
+    return _BLOCK_BYTES * sys.getallocatedblocks() + (
+        heap.heap_used + heap.mmap_used if heap else 0
+    )
