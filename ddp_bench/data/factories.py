@@ -1,6 +1,5 @@
 """Finding the user's `file.py:name` or `package.module:name`."""
 
-import difflib
 import importlib
 import importlib.util
 import sys
@@ -10,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from ddp_bench.errors import UserError
+from ddp_bench.schema.parsing import nearest
 
 
 def check_reference(reference: str) -> tuple[str, str]:
@@ -37,8 +37,7 @@ def load_callable(reference: str) -> Callable[..., Any]:
     found: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(found):
         names = [key for key, value in vars(module).items() if callable(value)]
-        near = difflib.get_close_matches(name, names, n=1)
-        remedy = f"did you mean {near[0]}?" if near else "define it, or name another."
+        remedy = nearest(name, names, otherwise="define it, or name another.")
         raise UserError(f"{source} has no function {name}: {remedy}")
     return found
 
