@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
+from ddp_bench.training.faults import report_fault
 from ddp_bench.training.loader_names import LoaderNames
 
 Loader = DataLoader[Any]
@@ -30,9 +31,12 @@ def install(on_iter: OnIter) -> None:
     @functools.wraps(stock_setattr)
     def set_attribute(loader: Loader, attribute: str, value: Any) -> None:
         stock_setattr(loader, attribute, value)
-        if attribute == "dataset" and get_worker_info() is None:
-            vars(loader)[_NAME] = _NAMES.assign(value, sys._getframe(1))
-            _intercept_iter(type(loader), on_iter)
+        if attribute == "dataset" and not in_worker():
+            try:
+                vars(loader)[_NAME] = _NAMES.assign(value, sys._getframe(1))
+                _intercept_iter(type(loader), on_iter)
+            except Exception as error:
+                report_fault(error, type(loader).__name__)
 
     DataLoader.__setattr__ = set_attribute  # type: ignore[method-assign, assignment]
     _intercept_iter(DataLoader, on_iter)
@@ -42,6 +46,14 @@ def loader_name(loader: Loader) -> str | None:
     """Where the user built it, such as `train.py:88`. None for a loader that is ignored, or that
     was built before `install`."""
     return vars(loader).get(_NAME)
+
+
+def in_worker() -> bool:
+    return get_worker_info() is not None
+
+
+def was_built_first(loader: Loader) -> bool:
+    return loader_name(loader) == _NAMES.first
 
 
 def ignore(loader: Loader) -> Loader:
@@ -59,7 +71,7 @@ def _intercept_iter(loader_class: type[Loader], on_iter: OnIter) -> None:
     def intercepted_iter(loader: Loader) -> Iterator[Any]:
         name, outermost = loader_name(loader), type(loader).__iter__
         through_super = outermost is not intercepted_iter and hasattr(outermost, "intercepted")
-        if name is None or through_super or get_worker_info() is not None:
+        if name is None or through_super or in_worker():
             return stock_iter(loader)
         _NAMES.mark_used(name)
         return on_iter(loader, lambda: stock_iter(loader))

@@ -58,6 +58,10 @@ class LoaderNames:
         self._origins[self._latest] = origin
         return self._latest
 
+    @property
+    def first(self) -> str | None:
+        return next(iter(self._origins), None)
+
     def mark_used(self, name: str) -> None:
         if name in self._origins:
             self._origins[name].used = True

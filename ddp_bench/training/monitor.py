@@ -1,0 +1,203 @@
+"""Measures one loader inside the user's own training loop, with or without `run` around it."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+from torch.utils.data import IterableDataset, SequentialSampler
+
+from ddp_bench.schema.settings import Settings
+from ddp_bench.training import hook, watcher
+from ddp_bench.training.activity import ACTIVITY
+from ddp_bench.training.batch_log import BatchLog
+from ddp_bench.training.costs import BatchCosts
+from ddp_bench.training.faults import report_fault
+from ddp_bench.training.periods import Period
+
+
+class _Loading(threading.local):
+    active = False  # inside a timed iter() or next(), where any other loader is part of the wait
+
+
+_LOADING = _Loading()
+
+
+class LoaderMonitor:
+    """Times a loader's batches, and hands each `Period` to its listeners."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.on = name, True
+        self.period_s = 1.0
+        self.listeners: list[Callable[[Period], None]] = []
+        self.costs = BatchCosts()
+        self.log = BatchLog(self.costs)
+        self.settings = Settings()
+        self.tuned = False  # the settings come from `settings_changed`, not from the loader
+        self._may_train, self._pid = False, os.getpid()
+        self._current: object = None  # the token of the iterator that is being timed
+
+    def timed(self, loader: hook.Loader, start: hook.StartIterator) -> Iterator[Any]:
+        """The iterator that `start()` makes, timed."""
+        if _LOADING.active:
+            return start()
+        token = self.safely(self._begin_epoch, loader)
+        _LOADING.active = True
+        try:
+            iterator = start()
+        finally:
+            _LOADING.active = False
+        self.log.started_s = self.log.timer.elapsed_s()
+        return TimedIterator(iterator, self, token)
+
+    def settings_changed(self, settings: Settings, reason: str) -> None:
+        """Call it before the first batch of the new settings is delivered."""
+        if settings != self.settings:
+            self.close_period()
+        self.settings, self.tuned = settings, True
+
+    def recommend(self, settings: Settings, note: str | None = None) -> None:
+        """Tells `run`, if it is there, what the tuner would write into the script."""
+
+    @property
+    def trains(self) -> bool:
+        """Until an optimizer has stepped in this process, it is a guess."""
+        return self.log.optimizes or (self._may_train and not ACTIVITY.optimizer_steps())
+
+    def close_period(self) -> None:
+        self.safely(self._close_period)
+
+    def safely(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls it, unless the monitor is off. A fault turns the monitor off."""
+        try:
+            return action(*arguments) if self.on else None
+        except Exception as error:
+            report_fault(error, self.name)
+            self.on = False
+            return None
+
+    def before_batch(self, token: object) -> None:
+        """The loop asks for a batch, so its step has ended."""
+        if token is not self._current:  # an older iterator goes on, after a peek with a new one
+            self._close_period()
+            self._current = token
+            self.log.start(*self._sizes)
+        elif self.log.stepping and self.log.stepped() >= self.period_s:
+            self._close_period()
+
+    def end_epoch(self, token: object, exhausted: bool) -> None:
+        if token is self._current and os.getpid() == self._pid:
+            self._current = None
+            self._close_period(exhausted)
+            if self.tuned and not exhausted:
+                self.costs.abandon_pending()
+
+    def _begin_epoch(self, loader: hook.Loader) -> object:
+        if self._current:
+            self.end_epoch(self._current, exhausted=False)
+        if not self.tuned:
+            self.settings = settings_of(loader)
+        shuffled = not isinstance(_innermost_sampler(loader), SequentialSampler)
+        self._may_train = torch.is_grad_enabled() and (shuffled or hook.was_built_first(loader))
+        self._sizes = batch_size_of(loader), _epoch_batches(loader)
+        self._current = object()
+        self.log.start(*self._sizes)
+        return self._current
+
+    def _close_period(self, ends_epoch: bool = False) -> None:
+        if period := self.log.take(self.settings, self.trains, ends_epoch):
+            for listener in self.listeners:
+                listener(period)
+
+
+class TimedIterator:
+    """Stands in for a loader's iterator. Its attributes are that iterator's."""
+
+    __slots__ = ("__weakref__", "_timed")
+
+    def __init__(self, iterator: Iterator[Any], monitor: LoaderMonitor, token: object) -> None:
+        object.__setattr__(self, "_timed", (iterator, monitor, token))
+
+    def __next__(self) -> Any:
+        iterator, monitor, token = self._timed
+        if _LOADING.active:
+            return next(iterator)
+        monitor.safely(monitor.before_batch, token)
+        _LOADING.active = True
+        try:
+            batch = next(iterator)
+        except StopIteration:
+            monitor.safely(monitor.end_epoch, token, True)
+            raise
+        finally:
+            _LOADING.active = False
+        if monitor.on:
+            monitor.safely(monitor.log.arrived, batch)
+        else:
+            with contextlib.suppress(OSError, ValueError):
+                monitor.costs.drain()  # the workers go on recording
+        return batch
+
+    def __iter__(self) -> "TimedIterator":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._timed[0])
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_timed")[0], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._timed[0], name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._timed[0])
+
+    def __del__(self) -> None:
+        _, monitor, token = self._timed
+        monitor.safely(monitor.end_epoch, token, False)
+
+
+_OWN_MONITORS: dict[int, LoaderMonitor] = {}
+
+
+def monitor_of(loader: hook.Loader) -> LoaderMonitor:
+    """The monitor that `run` has for this loader, or else one that lives as long as the loader."""
+    if (name := hook.loader_name(loader)) and (monitor := watcher.monitor_named(name)):
+        return cast(LoaderMonitor, monitor)
+    if id(loader) not in _OWN_MONITORS:
+        _OWN_MONITORS[id(loader)] = LoaderMonitor(type(loader).__name__)
+        weakref.finalize(loader, _OWN_MONITORS.pop, id(loader))
+    return _OWN_MONITORS[id(loader)]
+
+
+def settings_of(loader: hook.Loader) -> Settings:
+    workers, prefetch = int(loader.num_workers), loader.prefetch_factor
+    return Settings.of(workers, prefetch, bool(loader.persistent_workers), bool(loader.pin_memory))
+
+
+def batch_size_of(loader: hook.Loader) -> int | None:
+    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    return size if isinstance(size, int) else None
+
+
+def _innermost_sampler(loader: hook.Loader) -> Any:
+    batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # Accelerate's
+    return loader.sampler if batches is None else getattr(batches, "sampler", None)
+
+
+def _epoch_batches(loader: hook.Loader) -> int | None:
+    """A stream or a custom batch sampler is not asked: counting may be slow, or draw from its
+    random generator."""
+    batches = type(loader.batch_sampler).__module__.split(".")[0]
+    if batches in ("torch", "torchdata", "accelerate", "builtins"):
+        with contextlib.suppress(Exception):
+            return None if isinstance(loader.dataset, IterableDataset) else len(loader)
+    return None

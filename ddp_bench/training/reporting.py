@@ -1,0 +1,97 @@
+"""The monitor of a loader under `ddp-bench run`, which sends all that it sees to that command."""
+
+import atexit
+import dataclasses
+import multiprocessing.util
+import os
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterableDataset, Subset
+
+from ddp_bench.process.injection import exchange_folder
+from ddp_bench.schema.settings import Settings
+from ddp_bench.telemetry.usage import this_rank
+from ddp_bench.training import hook, messages
+from ddp_bench.training.monitor import LoaderMonitor, batch_size_of
+from ddp_bench.training.periods import Period
+
+
+class ReportingMonitor(LoaderMonitor):
+    """Also ends the process after `--steps` training batches."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._folder, self._collector = exchange_folder(), int(os.environ["DDP_BENCH_PID"])
+        self._step_limit = int(os.environ.get("DDP_BENCH_STEPS") or 0)
+        self._place = this_rank()
+        self._sent_facts: messages.LoaderFacts | None = None
+        self.listeners.append(self._send_period)
+        atexit.register(self._close_at_exit)
+        # Processes that multiprocessing starts leave without running atexit.
+        multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
+
+    def timed(self, loader: hook.Loader, start: hook.StartIterator) -> Iterator[Any]:
+        self.safely(self._describe, loader)
+        return super().timed(loader, start)
+
+    def settings_changed(self, settings: Settings, reason: str) -> None:
+        changed = settings != self.settings
+        super().settings_changed(settings, reason)
+        if changed:
+            self.safely(self._send, messages.SettingsChanged(time.monotonic(), settings, reason))
+
+    def recommend(self, settings: Settings, note: str | None = None) -> None:
+        self.safely(self._send, messages.TunerAdvice(settings, note))
+
+    def before_batch(self, token: object) -> None:
+        super().before_batch(token)
+        if 0 < self._step_limit <= self.log.batches and self.trains:
+            self._close_period()
+            self._send(messages.StepsReached())
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()  # the other ranks need this one's last all-reduce
+            raise SystemExit(0)
+
+    def _describe(self, loader: hook.Loader) -> None:
+        dataset = loader.dataset.dataset if isinstance(loader.dataset, Subset) else loader.dataset
+        joined = dist.is_available() and dist.is_initialized()
+        self._facts = messages.LoaderFacts(
+            rank=dist.get_rank() if joined else int(os.environ.get("RANK") or 0),
+            world_size=dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE") or 1),
+            place=self._place,
+            gpu_uuid=None,
+            dataset=type(dataset).__name__,
+            batch_size=batch_size_of(loader),
+            stream=isinstance(dataset, IterableDataset),
+            in_background=False,
+        )
+
+    def _send_period(self, period: Period) -> None:
+        if self._sent_facts is None:
+            in_background = threading.current_thread() is not threading.main_thread()
+            self._sent_facts = dataclasses.replace(
+                self._facts, gpu_uuid=_gpu_uuid(), in_background=in_background
+            )
+            self._send(self._sent_facts)
+        self._send(period)
+
+    def _send(self, content: messages.Content) -> None:
+        os.kill(self._collector, 0)  # raises if nobody is left to read the files
+        messages.send(self._folder, self.name, content)
+
+    def _close_at_exit(self) -> None:
+        if self._current:
+            self.safely(self.end_epoch, self._current, False)
+
+
+def _gpu_uuid() -> str | None:
+    """Of the device that holds most of this process's tensors; many scripts set no current one."""
+    if not torch.cuda.is_initialized():
+        return None
+    device = max(range(torch.cuda.device_count()), key=torch.cuda.memory_reserved)
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
