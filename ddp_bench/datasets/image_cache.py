@@ -7,14 +7,17 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import platformdirs
 
 from ddp_bench.errors import UserError
 
+T = TypeVar("T")
+
 
 def cache_folders() -> list[Path]:
-    """The user's cache folder, then its stand-in in the temp folder. Neither need exist."""
+    """The user's cache folder, then a fallback in the temp folder. Neither need exist."""
     folders = [platformdirs.user_cache_path("ddp_bench")]
     with suppress(OSError):  # no usable temp folder
         spare = Path(tempfile.gettempdir()) / f"ddp_bench-{os.getuid()}"
@@ -23,7 +26,7 @@ def cache_folders() -> list[Path]:
     return folders
 
 
-def write_to_cache(what: str, write: Callable[[Path], Path]) -> Path:
+def write_to_cache(what: str, write: Callable[[Path], T]) -> T:
     """Calls `write` with each cache folder in turn, until one is neither read-only nor full."""
     failures = []
     for folder in cache_folders():
@@ -36,19 +39,6 @@ def write_to_cache(what: str, write: Callable[[Path], Path]) -> Path:
         f"Cannot write {what} to {' or '.join(failures)}: "
         "free some space, or set XDG_CACHE_HOME to a writable folder."
     )
-
-
-def write_whole(path: Path, *parts: bytes) -> None:
-    """Readers see all of the file or none of it. The caller holds a lock, so the draft has a
-    fixed name, and one left by a killed writer is overwritten by the next.
-    """
-    draft = path.with_name(f".{path.name}.part")
-    try:
-        with draft.open("wb") as file:
-            file.writelines(parts)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def absolute(root: Path) -> Path:

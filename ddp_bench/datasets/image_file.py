@@ -6,8 +6,8 @@ import warnings
 
 from PIL import Image, UnidentifiedImageError
 
-_MAX_PIXELS = 89_000_000  # about where Pillow suspects a decompression bomb
-_TOO_LARGE = f"too large: over {_MAX_PIXELS // 10**6} megapixels"
+MAX_PIXELS = 89_000_000  # about where Pillow suspects a decompression bomb
+_TOO_LARGE = f"too large: over {MAX_PIXELS // 10**6} megapixels"
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -32,7 +32,7 @@ def read_rgb(path: str) -> Image.Image:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.width * image.height > _MAX_PIXELS:
+    if image.width * image.height > MAX_PIXELS:
         raise BadImage(_TOO_LARGE)
     if image.mode.startswith("I;16"):  # converting alone would clip it to white
         image = image.convert("I").point(lambda value: value * (1 / 257))

@@ -1,43 +1,43 @@
-"""A folder of images, read as ImageNet is for training."""
+"""A folder of images, read for training as ImageNet is, through one of the pipelines."""
 
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
-from PIL import Image
 from torch.utils.data import Dataset
-from torchvision import transforms
 
-from ddp_bench.datasets.bad_images import record_bad_image
-from ddp_bench.datasets.image_file import BadImage, read_rgb
-from ddp_bench.datasets.image_index import ImageIndex
-from ddp_bench.errors import UserError
+from ddp_bench.datasets.image_file import read_rgb
+from ddp_bench.datasets.image_reader import ImageReader
+from ddp_bench.datasets.image_tensor import read_tensor
+from ddp_bench.datasets.pipelines import pillow, tensor, uint8
+from ddp_bench.datasets.resized_sample import ensure_resized
+from ddp_bench.schema.case import PipelineName
+
+_LOAD_AND_TRANSFORM: dict[PipelineName, tuple[Callable[[str], Any], Callable[[Any], Any]]] = {
+    "pillow": (read_rgb, pillow.transform),
+    "uint8": (read_rgb, uint8.transform),
+    "tensor": (read_tensor, tensor.transform),
+    "spdl": (read_tensor, tensor.transform),
+}
 
 
 class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
     """A bad image is recorded for `bad_images`, and a neighbour takes its place."""
 
-    def __init__(self, root: Path) -> None:
-        self._index = ImageIndex(root)
+    def __init__(self, root: Path, pipeline: PipelineName = "pillow") -> None:
+        load, self.transform = _LOAD_AND_TRANSFORM[pipeline]
+        self._reader = ImageReader(root, load)
+        self._index = self._reader.index
         self._length = len(self._index)
-        self._bad: dict[int, str] = {}  # the reasons, for those that this process has met
         self.root = self._index.root
-        self.transform = transforms.Compose(
-            [
-                transforms.RandomResizedCrop(224),
-                transforms.RandomHorizontalFlip(),
-                transforms.ToTensor(),
-                transforms.Normalize(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
-            ]
-        )
-        self._read_near(0)  # a folder with no good image is refused here, and not in a worker
+        self._reader.read(0)  # a folder with no good image is refused here, and not in a worker
 
     def __len__(self) -> int:
         return self._length
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        image, label = self._read_near(range(self._length)[index])
+        image, label = self._reader.read(range(self._length)[index])
         return self.transform(image), label
 
     @property
@@ -50,24 +50,23 @@ class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
     def files(self) -> Iterator[str]:
         return map(self._index.path_of, range(len(self._index)))
 
-    def _read_near(self, index: int) -> tuple[Image.Image, int]:
-        # A spawned worker's index is shorter than `_length` if files went and another command
-        # listed the folder since. Doubling steps leave a long run of bad files quickly.
-        count = len(self._index)
-        steps = chain([0], (2**power for power in range(count.bit_length())), range(count))
-        for step in steps:
-            image = (index + step) % count
-            if image in self._bad:
-                continue
-            path = self._index.path_of(image)
-            try:
-                return read_rgb(path), self._index.label_of(image)
-            except BadImage as error:
-                self._bad[image] = str(error)
-                record_bad_image(self._index.file, path, str(error))
-            if not self.root.is_dir():
-                raise UserError(f"The folder {self.root} has gone: check that it is mounted.")
-        raise UserError(
-            f"None of the {count:,} images in {self.root} can be loaded ({self._index.path_of(0)}: "
-            f"{self._bad[0]}): check that the download or copy finished."
-        )
+
+class ResizedFolder(Dataset[tuple[torch.Tensor, int]]):
+    """The `resized` pipeline. Its sample of copies is repeated to the folder's length."""
+
+    def __init__(self, root: Path) -> None:
+        self._sample = sample = ensure_resized(root)
+        self._copies = [(sample.path_of(index), label) for index, label in sample.images]
+
+    def __len__(self) -> int:
+        return self._sample.dataset_images
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        path, label = self._copies[range(len(self))[index] % len(self._copies)]
+        return tensor.transform(read_tensor(path)), label
+
+    def path_of(self, index: int) -> str:
+        return self._copies[index % len(self._copies)][0]
+
+    def files(self) -> Iterator[str]:
+        return (path for path, _ in self._copies)

@@ -21,9 +21,9 @@ from ddp_bench.datasets.image_cache import (
     index_path,
     saved_index,
     write_to_cache,
-    write_whole,
 )
 from ddp_bench.datasets.image_listing import Listing, list_images
+from ddp_bench.files import write_whole
 
 _KEEP_S = 30 * 24 * 3600
 

@@ -11,8 +11,9 @@ from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 from PIL import Image
 
-from ddp_bench.datasets.image_cache import cache_folders, write_to_cache, write_whole
+from ddp_bench.datasets.image_cache import cache_folders, write_to_cache
 from ddp_bench.datasets.imagenet_plan import Encoding, PlannedImage, plan_images
+from ddp_bench.files import write_whole
 from ddp_bench.schema.progress import Listener, Progress
 
 _FOLDER = "imagenet-style-1"  # a change to the images needs a new name
@@ -54,7 +55,7 @@ def _write(root: Path, numbers: list[int], tell: Listener) -> None:
                 tell(Progress(doing=f"Generating imagenet-style images: {done}/{len(numbers)}"))
             path = _path(root, number)
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(path, _draw(number, plan[number]))
+            write_whole(path, _draw(number, plan[number]), sync=False)
     except OSError:
         for number in numbers:  # do not leave the disk full
             with suppress(OSError):

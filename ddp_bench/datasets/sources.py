@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ddp_bench.data.factories import call_factory
 from ddp_bench.data.loaders import Loader
+from ddp_bench.datasets.names import IMAGENET_IMAGES, image_root, is_image_dataset
 from ddp_bench.datasets.synthetic import Synthetic, pad_collate
 from ddp_bench.errors import UserError
 from ddp_bench.samplers.named import sampler_arguments
@@ -15,11 +16,10 @@ from ddp_bench.schema.case import Case, PipelineName
 from ddp_bench.schema.synthetic import is_synthetic, parse_recipe
 
 Maker = Callable[[], Any]
-_IMAGENET_EPOCH = 1_281_167
 
 
 class Repeated(Dataset[Any]):
-    """A few files standing in for many, so that an epoch's start weighs what it would."""
+    """A small dataset repeated to a real one's length, so that epochs start as seldom."""
 
     def __init__(self, dataset: Any, length: int) -> None:
         self.dataset, self.length = dataset, length
@@ -38,18 +38,27 @@ class Repeated(Dataset[Any]):
 
 
 def open_source(name: str, pipeline: PipelineName | None = None) -> Any:
-    """A Dataset, or whatever the user's factory returns."""
+    """A Dataset, or whatever the user's factory returns. With a factory, `pipeline` asks for a
+    changed copy of that, as a what-if."""
     if is_synthetic(name):
         return Synthetic(parse_recipe(name))
-    folder = Path(name).expanduser()
-    if name != "imagenet-style" and not folder.is_dir():
-        return call_factory(name)
-    from ddp_bench.datasets.image_folder import ImageFolder  # torchvision takes seconds to import
-    from ddp_bench.datasets.imagenet_style import ensure_images
+    if not is_image_dataset(name):
+        source = call_factory(name)
+        if pipeline == "uint8" or pipeline == "tensor":
+            from ddp_bench.datasets.rewrite import rewrite
 
-    if name == "imagenet-style":
-        return Repeated(ImageFolder(ensure_images()), _IMAGENET_EPOCH)
-    return ImageFolder(folder)
+            if changed := rewrite(source, pipeline):
+                return changed.source
+            raise UserError(f"{name} has no torchvision pipeline to change into {pipeline}.")
+        return source
+    # torchvision takes seconds to import
+    from ddp_bench.datasets.image_folder import ImageFolder, ResizedFolder
+
+    root = image_root(name)
+    folder = (
+        ResizedFolder(root) if pipeline == "resized" else ImageFolder(root, pipeline or "pillow")
+    )
+    return Repeated(folder, IMAGENET_IMAGES) if name == "imagenet-style" else folder
 
 
 def build_loader(source: Any, case: Case, rank: int, world_size: int) -> Loader:
@@ -77,7 +86,12 @@ def build_loader(source: Any, case: Case, rank: int, world_size: int) -> Loader:
         raise UserError(f"{case.dataset} is empty: check the path or filter that it is built from.")
     name = variant.sampler or "distributed"
     ragged = isinstance(source, Synthetic) and source.recipe.length
-    return DataLoader(
+    loader_class: type[Loader] = DataLoader
+    if variant.pipeline == "spdl":
+        from ddp_bench.datasets.spdl_loader import SpdlLoader  # SPDL is an optional extra
+
+        loader_class = SpdlLoader
+    return loader_class(
         source,
         collate_fn=pad_collate if ragged else None,
         **sampler_arguments(name, source, batch_size, rank, world_size),

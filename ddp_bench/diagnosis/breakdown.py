@@ -12,11 +12,11 @@ from functools import partial
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
+from ddp_bench import _compat
 from ddp_bench.data.attributes import nested_datasets
 from ddp_bench.diagnosis.function_names import blame
 from ddp_bench.diagnosis.sample_reader import Reads, SampleReader
@@ -58,7 +58,7 @@ def _as_worker(loader: DataLoader[Any]) -> Iterator[None]:
         stack.callback(gc.unfreeze)
         if loader.num_workers and loader.worker_init_fn:  # the dataset may not work without it
             info = SimpleNamespace(id=0, num_workers=1, seed=0, dataset=loader.dataset)
-            stack.enter_context(patch("torch.utils.data._utils.worker._worker_info", info))
+            stack.callback(_compat.set_worker_info, _compat.set_worker_info(info))
             loader.worker_init_fn(0)
         yield
 

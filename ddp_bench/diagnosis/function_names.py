@@ -22,6 +22,11 @@ _STAGES = {
     ("torchvision.datasets.folder", "pil_loader"): DECODING,
     ("ddp_bench.datasets.image_file", "read_rgb"): DECODING,
     ("ddp_bench.datasets.image_file", "_to_rgb"): DECODING,
+    ("ddp_bench.datasets.image_tensor", "read_tensor"): DECODING,
+    ("ddp_bench.datasets.pipelines.tensor", "decode"): DECODING,
+    ("torchcodec.decoders._image_decoders", "decode_image"): DECODING,
+    ("torchcodec.decoders._image_decoders", "decode_jpeg"): DECODING,
+    ("torchcodec.decoders._image_decoders", "decode_png"): DECODING,
 }
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__")
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
