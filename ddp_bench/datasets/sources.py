@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ddp_bench.data.factories import call_factory
 from ddp_bench.data.loaders import Loader
+from ddp_bench.data.wrappers import unwrap
 from ddp_bench.datasets.names import IMAGENET_IMAGES, image_root, is_image_dataset
 from ddp_bench.datasets.synthetic import Synthetic, pad_collate
 from ddp_bench.errors import UserError
@@ -43,7 +44,7 @@ def open_source(name: str, pipeline: PipelineName | None = None) -> Any:
     if is_synthetic(name):
         return Synthetic(parse_recipe(name))
     if not is_image_dataset(name):
-        source = call_factory(name)
+        source = unwrap(call_factory(name))
         if pipeline == "uint8" or pipeline == "tensor":
             from ddp_bench.datasets.rewrite import rewrite
 

@@ -128,6 +128,8 @@ def test_old_indexes_are_removed(root):
 
 
 def test_the_parent_needs_no_torch():
-    modules = ", ".join(f"ddp_bench.data.{name}" for name in ("image_index", "imagenet_style"))
+    modules = ", ".join(
+        f"ddp_bench.datasets.{name}" for name in ("image_index", "resized_sample", "imagenet_style")
+    )
     script = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
