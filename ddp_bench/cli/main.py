@@ -14,6 +14,7 @@ from ddp_bench.cli.compare import compare_command
 from ddp_bench.cli.measuring import sweep_command, tune_command
 from ddp_bench.cli.stored import recommend_command, report_command
 from ddp_bench.cli.streams import say
+from ddp_bench.cli.user_command import WithCommand
 from ddp_bench.errors import JobFailure, UserError
 
 # typer exports no name for click's UsageError, and newer releases carry their own copy of click.
@@ -31,8 +32,8 @@ app = typer.Typer(
 app.command("sweep")(sweep_command)
 app.command("tune")(tune_command)
 app.command("recommend")(recommend_command)
-app.command("compare")(compare_command)
-app.command("audit")(audit_command)
+app.command("compare", cls=WithCommand)(compare_command)
+app.command("audit", cls=WithCommand)(audit_command)
 app.command("report")(report_command)
 
 

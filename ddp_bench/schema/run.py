@@ -1,10 +1,12 @@
-"""A sweep or a tune, whole: the document that `--json` prints."""
+"""The result of `sweep`, `tune` or `run`: the document that is stored, and that `--json` prints."""
 
 from typing import Any, Literal
 
 from ddp_bench.schema.base import Record
 from ddp_bench.schema.case import Variant
+from ddp_bench.schema.history import LoaderHistory
 from ddp_bench.schema.machine import Machine, Software
+from ddp_bench.schema.pipelines import PipelineResult
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trial import Bottleneck, Trial
 
@@ -23,6 +25,8 @@ class Recommendation(Record):
     interval: tuple[float, float] | None = None  # 95%, of samples_per_s
     loader: str | None = None  # in a watched job: where it was built
     rule_workers: int | None = None  # min(cores // gpus, 4)
+    gain_over_start: float | None = None  # in a watched job: over the settings that it began with
+    predicted: bool = False  # these settings were not run, so the rate and the gain are predicted
 
 
 class ScalingPoint(Record):
@@ -66,6 +70,7 @@ class Stage(Record):
     name: str
     seconds_per_sample: float
     share: float
+    cpu_seconds_per_sample: float | None = None  # the rest is waiting
 
 
 class SlowSample(Record):
@@ -131,5 +136,7 @@ class Run(Record):
     recommendations: tuple[Recommendation, ...] = ()
     scaling: tuple[Scaling, ...] = ()
     strategies: tuple[Strategy, ...] = ()
+    pipelines: tuple[PipelineResult, ...] = ()
     diagnoses: tuple[Diagnosis, ...] = ()
     warnings: tuple[Notice, ...] = ()
+    loaders: tuple[LoaderHistory, ...] = ()  # of a watched job

@@ -15,10 +15,10 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from ddp_bench.errors import UserError
+from ddp_bench.files import write_whole
 from ddp_bench.schema.run import FORMAT, Run
 from ddp_bench.schema.trial import Trial
 from ddp_bench.search.conclusions import conclude
-from ddp_bench.store.files import write_whole
 
 _RUN, _TRIALS = "run.json", "trials"
 
@@ -110,7 +110,7 @@ class RunFolder:
 def load_run(path: str | Path) -> Run:
     """Like `read_run`, and adds the recommendations that an interrupted run lacks."""
     run = read_run(path)
-    return run if run.complete else conclude(run)
+    return run if run.complete or run.command == "run" else conclude(run)
 
 
 def read_run(path: str | Path) -> Run:

@@ -7,6 +7,7 @@ own wrappers are not DataLoaders: what is seen is the DataLoader inside them.
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
@@ -22,9 +23,10 @@ _NAME = "_ddp_bench_name"  # a plain string on the loader, so that it survives p
 _NAMES = LoaderNames()
 
 
-def install(on_iter: OnIter) -> None:
+def install(on_iter: OnIter, on_build: Callable[[Loader, FrameType], None] | None = None) -> None:
     """From now on `iter(loader)` returns `on_iter(loader, start)`, where `start()` returns the
-    iterator that the loader would have given. Call it once in a process."""
+    iterator that the loader would have given. `on_build(loader, frame)` is called as each loader
+    gets its dataset. Call this once in a process."""
     stock_setattr = DataLoader.__setattr__
 
     # Every loader sets its dataset, but some, such as StatefulDataLoader, skip DataLoader.__init__.
@@ -37,6 +39,8 @@ def install(on_iter: OnIter) -> None:
                 _intercept_iter(type(loader), on_iter)
             except Exception as error:
                 report_fault(error, type(loader).__name__)
+            if on_build:
+                on_build(loader, sys._getframe(1))
 
     DataLoader.__setattr__ = set_attribute  # type: ignore[method-assign, assignment]
     _intercept_iter(DataLoader, on_iter)

@@ -63,3 +63,9 @@ def _run_shadowed_sitecustomize():
 
 sys.meta_path.insert(0, _AfterTorchImport())
 _run_shadowed_sitecustomize()
+
+_START_SCRIPT = os.path.join(os.environ.get("DDP_BENCH_FOLDER", os.devnull), "at_start.py")
+if os.path.isfile(_START_SCRIPT):  # `compare` points the imports at one version of the project
+    import runpy
+
+    runpy.run_path(_START_SCRIPT)

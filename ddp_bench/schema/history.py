@@ -1,0 +1,29 @@
+"""How one loader of a watched job fared over time. Times are seconds from the command's start."""
+
+from typing import Literal
+
+from ddp_bench.schema.base import Record
+from ddp_bench.schema.settings import Settings
+
+
+class RatePoint(Record):
+    at_s: float
+    samples_per_s: float
+    data_wait: float  # share of the time, the mean of the ranks
+
+
+class SettingsChange(Record):
+    at_s: float
+    settings: Settings
+    reason: str
+
+
+class LoaderHistory(Record):
+    loader: str  # where it was built, such as train.py:88
+    purpose: Literal["training", "validation"]
+    batches: int  # on each rank
+    paused_s: float  # checkpoints, validation and compiling within epochs, which are not counted
+    step_core_wait: float  # the share of the step in which its threads waited for a core
+    epoch_starts_s: tuple[float, ...] = ()  # each epoch's wait for its first batch; the last 1,000
+    points: tuple[RatePoint, ...] = ()
+    changes: tuple[SettingsChange, ...] = ()  # made by --tune, on the first rank
