@@ -84,8 +84,6 @@ def run_compare(
         if len(getattr(options, key)) > 1:
             flag = parsing.flag_name(key)
             raise UserError(f"compare takes one value for {flag}: run once for each.")
-                f"compare takes one value for {parsing.flag_name(key)}: run once for each."
-            )
     are_stored = [compare_stored.is_stored(name) for name in names]
 
     if base_ref is not None and names and not any(are_stored):
