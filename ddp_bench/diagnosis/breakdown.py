@@ -70,15 +70,23 @@ def _summarize(reads: Reads, dataset: Any) -> Breakdown:
     named = heapq.nlargest(
         _MOST_STAGES, reads.stages_s.keys() - {OTHER}, reads.stages_s.__getitem__
     )
-    stages_s = {name: reads.stages_s[name] for name in named}
+    groups = {name: [name] for name in named}
     if rest := reads.stages_s.keys() - named:
-        stages_s[OTHER] = sum(reads.stages_s[name] for name in rest)
+        groups[OTHER] = list(rest)
+
+    def stage(name: str) -> Stage:
+        wall_s = sum(reads.stages_s[part] for part in groups[name])
+        cpu_s = sum(reads.stages_cpu_s.get(part, 0.0) for part in groups[name])
+        return Stage(
+            name=name,
+            seconds_per_sample=wall_s / reads.samples,
+            cpu_seconds_per_sample=cpu_s / reads.samples,
+            share=wall_s / total_s,
+        )
+
     slowest = heapq.nlargest(_MOST_SLOWEST, range(len(reads.keys)), reads.times_s.__getitem__)
     return Breakdown(
-        stages=tuple(
-            Stage(name=name, seconds_per_sample=time_s / reads.samples, share=time_s / total_s)
-            for name, time_s in sorted(stages_s.items(), key=lambda stage: -stage[1])
-        ),
+        stages=tuple(sorted(map(stage, groups), key=lambda found: -found.share)),
         slowest=tuple(
             SlowSample(sample=_sample_name(dataset, reads.keys[i]), seconds=reads.times_s[i])
             for i in slowest

@@ -6,7 +6,7 @@ import sysconfig
 from collections.abc import Collection
 from types import CodeType, FrameType
 
-READING, DECODING = "reading", "decoding"
+READING, DECODING, COLLATING = "reading", "decoding", "collating"
 
 _LIBRARIES = (
     "<frozen",
@@ -35,17 +35,17 @@ _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 def blame(frame: FrameType, own_packages: Collection[str]) -> str | None:
     """`own_packages` count as the user's code even where they are installed as libraries."""
     called: list[FrameType] = []  # the library frames within the user's, innermost first
-    for each in _sample_frames(frame):
-        if stage := _STAGES.get((_module(each), each.f_code.co_name)):
+    for caller in _sample_frames(frame):
+        if stage := _STAGES.get((_module(caller), caller.f_code.co_name)):
             return stage
-        installed = each.f_code.co_filename.startswith(_LIBRARIES)
-        if installed and _package(each) not in own_packages:
-            called.append(each)
-        elif called and each.f_code.co_name in _ENTRY_POINTS:  # whose name alone says little
-            return f"{_package(called[-1])}.{_name(called[-1])} in {_name(each)}"
+        installed = caller.f_code.co_filename.startswith(_LIBRARIES)
+        if installed and _package(caller) not in own_packages:
+            called.append(caller)
+        elif called and caller.f_code.co_name in _ENTRY_POINTS:  # whose name alone says little
+            return f"{_package(called[-1])}.{_name(called[-1])} in {_name(caller)}"
         else:
-            return _name(each)
-    entries = [each for each in called if each.f_code.co_name in _ENTRY_POINTS]
+            return _name(caller)
+    entries = [caller for caller in called if caller.f_code.co_name in _ENTRY_POINTS]
     return _name(entries[0] if entries else called[-1]) if called else None
 
 

@@ -11,13 +11,17 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from ddp_bench.data.batches import count_samples
+from ddp_bench.diagnosis.function_names import COLLATING
 from ddp_bench.diagnosis.stopwatch import OTHER, SampleTimeout, Stopwatch
 
 
 @dataclass
 class Reads:
+    """What one stretch of reading cost."""
+
     samples: int = 0
     stages_s: dict[str, float] = field(default_factory=dict)
+    stages_cpu_s: dict[str, float] = field(default_factory=dict)
     # Of the items that were fetched one by one: an index, or a position in an iterable.
     keys: list[Any] = field(default_factory=list)
     times_s: list[float] = field(default_factory=list)
@@ -46,7 +50,7 @@ class SampleReader:
                 whole = self._read_batch(keys, reads, deadline)
                 if not whole or perf_counter() >= deadline:
                     break
-        reads.stages_s = self._watch.take()
+        reads.stages_s, reads.stages_cpu_s = self._watch.take()
         return reads
 
     def _batches(self) -> Iterator[list[Any]]:
@@ -62,8 +66,8 @@ class SampleReader:
         with suppress(StopIteration):
             while len(items) < len(keys) and not (items and perf_counter() >= deadline):
                 if self._together:  # as many as there is time for
-                    room = max(1, int((deadline - perf_counter()) / self._sample_s))
-                    items += self._read_together(keys[len(items) : len(items) + room], reads)
+                    count_left = max(1, int((deadline - perf_counter()) / self._sample_s))
+                    items += self._read_together(keys[len(items) : len(items) + count_left], reads)
                 else:
                     items.append(self._read_one(keys[len(items)], reads))
                 self._tick()
@@ -71,7 +75,7 @@ class SampleReader:
         try:
             if items:
                 batch = items if self._batched else items[0]
-                self._watch.run("collating", self._loader.collate_fn, batch)
+                self._watch.run(COLLATING, self._loader.collate_fn, batch)
         except Exception:
             if whole:  # a collate function may insist on that
                 raise

@@ -1,4 +1,4 @@
-"""Charging wall time to stages and functions.
+"""Charging wall time and CPU time to stages and functions.
 
 Known stages are timed exactly. The time outside them is shared among functions by sampling the
 stack, which unlike tracing does not slow Python code and so does not exaggerate it.
@@ -9,7 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from time import perf_counter
+from time import perf_counter, process_time
 from types import FrameType
 from typing import Any
 
@@ -21,15 +21,45 @@ class SampleTimeout(BaseException):
     """Raised inside a sample that runs past `Stopwatch.cutoff`."""
 
 
+class _Totals:
+    """One clock's seconds, by stage and by sampled function."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._switched_at = self._sampled_at = clock()
+        self._stages_s: dict[str, float] = defaultdict(float)
+        self._functions_s: dict[str, float] = defaultdict(float)
+
+    def end_stage(self, stage: str | None) -> None:
+        now = self._clock()
+        if stage is not None:
+            self._stages_s[stage] += now - self._switched_at
+        self._switched_at = now
+
+    def sample(self, function: str | None) -> None:
+        # A long call into C delays the handler, so a sample is worth the time since the last.
+        now = self._clock()
+        if function is not None:
+            self._functions_s[function] += now - self._sampled_at
+        self._sampled_at = now
+
+    def take(self) -> dict[str, float]:
+        stages_s, functions_s = self._stages_s, self._functions_s
+        self._stages_s, self._functions_s = defaultdict(float), defaultdict(float)
+        if sampled_s := sum(functions_s.values()):
+            scale = stages_s.pop(OTHER, 0.0) / sampled_s
+            for name, function_s in functions_s.items():
+                stages_s[name] += function_s * scale
+        return stages_s
+
+
 class Stopwatch:
     def __init__(self, name_of: Callable[[FrameType], str | None]) -> None:
         self.cutoff = float("inf")  # on `perf_counter`
         self._name_of = name_of
         self._thread = threading.get_ident()
         self._stage: str | None = None  # None between samples, when no time is charged
-        self._since = self._sampled_at = perf_counter()
-        self._stages_s: dict[str, float] = defaultdict(float)
-        self._functions_s: dict[str, float] = defaultdict(float)
+        self._wall, self._cpu = _Totals(perf_counter), _Totals(process_time)
 
     def run(self, stage: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls it, and charges `stage` with its time, less that of the stages within it."""
@@ -41,23 +71,17 @@ class Stopwatch:
         finally:
             self._switch(outer)
 
-    def take(self) -> dict[str, float]:
-        """The seconds of each stage and function since the last call."""
+    def take(self) -> tuple[dict[str, float], dict[str, float]]:
+        """The wall seconds and the CPU seconds of each stage and function since the last call."""
         self._switch(None)  # `SampleTimeout` may have left a stage open
-        stages_s, functions_s = self._stages_s, self._functions_s
-        self._stages_s, self._functions_s = defaultdict(float), defaultdict(float)
-        if functions_s:
-            scale = stages_s.pop(OTHER, 0.0) / sum(functions_s.values())
-            for name, sampled_s in functions_s.items():
-                stages_s[name] += sampled_s * scale
-        return stages_s
+        return self._wall.take(), self._cpu.take()
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
         """Only the main thread may enter this."""
         previous = signal.signal(signal.SIGALRM, self._sample)
         signal.siginterrupt(signal.SIGALRM, False)  # C libraries' reads restart, and do not fail
-        self._sampled_at = perf_counter()
+        self._sample(signal.SIGALRM, None)
         signal.setitimer(signal.ITIMER_REAL, _INTERVAL_S, _INTERVAL_S)
         try:
             yield
@@ -66,18 +90,16 @@ class Stopwatch:
             signal.signal(signal.SIGALRM, previous or signal.SIG_DFL)
 
     def _switch(self, stage: str | None) -> str | None:
-        now, outer = perf_counter(), self._stage
-        if outer is not None:
-            self._stages_s[outer] += now - self._since
-        self._stage, self._since = stage, now
+        outer = self._stage
+        self._wall.end_stage(outer)
+        self._cpu.end_stage(outer)
+        self._stage = stage
         return outer
 
     def _sample(self, _signal: int, frame: FrameType | None) -> None:
-        # A long call into C holds the handler back, so a tick is worth the time since the last.
-        now = perf_counter()
-        elapsed_s, self._sampled_at = now - self._sampled_at, now
-        if self._stage == OTHER and frame:
-            self._functions_s[self._name_of(frame) or OTHER] += elapsed_s
-        if now > self.cutoff and self._stage is not None:
+        function = (self._name_of(frame) or OTHER) if self._stage == OTHER and frame else None
+        self._wall.sample(function)
+        self._cpu.sample(function)
+        if perf_counter() > self.cutoff and self._stage is not None:
             self.cutoff = float("inf")
             raise SampleTimeout
