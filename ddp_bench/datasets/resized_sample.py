@@ -61,7 +61,8 @@ def _convert(
 ) -> ResizedSample:
     for stale in [folder / "sample.json", *folder.glob("*.jpg")]:
         stale.unlink(missing_ok=True)
-    deadline, images, total_bytes = time.monotonic() + _CONVERTING_S, [], 0
+    images: list[tuple[int, int]] = []
+    deadline, total_bytes = time.monotonic() + _CONVERTING_S, 0
     for index in chosen:
         if len(images) >= _LEAST_IMAGES and time.monotonic() > deadline:
             break

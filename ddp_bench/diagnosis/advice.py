@@ -87,4 +87,4 @@ def _remedies(kind: Bottleneck, trial: Trial, breakdown: Breakdown) -> Iterator[
         yield "Make epochs longer: have the sampler go over the data several times in each."
     elif kind == "straggler" and trial.straggler_rank is not None:
         yield f"Check rank {trial.straggler_rank}'s storage, its cores and its share of the data."
-        yield "If samples differ in cost, spread them evenly over the ranks: see ddp_bench.samplers."
+        yield "If samples differ in cost, spread them over the ranks: see ddp_bench.samplers."

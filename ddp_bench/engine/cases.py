@@ -1,9 +1,11 @@
 """From a command's options to the cases that it measures."""
 
 import itertools
-from pathlib import Path
+from importlib.util import find_spec
 
+from ddp_bench import units
 from ddp_bench.data.factories import check_reference
+from ddp_bench.datasets.names import image_root, is_image_dataset
 from ddp_bench.errors import UserError
 from ddp_bench.executors.launcher import Launcher
 from ddp_bench.schema.case import Case, StepSpec, Variant
@@ -48,7 +50,7 @@ def use_cuda(options: Options) -> bool:
 def check_dataset(name: str) -> None:
     if is_synthetic(name):
         parse_recipe(name)
-    elif name != "imagenet-style" and not Path(name).expanduser().is_dir():
+    elif not is_image_dataset(name):
         if ":" not in name:
             raise UserError(
                 f"--dataset {name} is no folder: give synthetic, imagenet-style, an image "
@@ -61,13 +63,11 @@ def prepare_dataset(name: str, listener: Listener | None = None) -> str:
     """Does once what every rank would otherwise do: generating images, or listing them."""
     check_dataset(name)
     if name == "imagenet-style":
-        from ddp_bench.datasets.imagenet_style import ensure_images
-
-        ensure_images(listener)
-    elif not is_synthetic(name) and (folder := Path(name).expanduser()).is_dir():
+        image_root(name, listener)
+    elif is_image_dataset(name):
         from ddp_bench.datasets.image_index import ensure_index
 
-        ensure_index(folder)
+        ensure_index(image_root(name))
     return name
 
 
@@ -99,16 +99,18 @@ def _refuse_busy(busy: list[str], options: Options) -> None:
         )
 
 
-def variants(options: Options) -> list[Variant]:
-    """The first, made of each axis's first value, is the one whose loader is tuned."""
+def variants(options: Options, dataset: str) -> list[Variant]:
+    """Every combination of the strategy axes. The first has each axis's first value."""
     axes = {name: getattr(options, name) or (None,) for name in Variant.model_fields}
     if len(options.batch_size) < 2:
         axes["batch_size"] = (None,)
-    found = [
+    if not is_image_dataset(dataset):
+        axes["pipeline"] = (None,)
+    combinations = [
         Variant(**dict(zip(axes, values, strict=True)))
         for values in itertools.product(*axes.values())
     ]
-    return [one for one in found if not _meaningless(one)] or found
+    return [variant for variant in combinations if not _meaningless(variant)] or combinations
 
 
 def _meaningless(variant: Variant) -> bool:
@@ -118,15 +120,17 @@ def _meaningless(variant: Variant) -> bool:
 
 def plan(options: Options, launcher: Launcher) -> list[Case]:
     """Refuses bad input before anything runs. The order launches ranks as seldom as may be."""
-    step, kinds = step_spec(options), variants(options)
+    step = step_spec(options)
     if step.kind == "emulated":
         _refuse_unmeasurable(options)
     for name in options.dataset:
         check_dataset(name)
+    _check_pipelines(options)
     counts = _counts(options, launcher)
     launcher.cuda, launcher.timeout_s = use_cuda(options), options.timeout
-    launches = list(dict.fromkeys((one.env, one.parallel) for one in kinds))
-    return [
+    by_dataset = {name: variants(options, name) for name in options.dataset}
+    launches = dict.fromkeys((v.env, v.parallel) for v in itertools.chain(*by_dataset.values()))
+    planned = [
         Case(
             dataset=dataset,
             world_size=count,
@@ -140,9 +144,33 @@ def plan(options: Options, launcher: Launcher) -> list[Case]:
         for count in counts
         for launch in launches
         for dataset in options.dataset
-        for variant in kinds
+        for variant in by_dataset[dataset]
         if (variant.env, variant.parallel) == launch
     ]
+    for case in planned:
+        _check_step_cpu(case)
+    return planned
+
+
+def _check_step_cpu(case: Case) -> None:
+    """An emulated card's step is as long as the batch makes it."""
+    step = case.step
+    if step.cpu_seconds and step.cpu_seconds > (step_s := step.emulated_s(case.batch_size)):
+        raise UserError(
+            f"--step-cpu is a part of the step, which takes {units.duration(step_s)} on the "
+            f"emulated {step.name} at a batch of {case.batch_size}: lower it, or give "
+            "--step-time or a larger --batch-size."
+        )
+
+
+def _check_pipelines(options: Options) -> None:
+    if options.pipeline and not any(map(is_image_dataset, options.dataset)):
+        raise UserError(
+            "--pipeline compares our own image pipelines: give --dataset imagenet-style or an "
+            "image folder. Without the flag, the diagnosis tries changes to your own pipeline."
+        )
+    if "spdl" in options.pipeline and not find_spec("spdl"):
+        raise UserError("--pipeline spdl needs SPDL: pip install spdl-core, or leave it out.")
 
 
 def _counts(options: Options, launcher: Launcher) -> tuple[int, ...]:
@@ -159,7 +187,7 @@ def _counts(options: Options, launcher: Launcher) -> tuple[int, ...]:
         raise UserError("--env and --parallel dp need ranks of their own: run without torchrun.")
     elif use_cuda(options):
         used = (busy for first, busy in launcher.busy_gpus.items() if first < max(counts))
-        _refuse_busy([one for busy in used for one in busy], options)
+        _refuse_busy([message for busy in used for message in busy], options)
     return counts
 
 

@@ -88,6 +88,8 @@ def _merge(given: Mapping[str, Any], stored: Mapping[str, Any], config: object) 
     for key, value in _non_empty(stored).items():
         if key not in values and key not in displaced:
             values[key] = _PARSERS[key](value, f"{key} in {config}")
+    if "pipeline" in values:
+        values.setdefault("dataset", ("imagenet-style",))  # the only built-in one with images
     _check_together(values)
     return Options(**values)
 

@@ -17,7 +17,8 @@ def batches(
         batch = default_collate([dataset[index] for index in indices])
         return [part.pin_memory() for part in batch] if pin else batch
 
-    builder: Any = PipelineBuilder().add_source(batch_sampler)
+    builder: Any = PipelineBuilder()
+    builder.add_source(batch_sampler)
     builder.pipe(make_batch, concurrency=threads, output_order="input")
     builder.add_sink(buffer_size=max(1, threads * (prefetch - 1)))
     # By default SPDL drops a batch that raises, and goes on.
