@@ -3,10 +3,11 @@
 import re
 import signal
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ddp_bench.errors import JobFailure, UserError
+from ddp_bench.process.hang_detector import Alarm
 from ddp_bench.process.heartbeat import Phase
 
 _REMEDIES = {
@@ -26,16 +27,18 @@ _REMEDIES = {
         "function: use top-level functions, not lambdas, and open files on first use."
     ),
 }
-_BROKEN_LINK = re.compile(
-    r"Connection (closed|reset)|gloo[/.]transport|ncclRemoteError|NCCL communicator was aborted"
-)
+# gloo's errors name its source file. "Connection reset" alone may be the dataset's own.
+_BROKEN_LINK = re.compile(r"gloo[/.]transport|ncclRemoteError|NCCL communicator was aborted")
 _DOING = {
     Phase.LOADING: "loading data",
     Phase.SETTING_UP: "setting up",
     Phase.STEPPING: "in the step",
     Phase.WAITING: "waiting for the other ranks",
 }
-_SETTING_UP_S = 30.0  # imports and a model's first wrap take seconds, and cannot tick
+
+
+class RankLost(RuntimeError):
+    """A `ControlGroup` cannot gather, because another rank has failed, left or hung."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Raised:
     """An exception, in a form that any process can unpickle."""
 
     error: UserError | JobFailure
-    second_hand: bool = False  # it only says that another rank has gone
+    second_hand: bool = False  # it is only the effect of another rank's failure
 
     @classmethod
     def of(cls, error: BaseException, rank: int | None = None) -> "Raised":
@@ -54,19 +57,26 @@ class Raised:
         detail = "".join(traceback.format_exception(error))
         causes = f"{_last_line(error)} {error.__cause__ or ''}"
         where = "" if rank is None else f"rank {rank}: "
-        failure = JobFailure(_advised(where + _last_line(error), causes), detail)
-        return cls(failure, bool(_BROKEN_LINK.search(str(error))))
+        failure = JobFailure(_with_remedy(where + _last_line(error), causes), detail)
+        return cls(failure, isinstance(error, RankLost) or bool(_BROKEN_LINK.search(str(error))))
 
 
 def death(who: str, code: int, detail: str | None = None) -> JobFailure:
-    """`code` is an exit status, or minus a signal's number."""
+    """The failure for a process that ended. `code` is an exit status, or minus a signal's number."""
     known = -code in set(signal.Signals)
     how = f"was killed by {signal.Signals(-code).name}" if known else f"exited with status {code}"
-    return JobFailure(_advised(f"{who} {how}", how), detail)
+    return JobFailure(_with_remedy(f"{who} {how}", how), detail)
 
 
-def patience_s(timeout_s: float, phases: Sequence[Phase]) -> float:
-    return max(timeout_s, _SETTING_UP_S) if min(phases) is Phase.SETTING_UP else timeout_s
+def from_alarm(
+    alarm: Alarm, inspect: Callable[[], Sequence[tuple[Phase, str]]], limit: str = "--timeout"
+) -> JobFailure:
+    """The failure for a `HangDetector`'s alarm. `inspect` gives each rank's phase and stacks, and
+    is called only for a hang. `limit` is what the user should raise if a rank is only slow."""
+    if alarm.kind != "hang":
+        return OutOfTime() if alarm.kind == "deadline" else JobFailure(alarm.message)
+    phases, stacks = zip(*inspect(), strict=True)
+    return hang(alarm.limit_s, phases, "\n".join(stacks), limit)
 
 
 def hang(
@@ -105,7 +115,7 @@ def _last_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {first}".removesuffix(": ")[:500]
 
 
-def _advised(reason: str, evidence: str) -> str:
+def _with_remedy(reason: str, evidence: str) -> str:
     found = (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, evidence))
     remedy = next(found, None)
     return f"{reason.rstrip('. ')}. {remedy}" if remedy else reason

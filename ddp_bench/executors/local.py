@@ -25,8 +25,8 @@ import cloudpickle
 from ddp_bench.errors import JobFailure, UserError
 from ddp_bench.executors import failures
 from ddp_bench.process import process_tree
-from ddp_bench.process.heartbeat import STACKS_VARIABLE, Heartbeat, stacks_of
-from ddp_bench.telemetry.usage import MemoryWatch
+from ddp_bench.process.hang_detector import HangDetector
+from ddp_bench.process.heartbeat import STACKS_VARIABLE, Heartbeat, Phase, stacks_of
 
 if TYPE_CHECKING:
     from ddp_bench.measure.rank import Rank
@@ -37,20 +37,20 @@ _BOOT = (
     "import os, sys; os.setpgid(0, 0); sys.path[:] = {path!r}; "
     "from ddp_bench.executors.rank_main import main; main(*{arguments!r})"
 )
-_LOOK_S = 0.1
+_POLL_S = 0.1
 _LAUNCH_S = 120.0  # torch can take that long to import from a cold network mount
 
 
 @dataclass
-class _Child:
+class _RankProcess:
     process: subprocess.Popen[bytes]
     channel: Connection[Any, Any]
-    lifeline: int
+    lifeline: int  # a pipe: the rank and its workers are killed when it closes
     heartbeat: Heartbeat
 
 
 class LocalExecutor:
-    """A `Executor`. It is launched on first use, and again after a failure."""
+    """An `Executor` whose ranks are launched on first use, and again after a failure."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class LocalExecutor:
     ) -> None:
         self._size, self._cuda, self._timeout_s = world_size, cuda, timeout_s
         self._env = dict(env or {})
-        self._children: list[_Child] = []
+        self._children: list[_RankProcess] = []
         self._scratch: Path | None = None
 
     def start(self) -> None:
@@ -80,7 +80,7 @@ class LocalExecutor:
                 try:
                     child.channel.send_bytes(payload)
                 except OSError:
-                    raise self._death(2.0) or JobFailure(f"rank {rank} hung up") from None
+                    raise self._death(2.0) or JobFailure(f"rank {rank} closed its connection") from None
             return self._answers(deadline)
         except BaseException:
             self.close()
@@ -99,11 +99,11 @@ class LocalExecutor:
             shutil.rmtree(self._scratch, ignore_errors=True)
             self._scratch = None
 
-    def _launch(self, rank: int, scratch: Path) -> _Child:
+    def _launch(self, rank: int, scratch: Path) -> _RankProcess:
         ours, theirs = socket.socketpair()
-        held, lifeline = os.pipe()
+        read_end, lifeline = os.pipe()
         env = {
-            "OMP_NUM_THREADS": "1",  # torchrun's, at one rank too, so that counts compare
+            "OMP_NUM_THREADS": "1",  # as torchrun, but for one rank too, so that counts compare
             **os.environ,
             **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
             **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(self._size)),
@@ -112,53 +112,49 @@ class LocalExecutor:
             STACKS_VARIABLE: str(scratch / "stacks"),
             **self._env,
         }
-        arguments = str(scratch), theirs.fileno(), held, self._cuda
+        arguments = str(scratch), theirs.fileno(), read_end, self._cuda
         boot = _BOOT.format(path=[os.fspath(entry) for entry in sys.path], arguments=arguments)
         heartbeat = Heartbeat(scratch / f"heartbeat-{rank}")
-        with theirs, os.fdopen(held):
+        with theirs, os.fdopen(read_end):
             process = subprocess.Popen(
                 [sys.executable, "-c", boot],
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # stdout is for our results
-                pass_fds=(theirs.fileno(), held),
+                pass_fds=(theirs.fileno(), read_end),
             )
-        return _Child(process, Connection(ours.detach()), lifeline, heartbeat)
+        return _RankProcess(process, Connection(ours.detach()), lifeline, heartbeat)
 
     def _answers(self, deadline: float | None) -> list[Any]:
         answers: dict[int, Any] = {}
         pending = {child.channel: rank for rank, child in enumerate(self._children)}
-        memory, ticks, moved_at = MemoryWatch(), -1, time.monotonic()
+        heartbeats = [child.heartbeat for child in self._children]
+        detector = HangDetector(heartbeats, self._timeout_s, deadline, launch_s=_LAUNCH_S)
         while pending:
-            ready = wait(list(pending), _LOOK_S)
+            ready = wait(list(pending), _POLL_S)
             for channel in [channel for channel in pending if channel in ready]:
                 rank = pending.pop(channel)
                 answers[rank] = self._receive(channel, rank)
             if ready:
                 continue
-            now = time.monotonic()
             if died := self._death():
                 raise died
-            if alarm := memory.alarm():
-                raise JobFailure(alarm)
-            if deadline is not None and now > deadline:
-                raise failures.OutOfTime()
-            if ticks != (ticks := sum(child.heartbeat.ticks for child in self._children)):
-                moved_at = now
-            self._check_pulse(now - moved_at)
+            if alarm := detector.poll():
+                raise failures.from_alarm(alarm, self._inspect_ranks)
         return [answers[rank] for rank in range(self._size)]
 
     def _receive(self, channel: Connection[Any, Any], rank: int) -> Any:
         try:
             answer = pickle.loads(channel.recv_bytes())
         except (EOFError, OSError):
-            raise self._death(2.0) or JobFailure(f"rank {rank} hung up") from None
+            raise self._death(2.0) or JobFailure(f"rank {rank} closed its connection") from None
         if not isinstance(answer, failures.Raised):
             return answer
         error: UserError | JobFailure | None = self._death(1.0) if answer.second_hand else None
         raise error or answer.error
 
     def _death(self, patience_s: float = 0.0) -> JobFailure | None:
+        """The failure of a rank that has ended, or ends within `patience_s`."""
         deadline = time.monotonic() + patience_s
         while True:
             for rank, child in enumerate(self._children):
@@ -170,16 +166,9 @@ class LocalExecutor:
                 return None
             time.sleep(0.01)
 
-    def _check_pulse(self, still_s: float) -> None:
-        pulses = [child.heartbeat for child in self._children]
-        phases = [pulse.phase for pulse in pulses]
-        limit_s = failures.patience_s(self._timeout_s, phases)
-        if not all(pulse.ticks for pulse in pulses):
-            limit_s = max(limit_s, _LAUNCH_S)
-        if still_s > limit_s:
-            file = Path(str(self._scratch), "stacks")
-            stacks = (
-                stacks_of(child.process.pid, f"rank {rank}", file)
-                for rank, child in enumerate(self._children)
-            )
-            raise failures.hang(limit_s, phases, "\n".join(stacks))
+    def _inspect_ranks(self) -> list[tuple[Phase, str]]:
+        file = Path(str(self._scratch), "stacks")
+        return [
+            (child.heartbeat.phase, stacks_of(child.process.pid, f"rank {rank}", file))
+            for rank, child in enumerate(self._children)
+        ]

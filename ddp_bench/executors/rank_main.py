@@ -1,4 +1,4 @@
-"""The life of a rank that `LocalExecutor` started."""
+"""The main function of a rank that `LocalExecutor` started: it runs one task after another."""
 
 import faulthandler
 import gc
@@ -11,7 +11,7 @@ from pathlib import Path
 import cloudpickle
 
 from ddp_bench.executors.failures import Raised
-from ddp_bench.process.heartbeat import Heartbeat, Phase, offer_stacks
+from ddp_bench.process.heartbeat import Heartbeat, Phase, enable_stack_dumps
 from ddp_bench.process.process_tree import die_with, keep_temporaries_in
 
 
@@ -21,18 +21,19 @@ def main(folder: str, channel: int, lifeline: int, cuda: bool) -> None:
     number, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     scratch, parent = Path(folder), Connection(channel)
     faulthandler.enable(os.open(scratch / f"crash-{number}", os.O_WRONLY | os.O_CREAT))
-    offer_stacks()
+    enable_stack_dumps()
     keep_temporaries_in(scratch)
     heartbeat = Heartbeat(scratch / f"heartbeat-{number}")
     try:
-        gc.disable()  # a tenth of the import's time
+        gc.disable()  # collecting takes a tenth of the import's time
         import torch.distributed as dist
 
+        from ddp_bench.executors.control_group import ControlGroup
         from ddp_bench.executors.process_group import join
 
         gc.enable()
         store = dist.FileStore(str(scratch / "store"), size)
-        rank = join(store, number, size, cuda, scratch, heartbeat)
+        rank = join(store, ControlGroup(store, number, size), cuda, scratch, heartbeat)
         while True:
             task = parent.recv_bytes()
             heartbeat.tick()
@@ -41,7 +42,7 @@ def main(folder: str, channel: int, lifeline: int, cuda: bool) -> None:
             sys.stdout.flush()
             parent.send_bytes(answer)
     except BaseException as error:
-        # Stay, or the other ranks would bury this error under their broken connections.
+        # Stay alive, or the other ranks would report broken connections before this error.
         sys.stdout.flush()
         parent.send(Raised.of(error, number))
         parent.poll(None)

@@ -1,186 +1,77 @@
-"""Joining the `torchrun` job that we were started in. Rank 0 gives the orders, through the job's
-own store, and ranks that a case does not need sleep on it."""
+"""Rank 0's side of a torchrun or srun job that we have joined: it sends the ranks their tasks."""
 
-import gc
 import hashlib
-import itertools
-import os
-import pickle
-import shutil
-import signal
-import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from datetime import timedelta
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import cloudpickle
 import psutil
-import torch
-import torch.distributed as dist
 
-from ddp_bench.errors import UserError
-from ddp_bench.executors.control_group import FOR_EVER_S
-from ddp_bench.executors.failures import Raised
-from ddp_bench.executors.launcher import Launcher
-from ddp_bench.executors.process_group import join
-from ddp_bench.executors.watchdog import Watchdog
+from ddp_bench.executors.rank_server import GroupSpec, RankServer, Request
 from ddp_bench.measure.rank import Rank
-from ddp_bench.process.heartbeat import STACKS_VARIABLE, Heartbeat, Phase, offer_stacks
-from ddp_bench.process.process_tree import ForkTie
-from ddp_bench.telemetry.gpus import busy_gpus
-from ddp_bench.telemetry.machine import this_machine
 
 T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class Request:
-    group: int  # a new number asks for a new process group
-    ranks: int
-    cuda: bool
-    timeout_s: float
-    budget_s: float | None
-    task: bytes
+_LEAVE_S = 2.0
 
 
-class RankServer:
-    """This process's part in the job."""
+class TorchrunJob:
+    """Numbers the requests and the process groups, and runs rank 0's own share of each task."""
 
-    def __init__(self) -> None:
-        if dist.is_initialized():
-            raise UserError(
-                "This makes process groups of its own: call it before init_process_group."
-            )
-        shared, self.rank, self.size = next(dist.rendezvous("env://"))
-        shared.set_timeout(timedelta(seconds=FOR_EVER_S))
-        # The store outlives a restart, and the agents' own counts of restarts need not agree.
-        prefix = f"ddp_bench/{(shared.add('ddp_bench/joined', 1) - 1) // self.size}"
-        self.store = dist.PrefixStore(prefix, shared)
-        self._environment = dict(os.environ)
-        self._scratch = Path(tempfile.mkdtemp(prefix="ddp-bench-"))
-        os.environ[STACKS_VARIABLE] = str(self._scratch / "stacks")
-        offer_stacks()
-        if "OMP_NUM_THREADS" not in os.environ:  # torchrun sets it only for several ranks a node
-            torch.set_num_threads(1)
-        self._heartbeat, self._tie = Heartbeat(), ForkTie()
-        self.watchdog = Watchdog(prefix, self.rank, self._heartbeat, self._scratch)
-        self._group: tuple[int, Rank] | None = None
-        first = os.environ["LOCAL_RANK"] == "0"
-        node = (this_machine(), busy_gpus(int(os.environ["LOCAL_WORLD_SIZE"]))) if first else None
-        self.put(f"node/{self.rank}", node)
-
-    def put(self, key: str, value: object) -> None:
-        self.store.set(key, cloudpickle.dumps(value))
-
-    def get(self, key: str) -> Any:
-        return pickle.loads(self.store.get(key))
-
-    def serve(self) -> None:
-        # A Python handler would not run while we sleep on the store, and only rank 0 has to save.
-        handler = signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        for number in itertools.count():
-            if (order := self.get(f"order/{number}")) is None:
-                break
-            self.obey(number, order)
-        self.store.add("left", 1)
-        signal.signal(signal.SIGTERM, handler)
-
-    def obey(self, number: int, order: Request) -> None:
-        if self._group and self._group[0] != order.group:
-            self._leave()
-        if self.rank >= order.ranks:
-            return
-        answer = None
-        with self.watchdog.watching(number, order.ranks, order.timeout_s, order.budget_s) as watch:
-            try:
-                with watch.interruptible():
-                    answer = pickle.loads(order.task)(self._join(order))
-            except KeyboardInterrupt:
-                raise
-            except BaseException as error:
-                watch.report(Raised.of(error, self.rank))
-            self._heartbeat.tick(Phase.WAITING)
-            if watch.has_failed():
-                self._leave()
-            self.put(f"answer/{number}/{self.rank}", answer)
-            self.store.wait([f"answer/{number}/{rank}" for rank in range(order.ranks)])
-
-    def close(self) -> None:
-        self._leave()
-        self.watchdog.close()
-        self._tie.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
-        os.environ.pop(STACKS_VARIABLE)
-        os.environ.update(self._environment)
-
-    def _join(self, order: Request) -> Rank:
-        self._heartbeat.tick()
-        if self._group is None:
-            os.environ["WORLD_SIZE"] = str(order.ranks)
-            store = dist.PrefixStore(f"group/{order.group}", self.store)
-            with self.watchdog.noting_links():
-                place = self.rank, order.ranks, order.cuda
-                self._group = order.group, join(store, *place, self._scratch, self._heartbeat)
-        return self._group[1]
-
-    def _leave(self) -> None:
-        self._group = None
-        gc.collect()
-        if dist.is_initialized():
-            dist.destroy_process_group()
-        gc.collect()
-
-
-class TorchrunLauncher(Launcher):
-    """Rank 0's side. It is its own `Executor`."""
-
-    def __init__(self, member: RankServer) -> None:
-        super().__init__()
-        self._member, self.size = member, member.size
-        self._orders = self._group = self._ranks = 0
-        nodes = {rank: node for rank in range(member.size) if (node := member.get(f"node/{rank}"))}
-        self.nodes = tuple(machine for machine, _ in nodes.values()) if len(nodes) > 1 else ()
-        self.busy_gpus = {rank: busy for rank, (_, busy) in nodes.items()}
+    def __init__(self, server: RankServer) -> None:
+        self._server, self.size = server, server.size
+        self._requests = self._groups = 0
+        nodes = server.nodes
+        self.nodes = tuple(node.machine for node in nodes.values()) if len(nodes) > 1 else ()
+        self.busy_gpus = {rank: node.busy_gpus for rank, node in nodes.items()}
         agent = psutil.Process().parent() or psutil.Process()
-        self.restart_key = hashlib.sha256(
-            f"{agent.pid} {agent.create_time()}".encode()
-        ).hexdigest()[:12]
+        identity = f"{agent.pid} {agent.create_time()}"
+        self.restart_key = hashlib.sha256(identity.encode()).hexdigest()[:12]
 
-    def _launch(self, ranks: int, env: str) -> "_Group":
-        self._ranks, self._group = ranks, self._group + 1
-        return _Group(self.call)
+    def executor(self, ranks: int, cuda: bool, timeout_s: float) -> "TorchrunExecutor":
+        return TorchrunExecutor(self, GroupSpec(self.new_group_id(), ranks, cuda), timeout_s)
 
-    def call(self, task: Callable[[Rank], T], deadline: float | None = None) -> list[T]:
-        member, number = self._member, self._orders
-        budget_s = None if deadline is None else deadline - time.monotonic()
-        payload = cloudpickle.dumps(task)
-        order = Request(self._group, self._ranks, self.cuda, self.timeout_s, budget_s, payload)
-        self._orders += 1
-        member.put(f"order/{number}", order)
-        member.obey(number, order)
-        if failure := member.watchdog.failure(number):
-            self._group += 1
+    def new_group_id(self) -> int:
+        self._groups += 1
+        return self._groups
+
+    def send(self, request: Request) -> list[Any]:
+        server, number, ranks = self._server, self._requests, range(request.group.ranks)
+        self._requests += 1
+        server.put(f"request/{number}", request)
+        server.run(number, request)
+        if failure := server.watchdog.failure(number):
             raise failure
-        for rank in range(self._ranks):  # every rank has seen those of the order before
-            member.store.delete_key(f"answer/{number - 1}/{rank}")
-        return [member.get(f"answer/{number}/{rank}") for rank in range(self._ranks)]
+        for rank in ranks:  # every rank has seen the previous request's
+            server.store.delete_key(f"answer/{number - 1}/{rank}")
+        return [server.get(f"answer/{number}/{rank}") for rank in ranks]
 
     def close(self) -> None:
-        """The store may live in our agent, so we stay until the others have read the last order."""
-        self._member.put(f"order/{self._orders}", None)
-        deadline = time.monotonic() + 2.0
-        while self._member.store.add("left", 0) < self._member.size - 1:
-            if time.monotonic() > deadline:
-                break
+        """The store may end with this process, so it waits until the others have been told to."""
+        self._server.put(f"request/{self._requests}", None)
+        deadline = time.monotonic() + _LEAVE_S
+        while self._server.store.add("left", 0) < self.size - 1 and time.monotonic() < deadline:
             time.sleep(0.01)
 
 
 @dataclass
-class _Group:
-    call: Any
+class TorchrunExecutor:
+    """An `Executor` on the first ranks of the job. After a failure it makes a new process group."""
+
+    job: TorchrunJob
+    group: GroupSpec
+    timeout_s: float
+
+    def call(self, task: Callable[[Rank], T], deadline: float | None = None) -> list[T]:
+        budget_s = None if deadline is None else deadline - time.monotonic()
+        request = Request(self.group, self.timeout_s, budget_s, cloudpickle.dumps(task))
+        try:
+            return self.job.send(request)
+        except Exception:
+            self.group = replace(self.group, id=self.job.new_group_id())
+            raise
 
     def close(self) -> None:
-        """The next order ends it."""
+        """The ranks leave this group when the next request names another."""

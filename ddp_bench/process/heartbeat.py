@@ -1,4 +1,4 @@
-"""A rank's sign of life, cheap enough for the timed loop, and its stacks when that stops."""
+"""A counter that shows a rank's progress, and the rank's Python stacks for when it stops."""
 
 import contextlib
 import faulthandler
@@ -17,7 +17,7 @@ _STACK_SIGNAL = signal.SIGRTMIN + 3  # SIGUSR1 and SIGUSR2 belong to Slurm and t
 
 
 class Phase(IntEnum):
-    """In the order in which to suspect a rank when all have stopped."""
+    """What a rank is doing. When all have stopped, those in the lowest phase are the cause."""
 
     LOADING = 0
     SETTING_UP = 1
@@ -26,7 +26,10 @@ class Phase(IntEnum):
 
 
 class Heartbeat:
-    """Two counters in a file that both the rank and its watcher map."""
+    """A count of ticks and the present phase, in memory shared with whoever watches the rank.
+
+    Without a path it is shared with forks only. A tick is cheap enough for the timed loop.
+    """
 
     def __init__(self, path: Path | None = None) -> None:
         if path is None:
@@ -50,11 +53,14 @@ class Heartbeat:
         return Phase(self._cells[1])
 
 
-def offer_stacks() -> None:
-    """Lets `stacks_of` ask this process, and those that it forks."""
+def enable_stack_dumps() -> None:
+    """Lets `stacks_of` read the stacks of this process, and of those that it forks."""
     if path := os.environ.get(STACKS_VARIABLE):
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         faulthandler.register(_STACK_SIGNAL, descriptor, all_threads=True)
+
+
+offer_stacks = enable_stack_dumps
 
 
 def stacks_of(pid: int, name: str, path: Path, most_s: float = 10.0) -> str:
@@ -68,7 +74,7 @@ def stacks_of(pid: int, name: str, path: Path, most_s: float = 10.0) -> str:
         (name, pid),
         *((f"{name}, worker process {n}", worker.pid) for n, worker in enumerate(workers)),
     ]
-    asked = (one for one in processes if time.monotonic() < deadline)
+    asked = (process for process in processes if time.monotonic() < deadline)
     return "\n".join(f"--- {label} ---\n{_stack(process, path)}" for label, process in asked)
 
 

@@ -1,4 +1,4 @@
-"""Tying a child's process group to its parent's life."""
+"""Ending a child process with its workers, also when its parent is killed."""
 
 import contextlib
 import ctypes
@@ -38,31 +38,31 @@ def die_with(lifeline: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-class ForkTie:
+class KillForksOnExit:
     """Until it is closed, each process that this one forks dies with it. For a rank of `torchrun`,
     whose process group is not ours to end. A worker's own check misses it while a read hangs."""
 
     def __init__(self) -> None:
         self._prctl: Any = ctypes.CDLL(None).prctl
-        os.register_at_fork(after_in_child=self._tie)
+        os.register_at_fork(after_in_child=self._in_child)
 
-    def _tie(self) -> None:
+    def _in_child(self) -> None:
         if self._prctl:
             self._prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-            self.close()  # what a worker forks is the dataset's affair
+            self.close()  # what a worker forks is left to the dataset
 
     def close(self) -> None:
         self._prctl = None
 
 
 def keep_temporaries_in(folder: Path) -> None:
-    """A worker that is killed leaves its socket's folder behind: have it in one that we remove."""
+    """Puts workers' sockets in a folder that we remove, as a killed worker leaves its behind."""
     if len(os.fsencode(folder)) < _SOCKET_FOLDER_BYTES:
         _compat.set_multiprocessing_tempdir(folder)
 
 
 def exit_code(pid: int) -> int | None:
-    """Leaves the child unreaped, so that its id cannot pass to a stranger before `end`."""
+    """Leaves the child unreaped, so that its id cannot pass to a stranger before `reap`."""
     try:
         found = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
@@ -80,7 +80,7 @@ def kill(pid: int) -> None:
 
 
 def reap(pid: int, patience_s: float = 2.0) -> None:
-    """Gives up on a process that the kernel holds, as it does on a dead network mount."""
+    """Waits for a killed child, but not for one that is stuck on a dead network mount."""
     deadline = time.monotonic() + patience_s
     with contextlib.suppress(ChildProcessError):
         while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline:
