@@ -96,15 +96,15 @@ class ControlGroup:
         return checked, everyone
 
     def interrupt(self, store: dist.Store) -> None:
-        """Makes a waiting `gather` raise. For another thread, with its own connection as `store`."""
+        """Makes a waiting `gather` raise. For another thread, whose own connection is `store`."""
         if transport := self._transport:
             transport.interrupt(store)
 
     def close(self) -> None:
         transport, self._transport = self._transport, None
-        if transport and not (self._failed and isinstance(transport, StoreTransport)):
+        if transport:
             with contextlib.suppress(RuntimeError):  # the store has gone with rank 0
-                transport.close()
+                transport.close(wait=not self._failed)
 
 
 def _wait_for_all(

@@ -62,7 +62,7 @@ class Raised:
 
 
 def death(who: str, code: int, detail: str | None = None) -> JobFailure:
-    """The failure for a process that ended. `code` is an exit status, or minus a signal's number."""
+    """The failure for a process that ended. `code` is its exit status, or minus a signal."""
     known = -code in set(signal.Signals)
     how = f"was killed by {signal.Signals(-code).name}" if known else f"exited with status {code}"
     return JobFailure(_with_remedy(f"{who} {how}", how), detail)

@@ -80,7 +80,9 @@ class LocalExecutor:
                 try:
                     child.channel.send_bytes(payload)
                 except OSError:
-                    raise self._death(2.0) or JobFailure(f"rank {rank} closed its connection") from None
+                    raise self._death(2.0) or JobFailure(
+                        f"rank {rank} closed its connection"
+                    ) from None
             return self._answers(deadline)
         except BaseException:
             self.close()
@@ -147,11 +149,14 @@ class LocalExecutor:
         try:
             answer = pickle.loads(channel.recv_bytes())
         except (EOFError, OSError):
-            raise self._death(2.0) or JobFailure(f"rank {rank} closed its connection") from None
+            raise self._disconnected(rank) from None
         if not isinstance(answer, failures.Raised):
             return answer
         error: UserError | JobFailure | None = self._death(1.0) if answer.second_hand else None
         raise error or answer.error
+
+    def _disconnected(self, rank: int) -> JobFailure:
+        return self._death(2.0) or JobFailure(f"rank {rank} closed its connection")
 
     def _death(self, patience_s: float = 0.0) -> JobFailure | None:
         """The failure of a rank that has ended, or ends within `patience_s`."""

@@ -25,8 +25,7 @@ class StoreTransport:
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
-        self._round = 0
-        self._keys: set[str] = set()
+        self._round = self._most_bytes = 0
 
     def gather(self, data: bytes, timeout_s: float) -> list[bytes]:
         self._round += 1
@@ -49,16 +48,20 @@ class StoreTransport:
         """Ends the present `gather`, from another thread with its own connection to the store."""
         store.set(f"result/{self._round}", b"")
 
-    def close(self) -> None:
-        """Rank 0 may hold the store, so it stays until the others have read the last result."""
-        self._store.add("left", 1)
+    def close(self, wait: bool) -> None:
+        """Rank 0 may hold the store, so it waits until the others have read the last result."""
         deadline = time.monotonic() + _LEAVE_S
-        while not self._rank and self._store.add("left", 0) < self._size:
-            if time.monotonic() > deadline:
+        self._store.add("left", 1)
+        while wait and not self._rank and time.monotonic() < deadline:
+            if self._store.add("left", 0) == self._size:
+                values = (f"value/{rank}" for rank in range(self._size))
+                owners = [0, 1, *(f"rank/{rank}" for rank in range(self._size))]
+                starts = range(_CHUNK_BYTES, self._most_bytes, _CHUNK_BYTES)
+                chunks = (f"chunks/{owner}/{start}" for owner in owners for start in starts)
+                for key in (f"result/{self._round}", *values, *chunks):
+                    self._delete(key)
                 return
             time.sleep(0.001)
-        for key in {f"value/{self._rank}"} | {key for key in self._keys if "/rank/" in key}:
-            self._delete(key)
 
     def _values(self) -> list[bytes]:
         return list(self._store.multi_get([f"value/{rank}" for rank in range(self._size)]))
@@ -69,12 +72,14 @@ class StoreTransport:
         for start in starts:
             self._store.set(f"{name}/{start}", data[start : start + _CHUNK_BYTES])
         keys = [f"{name}/{start}" for start in starts]
-        self._keys.update(keys)
+        self._most_bytes = max(self._most_bytes, len(data))
         return pickle.dumps((self._round, data[:_CHUNK_BYTES], keys))
 
     def _unpack(self, packed: bytes) -> bytes:
         _, first, keys = pickle.loads(packed)
-        return b"".join([first, *map(self._store.get, keys)])
+        data = b"".join([first, *map(self._store.get, keys)])
+        self._most_bytes = max(self._most_bytes, len(data))
+        return data
 
     def _absent(self) -> str:
         def arrived(key: str) -> bool:
@@ -90,7 +95,7 @@ class StoreTransport:
 
 class SocketTransport:
     """Through Unix sockets to rank 0, for ranks on one node. A FileStore, which such jobs often
-    have, polls every 10 ms and only ever grows. A socket also shows at once that a rank has died."""
+    have, polls every 10 ms and only ever grows. A socket also shows at once that a rank died."""
 
     def __init__(self, links: dict[int, socket.socket], rank: int) -> None:
         self._links, self._rank = dict(sorted(links.items())), rank
@@ -151,7 +156,7 @@ class SocketTransport:
             with contextlib.suppress(OSError):  # closing is not enough: workers inherit sockets
                 link.shutdown(socket.SHUT_RDWR)
 
-    def close(self) -> None:
+    def close(self, wait: bool) -> None:
         self.interrupt(None)
         for link in self._links.values():
             link.close()

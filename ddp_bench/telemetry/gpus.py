@@ -11,10 +11,14 @@ import pynvml
 from ddp_bench.schema.machine import Gpu
 from ddp_bench.telemetry.cuda_order import cuda_uuids
 from ddp_bench.telemetry.nvml import ask, session
+from ddp_bench.telemetry.rocm import rocm_gpus
 
-# In a container NVML may list no processes. Use beyond a desktop's then gives another job away.
+# NVML may list no process in a container, and only the server under MPS. Then a GPU counts as
+# busy if it has more use than a desktop makes of it.
 _BUSY_PERCENT = 30
 _BUSY_BYTES = 2 * 2**30
+_SERVICE_BYTES = 100 * 2**20  # a training process's CUDA context alone is larger
+_SERVICES = ("nvidia-cuda-mps", "gnome-remote-de", "snapd-desktop", "nxnode", "dcvagent")
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,9 @@ class _Device:
 
 
 def visible_gpus() -> tuple[Gpu, ...]:
-    """In CUDA's order. Empty with no driver."""
+    """The GPUs in `torch.cuda`'s order, AMD's included. Empty with no driver."""
     with session() as present:
-        return tuple(map(_describe, _visible())) if present else ()
+        return rocm_gpus() or (tuple(map(_describe, _visible())) if present else ())
 
 
 def busy_gpus(count: int) -> list[str]:
@@ -120,8 +124,12 @@ def _named(cards: list[_Device], entry: str) -> list[_Device]:
 
 
 def _other_use(device: _Device) -> str | None:
-    if processes := ask(pynvml.nvmlDeviceGetComputeRunningProcesses, device.handle):
-        others = sorted({process.pid for process in processes} - _our_pids())
+    """How another job is using the GPU, if one is."""
+    listed = ask(pynvml.nvmlDeviceGetComputeRunningProcesses, device.handle) or []
+    drawing = ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, device.handle) or []
+    desktop = {process.pid for process in drawing}
+    if jobs := {process.pid for process in listed if not _is_service(process)} - desktop:
+        others = sorted(jobs - _our_pids())
         return f"is in use by process {', '.join(map(str, others))}" if others else None
     rates = ask(pynvml.nvmlDeviceGetUtilizationRates, device.handle)
     if rates is not None and rates.gpu >= _BUSY_PERCENT:
@@ -132,7 +140,16 @@ def _other_use(device: _Device) -> str | None:
     return None
 
 
+def _is_service(process: Any) -> bool:
+    """An MPS server or a desktop's daemon, which NVML lists even on an idle GPU. In a container it
+    has no name, and is known by its size."""
+    if 0 < (process.usedGpuMemory or 0) < _SERVICE_BYTES:
+        return True
+    name = ask(pynvml.nvmlSystemGetProcessName, process.pid) or ""
+    return os.path.basename(name).startswith(_SERVICES)
+
+
 def _our_pids() -> set[int]:
-    """This process and its descendants; under torchrun, its fellow ranks too."""
+    """This process and its descendants; under torchrun, the node's other ranks too."""
     root = psutil.Process(os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None)
     return {root.pid, *(child.pid for child in root.children(recursive=True))}

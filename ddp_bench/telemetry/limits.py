@@ -17,8 +17,18 @@ _RECLAIMABLE = re.compile(r"^(total_)?(?:in)?active_file (\d+)$", re.MULTILINE)
 def usable_cores() -> float:
     """The least of affinity, the cgroups' quotas and Slurm's allocation."""
     bound = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quotas = map(_quota_cores, cgroups.folders("cpu"))
-    return float(min(filter(None, [bound or 1, _slurm_cores(), *quotas])))
+    return float(min([bound or 1, *(cores for _, cores in cpu_quotas())]))
+
+
+def cpu_quotas() -> tuple[tuple[str, float], ...]:
+    """Each limit on CPU time that binds this process: an id that the node's other processes under
+    the same limit share, and the cores that it allows them all."""
+    quotas = {"slurm": _slurm_cores()} | {
+        f"cgroup {folder.stat().st_ino}": cores  # containers see one group under several paths
+        for folder in cgroups.folders("cpu")
+        if (cores := _quota_cores(folder))
+    }
+    return tuple((name, float(cores)) for name, cores in quotas.items() if cores)
 
 
 def memory_limit() -> int:
@@ -28,10 +38,10 @@ def memory_limit() -> int:
 
 
 def memory_available() -> int:
-    """Bytes that can still be taken. The page cache counts as free, since it gives way."""
+    """Bytes that can still be taken. The page cache counts as free, since the kernel drops it."""
     host = psutil.virtual_memory()
-    room = [limit - _held_bytes(folder) for folder, limit in _memory_limits(host.total)]
-    return max(0, min(host.available, _slurm_bytes() or host.total, *room))
+    left = [limit - _used_bytes(folder) for folder, limit in _memory_limits(host.total)]
+    return max(0, min(host.available, _slurm_bytes() or host.total, *left))
 
 
 def shm_size() -> int:
@@ -63,7 +73,7 @@ def _memory_limits(total_bytes: int) -> Iterator[tuple[Path, int]]:
             yield folder, limit
 
 
-def _held_bytes(folder: Path) -> int:
+def _used_bytes(folder: Path) -> int:
     used = cgroups.number(folder / "memory.current", folder / "memory.usage_in_bytes") or 0
     cached = _RECLAIMABLE.findall(cgroups.read(folder / "memory.stat"))
     # Version 1 lists each figure twice: for the group alone, and as total_* with its children.
@@ -72,6 +82,7 @@ def _held_bytes(folder: Path) -> int:
 
 
 def _slurm_cores() -> int | None:
+    """For all of the job's tasks on this node."""
     tasks = _slurm("STEP_TASKS_PER_NODE") or _slurm("TASKS_PER_NODE") or 1
     allowed = [_slurm("CPUS_ON_NODE"), _slurm("CPUS_PER_TASK") * tasks]
     return min(filter(None, allowed), default=None)

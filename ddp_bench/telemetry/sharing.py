@@ -1,17 +1,23 @@
 """How the ranks of a node share its cores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ddp_bench.schema.loader_spec import RankInfo
 
 
 def cores_per_rank(places: Sequence[RankInfo]) -> tuple[float, int]:
-    """On the tightest node, and the number of ranks that share cores there."""
+    """The cores of the rank that has fewest, and the number of ranks that share cores with it.
 
-    def share(place: RankInfo) -> tuple[float, int]:
-        sharing = sum(
-            other.host == place.host and bool(other.affinity & place.affinity) for other in places
-        )
-        return place.cores / sharing, sharing
+    Ranks share the cores that their affinities have in common. They also share a CPU quota, even
+    when each is bound to cores of its own.
+    """
 
-    return min(map(share, places))
+    def shares(place: RankInfo) -> Iterator[tuple[float, int]]:
+        on_node = [other for other in places if other.host == place.host]
+        sharing = sum(bool(other.affinity & place.affinity) for other in on_node)
+        yield place.cores / sharing, sharing
+        for quota in place.quotas:
+            sharing = sum(quota in other.quotas for other in on_node)
+            yield quota[1] / sharing, sharing
+
+    return min(share for place in places for share in shares(place))

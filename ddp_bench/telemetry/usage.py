@@ -1,17 +1,18 @@
-"""What a process and its workers use."""
+"""The CPU time and memory that a rank and its workers use."""
 
 import contextlib
 import os
 import re
 import resource
 import socket
+from collections.abc import Collection
 from pathlib import Path
 
 import psutil
 
 from ddp_bench.schema.loader_spec import RankInfo
 from ddp_bench.schema.trace import Memory
-from ddp_bench.telemetry.limits import memory_available, shm_available, usable_cores
+from ddp_bench.telemetry.limits import cpu_quotas, memory_available, shm_available, usable_cores
 
 
 def this_rank() -> RankInfo:
@@ -23,11 +24,12 @@ def this_rank() -> RankInfo:
         memory_available=memory_available(),
         shm_available=shm_available(),
         granted_cores=_parents_cores(),
+        quotas=cpu_quotas(),
     )
 
 
 def _parents_cores() -> float:
-    """Only where a variable is set that makes OpenMP bind a process, and so all that it forks."""
+    """The parent's cores, if a variable lets OpenMP bind this process and its workers; else 0."""
     with contextlib.suppress(OSError):
         if os.environ.keys() & {"OMP_PROC_BIND", "OMP_PLACES", "KMP_AFFINITY", "GOMP_CPU_AFFINITY"}:
             return len(os.sched_getaffinity(os.getppid()))
@@ -35,7 +37,7 @@ def _parents_cores() -> float:
 
 
 def process_tree_cpu_s() -> float:
-    """Of this process and all its descendants, ended ones included."""
+    """The CPU time of this process and all its descendants, ended ones included."""
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     total = sum(usage.ru_utime + usage.ru_stime for usage in usages)
     for process in psutil.Process().children(recursive=True):
@@ -45,7 +47,7 @@ def process_tree_cpu_s() -> float:
 
 
 def host_cpu_s() -> float:
-    """Of every program, on the cores that this one may use."""
+    """The CPU time of all programs on the cores that this one may use."""
     allowed = os.sched_getaffinity(0)
     return sum(
         times.user + times.nice + times.system + getattr(times, "steal", 0.0)
@@ -59,33 +61,37 @@ def reset_peak_memory() -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def process_tree_memory() -> Memory | None:
-    """Each process's PSS at its peak: its PSS now, and what its RSS has fallen by since. That
-    takes milliseconds a process, so the clock is stopped meanwhile."""
-    own, *workers = (
-        _memory(process.pid)
-        for process in (psutil.Process(), *psutil.Process().children(recursive=True))
-    )
+def process_tree_memory(workers: Collection[int] | None = None) -> Memory | None:
+    """The PSS of this process and its descendants, each at its peak: its PSS now, plus what its RSS
+    has fallen by since. That takes milliseconds a process, so call it outside the timed part.
+
+    Given the workers' pids, it counts no other child, and this process only as it is now.
+    """
+    own = _memory(os.getpid(), at_peak=workers is None)
+    if workers is None:
+        workers = [child.pid for child in psutil.Process().children(recursive=True)]
+    others = [_memory(pid) for pid in workers]
     if not own[0]:
         return None
     return Memory(
-        pss_bytes=own[0] + sum(pss for pss, _ in workers),
-        worker_bytes=max((private for _, private in workers), default=0),
+        pss_bytes=own[0] + sum(pss for pss, _ in others),
+        worker_bytes=max((private for _, private in others), default=0),
     )
 
 
-def _memory(pid: int) -> tuple[int, int]:
+def _memory(pid: int, at_peak: bool = True) -> tuple[int, int]:
+    """A process's PSS, and the bytes that are its alone."""
     try:
         full = psutil.Process(pid).memory_full_info()
         peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
     except (psutil.Error, OSError):
         return 0, 0
-    fallen = max(0, int(peak[1]) * 1024 - full.rss) if peak else 0
+    fallen = max(0, int(peak[1]) * 1024 - full.rss) if peak and at_peak else 0
     return full.pss + fallen, full.uss + fallen
 
 
 class MemoryWatch:
-    """Tells when to stop a trial, before the kernel picks a victim."""
+    """Says when memory or /dev/shm is nearly full, so that a trial stops before the kernel kills."""
 
     def __init__(self) -> None:
         free = memory_available()

@@ -1,5 +1,6 @@
 /* As much of libnvidia-ml.so.1 and libcuda.so.1 as we call, for three cards.
- * STAND_IN picks the machine: "mig", "mixed", "shared", "container", "unloaded" or nothing. */
+ * STAND_IN picks the machine: "mig", "mixed", "shared", "container", "services",
+ * "unloaded" or nothing. */
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -47,7 +48,7 @@ int nvmlDeviceGetMemoryInfo(Device *d, unsigned long long *total_free_used) {
 }
 int nvmlDeviceGetUtilizationRates(Device *d, unsigned *gpu_memory) {
     if (is_instance(d) || is_split(d)) return NOT_SUPPORTED;
-    gpu_memory[0] = is("container") && d == devices + 2 ? 97 : d->percent;
+    gpu_memory[0] = (is("container") || is("services")) && d == devices + 2 ? 97 : d->percent;
     return OK;
 }
 int nvmlDeviceGetMigMode(Device *d, unsigned *current, unsigned *pending) {
@@ -59,12 +60,23 @@ int nvmlDeviceGetMigDeviceHandleByIndex(Device *d, unsigned slot, Device **insta
     *instance = devices + (slot == 1 ? 3 : 4);
     return OK;
 }
-/* When shared, the caller is on the first card and process 1 on the third. */
+/* When shared, the caller is on the first card and process 1 on the third. As services, there is an
+ * MPS server on the first card, a desktop on the second, and a nameless MPS server on the third,
+ * whose client is at work. */
 int nvmlDeviceGetComputeRunningProcesses_v3(Device *d, unsigned *count, Process *out) {
-    *count = is("shared") && d != devices + 1;
+    *count = is("services") || (is("shared") && d != devices + 1);
     if (*count && !out) return TOO_SMALL;
-    if (*count) out->pid = d == devices ? getpid() : 1;
+    if (*count) out->pid = is("services") ? 1 + (d - devices) : d == devices ? getpid() : 1;
+    if (*count) out->bytes = is("services") && d == devices + 2 ? 30 << 20 : 400 << 20;
     return OK;
+}
+int nvmlDeviceGetGraphicsRunningProcesses_v3(Device *d, unsigned *count, Process *out) {
+    *count = 0;
+    return d == devices + 1 ? nvmlDeviceGetComputeRunningProcesses_v3(d, count, out) : OK;
+}
+int nvmlSystemGetProcessName(unsigned pid, char *out, unsigned size) {
+    strcpy(out, is("services") ? "/usr/bin/nvidia-cuda-mps-server" : "python");
+    return pid == 1 ? OK : NOT_FOUND;
 }
 
 /* CUDA puts the fastest card, the third, first. */

@@ -116,6 +116,26 @@ def test_a_job_that_nvml_does_not_list_is_known_by_its_use(ask):
     assert ask("gpus.busy_gpus(3)", "container") == busy
 
 
+def test_an_mps_server_or_a_desktop_makes_no_gpu_busy_but_work_on_it_does(ask):
+    assert ask("gpus.busy_gpus(3)", "services") == ["GPU 2 (Card) is 97% busy"]
+
+
+@pytest.mark.parametrize(("hip", "names"), [("'6.2.41133'", ["MI300X"] * 2), ("None", [])])
+def test_a_rocm_build_of_torch_is_asked_for_its_gpus(tmp_path, hip, names):
+    (fake := tmp_path / "torch").mkdir()
+    (fake / "version.py").write_text(f"from typing import Optional\nhip: Optional[str] = {hip}\n")
+    (fake / "__init__.py").write_text(
+        "from types import SimpleNamespace as Of\n"
+        "gpu = Of(name='MI300X', total_memory=2**37)\n"
+        "cuda = Of(device_count=lambda: 2, get_device_properties=lambda index: gpu)\n"
+    )
+    code = "from ddp_bench.telemetry import gpus; print(*(g.name for g in gpus.visible_gpus()))"
+    path = os.pathsep.join([str(tmp_path), str(Path(__file__).parents[2])])
+    env = os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    shown = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    assert shown.split() == names
+
+
 def test_utilization_follows_the_uuid_whatever_the_order(ask):
     assert ask(f"sampled({THIRD!r})", visible="2,0") == pytest.approx(0.2)
     assert ask(f"sampled({SECOND!r}, {THIRD!r})") == pytest.approx(0.15)
