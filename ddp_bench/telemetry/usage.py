@@ -91,7 +91,7 @@ def _memory(pid: int, at_peak: bool = True) -> tuple[int, int]:
 
 
 class MemoryWatch:
-    """Says when memory or /dev/shm is nearly full, so that a trial stops before the kernel kills."""
+    """Says when memory or /dev/shm is nearly full, so that a trial can be stopped in time."""
 
     def __init__(self) -> None:
         free = memory_available()

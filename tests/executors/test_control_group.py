@@ -116,7 +116,7 @@ def join_late_then_not_at_all(rank, file, results):
         time.sleep(0.01)
     with closing(ControlGroup.join(None, 0.05, "autotune")) as group:
         results.put(group.gather(rank))
-    dist.group.WORLD.get_group_store().set_timeout(timedelta(seconds=0.2))
+    dist.group.WORLD.get_group_store().set_timeout(timedelta(seconds=0.1))
     for turn in range(2):
         if rank == turn:
             with pytest.raises(JobFailure) as caught:
@@ -129,7 +129,9 @@ def test_a_late_rank_is_waited_for_and_one_that_never_calls_is_named(tmp_path, m
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     results = multiprocessing.get_context("fork").SimpleQueue()
     arguments = tmp_path / "store", results
-    torch.multiprocessing.start_processes(join_late_then_not_at_all, arguments, 2, True, False, "fork")
+    torch.multiprocessing.start_processes(
+        join_late_then_not_at_all, arguments, 2, True, False, "fork"
+    )
     assert results.get().startswith("ddp_bench is waiting for rank 1 to call autotune()")
     assert [results.get() for _ in range(4)] == [[0, 1]] * 2 + ["rank 1 did not call audit()"] * 2
 
