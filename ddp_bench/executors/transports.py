@@ -83,7 +83,8 @@ class StoreTransport:
 
     def _absent(self) -> str:
         def arrived(key: str) -> bool:
-            return self._store.check([key]) and pickle.loads(self._store.get(key))[0] == self._round
+            latest: int = self._store.check([key]) and pickle.loads(self._store.get(key))[0]
+            return latest == self._round
 
         absent = [f"rank {rank}" for rank in range(self._size) if not arrived(f"value/{rank}")]
         return ", ".join(absent) or "a rank"
