@@ -9,6 +9,9 @@ PRIVATE_NAMES = {
     "torch.utils.data.dataloader": ("_BaseDataLoaderIter",),
 }
 
+# Where a Hugging Face Trainer keeps its evaluation loaders when their workers are persistent.
+TRAINER_EVAL_LOADERS = "_eval_dataloaders"
+
 
 def worker_info(worker: int, num_workers: int, seed: int, dataset: Any) -> Any:
     """What `get_worker_info()` returns in such a worker."""

@@ -5,6 +5,7 @@ loader as it will then be. Call them on every rank; further arguments go to `aut
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -16,10 +17,12 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from ddp_bench.api.autotune import autotune
-from ddp_bench.data import loaders
+from ddp_bench import _compat, _compat_safety
+from ddp_bench.api.autotune import autotune, can_measure, tune_request
+from ddp_bench.data import loaders, wrappers
 from ddp_bench.engine.request import TuningRequest
 from ddp_bench.errors import UserError
+from ddp_bench.schema.run import Notice
 
 __all__ = ["tune_for_accelerate", "tune_for_lightning", "tune_trainer"]
 
@@ -29,17 +32,15 @@ def tune_for_lightning(loader: DataLoader[Any], trainer: Any, **arguments: Any) 
 
     Sets the loader's arguments and returns it. The evidence is its `tuning_report`.
     """
-    _check(loader)
-    connector = getattr(trainer, "_accelerator_connector", None)
-    adds_sampler = connector and connector.use_distributed_sampler and connector.is_distributed
-    split = loader
+    split = _inner_loader(loader)
     if (
-        adds_sampler
+        _compat.lightning_adds_sampler(trainer)
+        and split is loader  # Lightning does not look into a wrapper
         and not loaders.is_stream(loader)
         and not isinstance(loader.sampler, DistributedSampler)
     ):
         split = _with_distributed_sampler(loader, trainer.distributed_sampler_kwargs)
-    return _settle(loader, autotune(split, **arguments))
+    return _apply(loader, autotune(split, **arguments))
 
 
 def tune_for_accelerate(
@@ -47,20 +48,45 @@ def tune_for_accelerate(
 ) -> DataLoader[Any]:
     """`accelerator.prepare(tune_for_accelerate(DataLoader(...), accelerator))`.
 
-    Sets the loader's arguments and returns it. The evidence is its `tuning_report`.
+    Sets the loader's arguments and returns it. The evidence is its `tuning_report`. The loader may
+    also be one that is already prepared.
     """
-    return _settle(loader, _tune_sharded(loader, accelerator, arguments))
+    return _apply(loader, autotune(_as_prepared(loader, accelerator), **arguments))
 
 
 def tune_trainer(trainer: Any, **arguments: Any) -> dict[str, Any]:
     """Sets a Hugging Face `Trainer`'s `dataloader_*` arguments, from its own dataset, sampler and
-    collator. Returns what `autotune` does."""
-    with patch.object(trainer.accelerator, "prepare", lambda loader: loader):
+    collator. Returns what `autotune` does. `step_time` is that of one batch, not of a whole
+    accumulation window."""
+    with (
+        patch.object(trainer.accelerator, "prepare", lambda loader: loader),
+        patch.object(trainer, _compat_safety.TRAINER_EVAL_LOADERS, {}, create=True),
+    ):
         loader = trainer.get_train_dataloader()
-    found: dict[str, Any] = _tune_sharded(loader, trainer.accelerator, arguments)
+        held, notices = _limits_of_evaluation(trainer) if can_measure() else ({}, [])
+    how = {name: arguments.pop(name) for name in ("budget", "group", "cache") if name in arguments}
+
+    def request() -> TuningRequest:
+        asked = TuningRequest.of(_as_prepared(loader, trainer.accelerator), **arguments)
+        window = trainer.args.gradient_accumulation_steps  # it fetches these batches at once
+        return replace(asked.holding({**held, **asked.fixed}), fetch_batches=window)
+
+    found = tune_request(request, notices, **how)
     for name, value in found.items():
         setattr(trainer.args, f"dataloader_{name}", value)
     return found
+
+
+def _limits_of_evaluation(trainer: Any) -> tuple[dict[str, Any], list[Notice]]:
+    """A Trainer has one set of arguments for all its loaders, so they must suit each."""
+    from ddp_bench.engine.safe_limits import safe_limits
+
+    data = trainer.eval_dataset
+    names = list(data) if isinstance(data, dict) else [] if data is None else [None]
+    held, reason = safe_limits([trainer.get_eval_dataloader(name) for name in names])
+    shown = ", ".join(f"{name}={value}" for name, value in held.items())
+    message = f"The evaluation data gets the same arguments, and needs {shown}. {reason}"
+    return held, [Notice(kind="evaluation", message=message)] if held else []
 
 
 def _with_distributed_sampler(loader: DataLoader[Any], ranks: dict[str, Any]) -> DataLoader[Any]:
@@ -76,23 +102,28 @@ def _with_distributed_sampler(loader: DataLoader[Any], ranks: dict[str, Any]) ->
     return loaders.with_index_sampler(loader, sampler)
 
 
-def _tune_sharded(loader: DataLoader[Any], accelerator: Any, arguments: dict[str, Any]) -> Any:
-    from accelerate.data_loader import BatchSamplerShard
+def _as_prepared(loader: DataLoader[Any], accelerator: Any) -> Any:
+    """The loader as `accelerator.prepare` will make it. For a map-style dataset, `prepare` itself
+    would change the user's sampler and draw from the global generator."""
+    from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
 
-    _check(loader)
     ranks, rank = accelerator.num_processes, accelerator.process_index
-    if ranks > 1 and not loaders.is_stream(loader):
-        shard = (
-            _EveryNth(loader.sampler, ranks, rank)
-            if loader.batch_sampler is None
-            else BatchSamplerShard(loader.batch_sampler, ranks, rank, accelerator.split_batches)
+    if _inner_loader(loader) is not loader or wrappers.why_fixed(loader) or ranks == 1:
+        return loader
+    if loaders.is_stream(loader) or accelerator.dispatch_batches:
+        return prepare_data_loader(
+            loader,
+            accelerator.device,
+            ranks,
+            rank,
+            split_batches=accelerator.split_batches,
+            put_on_device=accelerator.device_placement,
+            dispatch_batches=accelerator.dispatch_batches,
         )
-        loader = loaders.with_index_sampler(loader, shard)
-    elif arguments.get("step_time") is not None and not accelerator.split_batches:
-        # For each step, a stream's reader goes through a batch for every rank.
-        step_s = TuningRequest.seconds(arguments["step_time"], "step_time") / ranks
-        arguments = {**arguments, "step_time": step_s}
-    return autotune(loader, **arguments)
+    if loader.batch_sampler is None:
+        return loaders.with_index_sampler(loader, _EveryNth(loader.sampler, ranks, rank))
+    shard = BatchSamplerShard(loader.batch_sampler, ranks, rank, accelerator.split_batches)
+    return loaders.with_index_sampler(loader, shard)
 
 
 class _EveryNth:
@@ -110,16 +141,21 @@ class _EveryNth:
         )
 
 
-def _check(loader: Any) -> None:
-    if not isinstance(loader, DataLoader):
+def _inner_loader(loader: Any) -> DataLoader[Any]:
+    if not isinstance(inner := wrappers.unwrap(loader), DataLoader):
         raise UserError(f"This tunes a DataLoader, not {type(loader).__name__}: pass each in turn.")
+    return inner
 
 
-def _settle(loader: DataLoader[Any], found: Any) -> DataLoader[Any]:
-    loaders.stop_workers(loader)
-    vars(loader).update(found, tuning_report=found.report)  # setattr refuses persistent_workers
-    if "__pl_saved_args" in vars(loader):
+def _apply(loader: DataLoader[Any], found: Any) -> DataLoader[Any]:
+    inner = _inner_loader(loader)
+    vars(loader)["tuning_report"] = found.report
+    if wrappers.why_fixed(inner):
+        return loader
+    _compat.stop_persistent_workers(inner)
+    vars(inner).update(found)  # setattr refuses persistent_workers
+    if "__pl_saved_args" in vars(inner):
         # Lightning will build it again from its first arguments, and then replay this record.
-        record = vars(loader).setdefault("__pl_attrs_record", [])
+        record = vars(inner).setdefault("__pl_attrs_record", [])
         record += [(change, object.__setattr__) for change in found.items()]
     return loader

@@ -1,21 +1,24 @@
 """`autotune`: the best loader arguments, from inside a running job.
 
-A cache hit has to be quick, so what only a real tuning needs is imported when there is one.
+This module also loads on macOS and Windows, so what needs Linux is imported late.
 """
 
 from __future__ import annotations
 
 import logging
+import os
+import sys
 import time
+import warnings
 from collections import OrderedDict
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from ddp_bench.engine.request import TuningRequest
-from ddp_bench.executors.control_group import ControlGroup
-from ddp_bench.store import cache as tuning_cache
+from ddp_bench.engine.answers import Report, as_given, with_notices
+from ddp_bench.engine.request import TuningRequest, with_fixed
+from ddp_bench.schema.run import Notice
+from ddp_bench.schema.settings import Settings
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from ddp_bench.schema.run import Run
 
 _log = logging.getLogger("ddp_bench")
+_NEEDS_LINUX = "autotune measures only on Linux, so these settings are as given and not tuned."
 
 
 class LoaderArguments(dict[str, Any]):
@@ -35,8 +39,6 @@ class LoaderArguments(dict[str, Any]):
     @cached_property
     def report(self) -> Run:
         """The record that `tune --json` prints. `print` shows it as `tune` does."""
-        from ddp_bench.engine.autotuning import Report
-
         return Report.from_text(self._run)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
@@ -50,6 +52,7 @@ def autotune(
     *,
     step: Callable[[Any], Any] | None = None,
     step_time: float | str | None = None,
+    step_cpu: float | str | None = None,
     restore: Any = (),
     budget: float | str = 60.0,
     max_memory: int | str | None = None,
@@ -60,12 +63,15 @@ def autotune(
     """Finds the best `num_workers`, `prefetch_factor`, `persistent_workers` and `pin_memory`.
 
     Call it on every rank: they measure at once and get the same answer. It reads the data only in
-    child processes, and leaves this one as it was.
+    child processes, and leaves this one as it was. On macOS and Windows it measures nothing, and
+    returns the settings as given with a warning.
 
     Args:
-        data: A Dataset, or a DataLoader, whose present settings are the baseline.
+        data: A Dataset, or a DataLoader, whose present settings are the baseline. A wrapper
+            around a DataLoader stands for that loader.
         step: The real training step, `step(batch)`. It is really run.
         step_time: Or its length in seconds. With neither, it tunes for the most samples/s.
+        step_cpu: With `step_time`: the seconds of it in which the host works, if known.
         restore: What `step` changes, such as the model, optimizer and scaler: put back exactly.
         budget: A ceiling in seconds. It returns as soon as it knows.
         max_memory: Bytes for this node's loaders. Default: half of what is free.
@@ -77,28 +83,46 @@ def autotune(
         ValueError: For bad input.
         RuntimeError: When the data cannot be read, or another rank fails, hangs or never calls.
     """
+    step_arguments: Any = {"step": step, "step_time": step_time, "step_cpu": step_cpu}
+    return tune_request(
+        lambda: TuningRequest.of(
+            data, restore=restore, max_memory=max_memory, **step_arguments, **loader_kwargs
+        ),
+        budget=budget,
+        group=group,
+        cache=cache,
+    )
+
+
+def tune_request(
+    make_request: Callable[[], TuningRequest],
+    notices: Sequence[Notice] = (),
+    *,
+    budget: float | str = 60.0,
+    group: ProcessGroup | None = None,
+    cache: bool = True,
+) -> LoaderArguments:
+    """`autotune`, for the integrations too. The request is made once the ranks have met, so that
+    bad input on one is raised on all."""
     began = time.monotonic()
     budget_s = TuningRequest.seconds(budget, "budget")
-    with closing(ControlGroup.join(group, budget_s, "autotune")) as peers:
-        request, keys = peers.agree(
-            lambda: TuningRequest.of(data, step, step_time, restore, max_memory, loader_kwargs),
-            lambda request: request.key() if cache else None,
-            max(1.0, began + budget_s - time.monotonic()),
-        )
-        key = TuningRequest.joint_key(keys)
-        entry = tuning_cache.recall(key) if key and not peers.rank else None
-        entry = peers.gather(entry)[0]
-        if not (cached := entry is not None):
-            from ddp_bench.engine.autotuning import tune_live
+    if not can_measure():
+        answer = as_given(make_request(), 1, Notice(kind="platform", message=_NEEDS_LINUX))
+        warnings.warn(f"ddp_bench: {answer['summary']}.", RuntimeWarning, stacklevel=3)
+        return LoaderArguments(answer["settings"], answer["run"])
+    from ddp_bench.engine.tune_in_job import tune_in_job
 
-            entry, settled = tune_live(request, peers, began + budget_s)
-            if key and settled and not peers.rank:
-                tuning_cache.remember(key, entry)
-    assert entry is not None
-    if not peers.rank:
-        source = "from the cache" if cached else "tuned"
-        _say(f"ddp_bench: {entry['summary']}; {source} in {time.monotonic() - began:.1f} s")
-    return LoaderArguments(entry["settings"], entry["run"])
+    request, answer, source = tune_in_job(make_request, budget_s, group, cache)
+    answer = with_notices(answer, notices)
+    if source:
+        _say(f"ddp_bench: {answer['summary']}; {source} in {time.monotonic() - began:.1f} s")
+    settings = with_fixed(Settings(**answer["settings"]), request.fixed)
+    return LoaderArguments(settings.model_dump(), answer["run"])
+
+
+def can_measure() -> bool:
+    """Whether this system has what the trials need."""
+    return sys.platform == "linux" and hasattr(os, "fork") and hasattr(os, "sched_getaffinity")
 
 
 def _say(line: str) -> None:

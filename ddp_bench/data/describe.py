@@ -1,16 +1,27 @@
 """Describes one rank's loader."""
 
+from dataclasses import replace
+
 from ddp_bench.data import attributes, loaders, wrappers
 from ddp_bench.data.loaders import Loader
 from ddp_bench.data.probe import probe
-from ddp_bench.schema.loader_spec import LoaderSpec
+from ddp_bench.schema.loader_spec import LoaderSpec, RankInfo
 from ddp_bench.telemetry.usage import this_rank
 
-FACTS = "_ddp_bench_facts"  # on a copy of ours: the probe's result, so that it runs only once
+_SPEC = "_ddp_bench_spec"
+
+
+def described(loader: Loader, place: RankInfo) -> tuple[Loader, LoaderSpec]:
+    """A copy of the loader that remembers its description, so that the probe runs only once."""
+    spec = replace(describe(loader, is_users=True), place=place)
+    return loaders.altered(loader, **{_SPEC: spec}), spec
 
 
 def describe(loader: Loader, is_users: bool) -> LoaderSpec:
     """Reads a few samples in a fork, and none in this process."""
+    known: LoaderSpec | None = vars(loader).get(_SPEC)
+    if known:
+        return known
     dataset = loader.dataset
     try:
         samples = len(dataset)  # type: ignore[arg-type]
@@ -28,5 +39,5 @@ def describe(loader: Loader, is_users: bool) -> LoaderSpec:
         stale_epoch=attributes.stale_epoch(dataset),
         fixed_settings=wrappers.why_fixed(loader),
         asks_for_spawn=loaders.asks_for_spawn(loader),
-        facts=vars(loader).get(FACTS) or probe(wrappers.restartable(loader)),
+        facts=probe(wrappers.restartable(loader)),
     )

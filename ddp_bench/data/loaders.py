@@ -24,7 +24,8 @@ def altered(loader: Loader, **attributes: Any) -> Loader:
     called, and DataLoader's own guard against assignment is passed by."""
     twin = copy.copy(loader)
     if hasattr(type(twin), "__del__"):  # it would end the original's workers
-        object.__setattr__(twin, "__class__", _without_finalizer(type(twin)))
+        kind: Any = type(twin)
+        object.__setattr__(twin, "__class__", _without_finalizer(kind))
     vars(twin).update({**attributes, _compat.LOADER_ITERATOR: None})
     if "next_iter_state" in vars(twin):  # a StatefulDataLoader's place fits one worker count only
         vars(twin).update(next_iter_state=None, _initial_iter_for_state_dict=False)

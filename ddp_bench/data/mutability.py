@@ -9,9 +9,7 @@ from typing import Any
 
 from ddp_bench.data.references import Named, attributes, is_users, nested_code
 
-_ENTRY_POINTS = ("__init__", "__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
-_ENTRY_POINTS += ("__len__", "forward")  # type: ignore[assignment]
-_PACKAGE = __name__.split(".")[0]
+_READING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__", "forward")
 
 
 def mutator(objects: Sequence[Named]) -> str | None:
@@ -54,7 +52,7 @@ def _has_settings(part: Any) -> bool:
 
 
 def _outside_reading(kind: type) -> Iterator[tuple[str, types.CodeType]]:
-    """The public methods and setters that neither building nor reading calls."""
+    """The public methods and setters that reading does not call."""
     members = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
     setters = {f"{n} (a setter)": v.fset for n, v in members.items() if isinstance(v, property)}
     methods = {
@@ -62,7 +60,7 @@ def _outside_reading(kind: type) -> Iterator[tuple[str, types.CodeType]]:
         for name, function in {**members, **setters}.items()
         if type(function) is types.FunctionType and hasattr(inspect.unwrap(function), "__code__")
     }
-    called, queue = set(), list(_ENTRY_POINTS[1:])
+    called, queue = set(), list(_READING)
     while queue:
         if (name := queue.pop()) in methods and name not in called:
             called.add(name)
@@ -82,6 +80,5 @@ def _script_code() -> Iterator[types.CodeType]:
     """The user's code that has called us, and the functions and classes that it defines."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        ours = str(frame.f_globals.get("__name__")).split(".")[0] == _PACKAGE
-        if is_users(frame.f_code) and not ours:
+        if is_users(frame.f_code):
             yield from nested_code(frame.f_code)

@@ -1,6 +1,6 @@
 """Learns how a dataset behaves in a worker, by reading a few samples in a disposable fork.
 
-The caller's dataset, file positions and random state stay as they are. A second or third fork is
+The caller's dataset, file positions and random state stay as they are. Further forks are
 made only to settle a suspicion that the first has raised.
 """
 
@@ -66,6 +66,8 @@ def probe(loader: loaders.Loader, patience_s: float = PATIENCE_S) -> DatasetFact
         facts,
         error=outcome.error,
         read_s=tuple(read.seconds for read in outcome.first),
+        opens=reads[0].opened if reads else None,
+        sample_bytes=max((read.sample_bytes for read in reads), default=0),
         shared_file=next((read.moved_file for read in reads if read.moved_file), None),
     )
     return _with_second_reads(facts, worker, outcome, objects, patience_s)
@@ -101,9 +103,12 @@ def _with_second_reads(
     if cheaper and next_epoch.first[1:]:
         # A new process that is quick at once has the page cache or a shared cache to thank.
         facts = replace(facts, caches=second_s < _CHEAPER * _typical_s(next_epoch.first))
-    if repeated := _same_in_both(changed, outcome, next_epoch):
-        facts = replace(facts, repeats_each_epoch=repeated)
-    if changed and not loaders.is_stream(worker.loader):
+    repeated = _same_in_both(changed, outcome, next_epoch)
+    state = next((name for name in changed if name != SAMPLE), repeated)
+    if changed and not state:  # state that is seeded in the worker, or the clock, or entropy?
+        state = _same_in_both(changed, outcome, _run(worker, patience_s))
+    facts = replace(facts, repeats_each_epoch=repeated, worker_state=state)
+    if state and not loaders.is_stream(worker.loader):
         neighbour = _run(replace(worker, worker=1), patience_s)
         facts = replace(facts, repeats_in_workers=_same_in_both(changed, outcome, neighbour))
     return facts

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import random
+import re
 import sys
 import threading
 import time
@@ -46,6 +47,7 @@ class Read:
     sample_bytes: int
     retained_bytes: int  # still allocated after the sample was dropped
     moved_file: str | None  # read through a descriptor that was opened before the fork
+    opened: str | None  # something that reading has left open
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class ProbeWorker:
         keys = [] if stream else self._keys()
         positions = read_positions()
         self._start_worker(stream)
+        was_open = _open_things()
         for again in (False, True):
             spent_s, fetch = 0.0, self._fetcher(keys)
             for number in range(samples or (_SAMPLES if stream else len(keys))):
@@ -91,7 +94,9 @@ class ProbeWorker:
                 retained = _heap_bytes() - heap
                 states = {name: digest(_state(part)) for name, part in self.generators}
                 states[SAMPLE] = content
-                yield Read(number, again, seconds, states, size, retained, moved_since(positions))
+                opened = None if again or number else min(_open_things() - was_open, default=None)
+                moved = moved_since(positions)
+                yield Read(number, again, seconds, states, size, retained, moved, opened)
                 spent_s += seconds if number else 0.0  # the first read also warms the code up
                 if samples is None and spent_s > _PASS_S:
                     samples = number + 1
@@ -172,6 +177,17 @@ def _seed(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
+
+
+def _open_things() -> set[str]:
+    """This process's descriptors, threads, and shared mappings of files."""
+    found = {f"a thread ({name})" for name in os.listdir("/proc/self/task")}
+    for descriptor in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            target = os.readlink(f"/proc/self/fd/{descriptor}")
+            found.add(f"{os.path.basename(target)} (descriptor {descriptor})")
+    mapped = re.findall(r"^\S+ ...s .*/(.*)$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+    return found | set(mapped)
 
 
 def _clock_s() -> float:

@@ -2,11 +2,14 @@
 and the globals that the user's own code names. It runs none of the user's code."""
 
 import contextlib
+import dis
 import functools
 import gc
 import io
 import itertools
 import logging
+import os
+import site
 import sys
 import sysconfig
 import types
@@ -22,7 +25,13 @@ Named = tuple[str, Any]
 SMALL = 64  # a longer container is data, not structure
 CACHED_FUNCTION = type(functools.lru_cache(len))
 _ITEMS_OF_DATA, _DEPTH, _MOST_OBJECTS = 4, 14, 6000
-_LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen")
+_LIBRARIES = (
+    *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,  # this package, however it is installed
+    "<frozen",
+)
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _OPAQUE = (np.ndarray, torch.Tensor, io.IOBase, types.ModuleType, types.CodeType)
 _OPAQUE += (logging.Logger, logging.LoggerAdapter, logging.Handler)  # type: ignore[assignment]
@@ -110,11 +119,20 @@ def _of_function(function: types.FunctionType) -> Iterator[Named]:
     yield from (("", code), ("", function.__defaults__), ("", function.__kwdefaults__))
     if code.co_name == "__init__":  # it has run, and what it kept is in attributes
         return
-    names = list(dict.fromkeys(name for inner in nested_code(code) for name in inner.co_names))
-    for name in names:
+    names, global_names = _names(code)
+    for name in global_names:
         if name in function.__globals__:
             yield name, function.__globals__[name]
         yield from _of_module(function.__globals__.get(name, sys.modules.get(name)), names, 3)
+
+
+@functools.lru_cache(4096)
+def _names(code: types.CodeType) -> tuple[list[str], list[str]]:
+    """All the names that the code uses, and those of them that are globals or imports."""
+    steps = [step for inner in nested_code(code) for step in dis.get_instructions(inner)]
+    names = (name for inner in nested_code(code) for name in inner.co_names)
+    loads = ("LOAD_GLOBAL", "LOAD_NAME", "IMPORT_NAME")
+    return [*dict.fromkeys(names)], [*dict.fromkeys(s.argval for s in steps if s.opname in loads)]
 
 
 def _of_module(module: Any, names: list[str], depth: int) -> Iterator[Named]:
@@ -131,7 +149,9 @@ def _of_module(module: Any, names: list[str], depth: int) -> Iterator[Named]:
 def _of_class(kind: type) -> Iterator[Named]:
     for base in kind.__mro__:
         file = getattr(sys.modules.get(base.__module__), "__file__", None)
-        if base.__module__ == "__main__" or (file and not file.startswith(_LIBRARIES)):
+        # Without a file it is built in, or from a notebook.
+        methods = (m for m in vars(base).values() if type(m) is types.FunctionType)
+        if not file.startswith(_LIBRARIES) if file else any(is_users(m.__code__) for m in methods):
             for name, member in list(vars(base).items()):
                 if isinstance(member, property | staticmethod | classmethod):
                     member = member.fget if isinstance(member, property) else member.__func__

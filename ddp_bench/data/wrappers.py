@@ -3,7 +3,7 @@
 import itertools
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.data import DataLoader
 
@@ -12,6 +12,7 @@ from ddp_bench.data import loaders
 from ddp_bench.data.loaders import Loader
 from ddp_bench.data.references import attributes, entries
 
+SingleReader = Literal["a batch each", "one batch, split"]
 _DEPTH = 4
 
 
@@ -19,7 +20,8 @@ def unwrap(data: Any) -> Any:
     """The DataLoader inside a wrapper such as WebLoader, timm's PrefetchLoader or one that
     Accelerate has prepared. Anything else, a map-style dataset included, is returned as it is."""
     kind = type(data)  # Accelerate's wrapper passes isinstance(data, DataLoader)
-    if not hasattr(kind, "__iter__") or (hasattr(kind, "__getitem__") and not _is_stream(kind)):
+    map_style = hasattr(kind, "__getitem__") and not issubclass(kind, IterableDataset)
+    if map_style or not hasattr(kind, "__iter__"):
         return data
     if issubclass(kind, DataLoader) and kind.__iter__ is DataLoader.__iter__:
         return data
@@ -30,6 +32,13 @@ def unwrap(data: Any) -> Any:
         if inner:
             return unwrap(*inner.values()) if len(inner) == 1 else data
     return data
+
+
+def single_reader(data: Any) -> SingleReader | None:
+    """For a loader that Accelerate has rank 0 read for all ranks: what it fetches in a step."""
+    if any(base.__name__ == "DataLoaderDispatcher" for base in type(data).__mro__):
+        return "one batch, split" if data.split_batches else "a batch each"
+    return None
 
 
 def why_fixed(loader: Loader) -> str | None:
@@ -76,12 +85,6 @@ class _OneEpoch:
 
 def _is_loader(part: Any) -> bool:
     return not issubclass(type(part), type) and isinstance(part, DataLoader)
-
-
-def _is_stream(kind: type) -> bool:
-    from torch.utils.data import IterableDataset
-
-    return issubclass(kind, IterableDataset)
 
 
 def _parts(owner: Any) -> list[Any]:

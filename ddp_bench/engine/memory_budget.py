@@ -8,36 +8,48 @@ from ddp_bench.schema.loader_spec import LoaderSpec
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trace import Trace
 
+DEFAULT_SHARE = 0.5  # of what is free, for a node's loaders, where the user sets no limit
 _SAFE_SHARE = 0.8  # of what is free
-_FORKED_BYTES = 40 * 2**20  # a worker's own memory, until one has been weighed
+_FORKED_BYTES = 40 * 2**20  # a worker's own memory, until one has been measured
 _SPAWNED_BYTES = 400 * 2**20
 
 
 class MemoryBudget:
-    """Learns the sizes of batches and workers from the runs that it is shown."""
+    """Learns the sizes of batches and workers from the runs that it is shown, and how a worker
+    grows over an epoch from the dataset probe. `ranks_on_node` is for a caller that has only its
+    own rank's spec."""
 
-    def __init__(self, specs: Sequence[LoaderSpec], max_memory: int | None = None) -> None:
-        ranks = Counter(pipeline.place.host for pipeline in specs)
-        self._nodes = [(ranks[one.place.host], one.place) for one in specs]
+    def __init__(
+        self, specs: Sequence[LoaderSpec], max_memory: int | None = None, ranks_on_node: int = 1
+    ) -> None:
+        ranks = Counter(spec.place.host for spec in specs)
+        self._nodes = [(max(ranks_on_node, ranks[spec.place.host]), spec.place) for spec in specs]
         self._max_memory = max_memory
-        self._objects = max(one.facts.copied_bytes for one in specs)
+        self._copied = max(spec.facts.copied_bytes for spec in specs)
+        self._cache = max(map(_cache_bytes, specs))
         self._forked = specs[0].start_method == "fork"
-        self._batch = self._shared = self._weighed = 0
+        self._batch = self._shared = self._measured = 0
 
     def learn(self, traces: Sequence[Trace]) -> None:
         for trace in traces:
-            self._batch = max(self._batch, trace.batch_bytes)
-            self._shared = max(self._shared, trace.shared_bytes)
-            self._weighed = max(self._weighed, trace.memory.worker_bytes if trace.memory else 0)
+            worker_bytes = trace.memory.worker_bytes if trace.memory else 0
+            self.learn_sizes(trace.batch_bytes, trace.shared_bytes, worker_bytes)
+
+    def learn_sizes(self, batch_bytes: int, shared_bytes: int, worker_bytes: int = 0) -> None:
+        """Of a batch, of its part in /dev/shm, and of a worker's private memory."""
+        self._batch = max(self._batch, batch_bytes)
+        self._shared = max(self._shared, shared_bytes)
+        self._measured = max(self._measured, worker_bytes)
 
     def lacks(self, settings: Settings) -> str | None:
         """Why the setting does not fit on some node, and the remedy."""
         if not settings.num_workers:
             return None
         in_flight = settings.queued_batches + 2  # the step's batch, and the one being taken
-        own = self._weighed or _FORKED_BYTES + 2 * self._batch
-        # Reading Python objects writes their reference counts, so a worker ends up with a copy.
-        worker = max(own, 0 if self._forked else _SPAWNED_BYTES) + self._objects
+        own = self._measured or _FORKED_BYTES + 2 * self._batch
+        # Over the epochs, each persistent worker is sent every sample, and keeps it.
+        cache = self._cache // (1 if settings.persistent_workers else settings.num_workers)
+        worker = max(own, 0 if self._forked else _SPAWNED_BYTES) + self._copied + cache
         queue = in_flight * self._batch * (2 if settings.pin_memory else 1)
         for ranks, place in self._nodes:
             shm = ranks * in_flight * self._shared
@@ -60,3 +72,10 @@ class MemoryBudget:
                     "limit, or use a smaller batch."
                 )
         return None
+
+
+def _cache_bytes(spec: LoaderSpec) -> int:
+    """What a process keeps once it has read every sample. A cache that would outgrow the node
+    must have a limit of its own, which a few reads cannot show; the trials measure that one."""
+    total = spec.facts.retained_bytes * (0 if spec.stream else spec.samples or 0)
+    return total if total < spec.place.memory_available else 0

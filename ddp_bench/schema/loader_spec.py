@@ -32,6 +32,9 @@ class DatasetFacts:
     caches: bool = False  # reading fills a cache in the process, and a second read is much cheaper
     repeats_each_epoch: str | None = None  # a generator or state that new workers start over
     repeats_in_workers: str | None = None  # one that draws the same in every worker
+    worker_state: str | None = None  # makes a sample depend on what its worker has read before
+    opens: str | None = None  # a file, socket, mapping or thread that reading left in the process
+    sample_bytes: int = 0
     unverified_generator: str | None = None  # one that it holds, where it was not read twice
     mutator: str | None = None  # the user's code that can change it between epochs
     switch: str | None = None  # a weaker sign of that, such as a public flag

@@ -1,0 +1,34 @@
+"""Finds the arguments to hold fixed for loaders that will share a setting but are not tuned."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from ddp_bench.data.describe import describe
+from ddp_bench.data.loaders import Loader
+from ddp_bench.engine.data_safety import DataSafety
+from ddp_bench.measure.streams import isolated_repeats
+from ddp_bench.schema.settings import Settings
+
+
+def safe_limits(others: Sequence[Loader]) -> tuple[dict[str, Any], str | None]:
+    """The arguments that leave only settings which are safe for each loader, and why."""
+    specs = [describe(loader, is_users=True) for loader in others]
+    checks = [
+        DataSafety([spec], partial(isolated_repeats, loader))
+        for spec, loader in zip(specs, others, strict=True)
+    ]
+
+    def objection(workers: int, persistent: bool = False) -> str | None:
+        settings = Settings.of(workers, persistent=persistent)
+        return next(filter(None, (check.objection(settings) for check in checks)), None)
+
+    forked = (spec for spec in specs if spec.start_method == "fork")
+    if reason := next(filter(None, (s.facts.fork_problem for s in forked)), None) or objection(1):
+        return {"num_workers": 0}, reason
+    held: dict[str, Any] = {}
+    if repeated := objection(2):
+        held["num_workers"] = 1
+    if frozen := objection(1, persistent=True):
+        held["persistent_workers"] = False
+    return held, repeated or frozen
