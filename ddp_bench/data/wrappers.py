@@ -5,7 +5,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from ddp_bench import _compat, _compat_safety
 from ddp_bench.data import loaders
