@@ -63,7 +63,7 @@ def _changed(
     return _copy(dataset, **parts) if len(found) > before else dataset
 
 
-def _copy(dataset: Any, **attributes: Any) -> Any:
+def _copy(dataset: Any, /, **attributes: Any) -> Any:
     twin = copy.copy(dataset)
     vars(twin).update(attributes)
     return twin

@@ -76,7 +76,7 @@ def doublings(most: int) -> tuple[int, ...]:
 
 
 def check_ranks(ranks: int, options: Options) -> None:
-    """Whether this machine can start so many."""
+    """Refuses more ranks than this machine has free GPUs or memory for."""
     if use_cuda(options):
         if ranks > (found := len(visible_gpus())):
             raise UserError(
@@ -126,7 +126,7 @@ def plan(options: Options, launcher: Launcher) -> list[Case]:
     for name in options.dataset:
         check_dataset(name)
     _check_pipelines(options)
-    counts = _counts(options, launcher)
+    counts = _gpu_counts(options, launcher)
     launcher.cuda, launcher.timeout_s = use_cuda(options), options.timeout
     by_dataset = {name: variants(options, name) for name in options.dataset}
     launches = dict.fromkeys((v.env, v.parallel) for v in itertools.chain(*by_dataset.values()))
@@ -173,21 +173,24 @@ def _check_pipelines(options: Options) -> None:
         raise UserError("--pipeline spdl needs SPDL: pip install spdl-core, or leave it out.")
 
 
-def _counts(options: Options, launcher: Launcher) -> tuple[int, ...]:
+def _gpu_counts(options: Options, launcher: Launcher) -> tuple[int, ...]:
     gpus, job_size = len(visible_gpus()), launcher.size
-    ours = doublings(job_size or gpus or min(2, max(1, int(usable_cores()))))
-    counts = options.gpus or tuple(n for n in ours if not (options.global_batch_size or 0) % n)
+    defaults = doublings(job_size or gpus or min(2, max(1, int(usable_cores()))))
+    counts = options.gpus or tuple(n for n in defaults if not (options.global_batch_size or 0) % n)
     if job_size is None:
         check_ranks(max(counts), options)
     elif max(counts) > job_size:
         raise UserError(
-            f"--gpus {max(counts)} is more than torchrun's {job_size} ranks: ask for fewer."
+            f"--gpus {max(counts)} is more than the job's {job_size} ranks: ask for fewer."
         )
     elif any(options.env) or "dp" in options.parallel:
-        raise UserError("--env and --parallel dp need ranks of their own: run without torchrun.")
+        raise UserError(
+            "--env and --parallel dp need ranks of their own: run without torchrun or srun."
+        )
     elif use_cuda(options):
         used = (busy for first, busy in launcher.busy_gpus.items() if first < max(counts))
         _refuse_busy([message for busy in used for message in busy], options)
+        launcher.check_gpus(max(counts))
     return counts
 
 
