@@ -26,7 +26,7 @@ _BUILT_IN: dict[str, Hook] = {
 
 
 def timed_hook(name: str, spans: Spans) -> Hook:
-    """The hook of that name, with a span from each bucket's being ready to its being averaged."""
+    """The named hook, which also records how long each bucket takes from ready to averaged."""
     hook = _find(name)
 
     def timed(state: Any, bucket: GradBucket) -> Future[torch.Tensor]:

@@ -133,6 +133,7 @@ def main(rank, folder):
     torchvision.models._api.register_model()(tiny).__module__ = "torchvision.models.tiny"
     found = {
         "plain": trained(),
+        "no hook": trained(comm_hook="none"),
         "accumulation": trained(accumulation=4),
         "barrier": trained(barrier=True),
         "unused": trained(find_unused_parameters=True),

@@ -88,7 +88,8 @@ def test_the_barrier_comes_at_every_step(ranks):
 
 def test_a_cpu_reports_its_all_reduces_and_nothing_of_a_gpu(ranks):
     plain = ranks[0]["plain"]
-    assert plain["all_reduce_s"] > 0
+    assert plain["all_reduce_s"] is None
+    assert ranks[0]["no hook"]["all_reduce_s"] > 0
     assert plain["busy_s"] is plain["gpu_memory_bytes"] is plain["nvml_utilization"] is None
     assert ranks[0]["user"]["all_reduce_s"] is None
 
