@@ -81,7 +81,7 @@ def autotune(
 
     Raises:
         ValueError: For bad input.
-        RuntimeError: When the data cannot be read, or another rank fails, hangs or never calls.
+        RuntimeError: When the data cannot be read, or another rank fails.
     """
     step_arguments: Any = {"step": step, "step_time": step_time, "step_cpu": step_cpu}
     return tune_request(

@@ -1,4 +1,4 @@
-"""What a dataset holds, learned without reading a sample from it."""
+"""Inspects and copies a dataset's attributes, without reading a sample from it."""
 
 import contextlib
 import copy
@@ -25,7 +25,7 @@ def _attributes(thing: Any) -> dict[str, Any]:
 
 
 def held(thing: Any, name: str = "dataset") -> Iterator[tuple[str, Any]]:
-    """It and what it refers to, nearest first, each with its dotted name."""
+    """The object and its attributes' values, nearest first, each with its dotted name."""
     level, seen = [(name, thing)], {id(thing)}
     for _ in range(_DEPTH):
         yield from level
@@ -43,7 +43,7 @@ def held(thing: Any, name: str = "dataset") -> Iterator[tuple[str, Any]]:
 
 
 def nested_datasets(dataset: Any) -> Iterator[Any]:
-    """It and the datasets that it wraps."""
+    """The dataset, and the datasets that it wraps."""
     from torch.utils.data import Dataset
 
     for _, part in held(dataset):
@@ -52,7 +52,7 @@ def nested_datasets(dataset: Any) -> Iterator[Any]:
 
 
 def stale_epoch(dataset: Any) -> bool:
-    """Whether it has a `set_epoch` that persistent workers, with their old copy, would miss."""
+    """Whether the dataset has a `set_epoch` that would not reach persistent workers."""
     return any(
         callable(getattr(type(part), "set_epoch", None)) and not _shares_epoch(part)
         for part in nested_datasets(dataset)
@@ -60,13 +60,15 @@ def stale_epoch(dataset: Any) -> bool:
 
 
 def _shares_epoch(dataset: Any) -> bool:
-    for path, part in held(dataset):
-        if "epoch" in path.lower():
-            if type(part).__module__.startswith(("multiprocessing.", "ctypes")):
-                return True
-            if hasattr(type(part), "is_shared") and part.is_shared():
-                return True
-    return False
+    return any("epoch" in path.lower() and is_shared(part) for path, part in held(dataset))
+
+
+def is_shared(part: Any) -> bool:
+    """Whether it lies in shared memory, so that a change to it reaches workers that are running."""
+    kind = type(part)
+    return str(kind.__module__).startswith(("multiprocessing.", "ctypes")) or (
+        hasattr(kind, "is_shared") and bool(part.is_shared())
+    )
 
 
 def held_handles(dataset: Any) -> list[str]:
@@ -123,7 +125,7 @@ def private_copy(thing: Any, depth: int = _DEPTH) -> Any:
 
 
 def files_of(dataset: Any) -> Iterator[str]:
-    """The files that it names, itself or through a folder."""
+    """The files that the dataset names, directly or through a folder."""
     if callable(getattr(dataset, "files", None)):
         yield from dataset.files()
         return

@@ -3,22 +3,28 @@ copy, so they would miss the change. The script has not run yet, so this reads i
 
 import dis
 import inspect
+import itertools
 import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from torch.utils.data import Dataset
+
+from ddp_bench.data.attributes import is_shared
 from ddp_bench.data.references import Named, attributes, is_users, nested_code
 
 _READING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__", "forward")
 
 
 def mutator(objects: Sequence[Named]) -> str | None:
-    """A method or function of the user's that assigns to something that the dataset reads."""
+    """A method or function of the user's that can change what the dataset reads."""
     instances = [(path, part) for path, part in objects if _has_settings(part)]
-    for kind in dict.fromkeys(type(part) for _, part in instances):
-        for name, code in _outside_reading(kind):
-            if is_users(code) and any(_assigned(code, "STORE_ATTR")):
-                return f"{kind.__name__}.{name}"
+    for part in {type(part): part for _, part in instances}.values():
+        shared = {name for name, value in attributes(part).items() if is_shared(value)}
+        for name, code in _outside_reading(type(part)):
+            changes = any(_assigned(code, "STORE_ATTR")) or _returns_nothing(code)
+            if is_users(code) and changes and shared.isdisjoint(code.co_names):
+                return f"{type(part).__name__}.{name}"
     owners = {name: path for path, part in reversed(instances) for name in attributes(part)}
     functions = [part for _, part in objects if type(part) is types.FunctionType]
     own_code = {inner for function in functions for inner in nested_code(function.__code__)}
@@ -37,7 +43,7 @@ def mutator(objects: Sequence[Named]) -> str | None:
 def switch(objects: Sequence[Named]) -> str | None:
     """A weaker sign: a public flag on a dataset, or a library's method that changes one."""
     for path, part in objects:
-        if _has_settings(part) and (path == "dataset" or hasattr(type(part), "__getitem__")):
+        if _has_settings(part) and (path == "dataset" or issubclass(type(part), Dataset)):
             for name, value in attributes(part).items():
                 if isinstance(value, bool) and not name.startswith("_"):
                     return f"{path}.{name}"
@@ -74,6 +80,18 @@ def _assigned(code: types.CodeType, operation: str) -> Iterable[str]:
     if dis.opmap[operation] not in code.co_code[::2]:
         return ()
     return [step.argval for step in dis.get_instructions(code) if step.opname == operation]
+
+
+def _returns_nothing(code: types.CodeType) -> bool:
+    """Such a method is called for its effect, as one that shuffles a list in place is."""
+    steps = list(dis.get_instructions(code))
+    results = [
+        step if step.opname == "RETURN_CONST" else before
+        for before, step in itertools.pairwise(steps)
+        if step.opname in ("RETURN_CONST", "RETURN_VALUE")
+    ]
+    nothing = all(step.opname.endswith("_CONST") and step.argval is None for step in results)
+    return bool(results) and nothing and not code.co_flags & inspect.CO_GENERATOR
 
 
 def _script_code() -> Iterator[types.CodeType]:

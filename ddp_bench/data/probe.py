@@ -26,6 +26,7 @@ PATIENCE_S = 0.6  # for one fork's reads
 _SUSPECT_PATIENCE_S = 2.5  # where the dataset holds a generator, a thread or a shared lock
 _POLL_S, _DEADLOCK_S, _TIMED_DEADLOCK_S = 0.05, 0.4, 1.2
 _CHEAPER, _COSTLY_S = 0.5, 1e-4
+_FEW_BYTES, _NOISE_BYTES = 512, 32_768  # malloc keeps some small blocks that are freed
 _FORK_ERROR = re.compile(r"\bfork|CUDA.*(initializ|subprocess)|(child|different) process", re.I)
 _THREADED = ("concurrent.futures.", "multiprocessing.pool", "asyncio.")
 
@@ -94,21 +95,21 @@ def _with_second_reads(
         facts,
         unverified_generator=None,
         reread_s=tuple(read.seconds for read in outcome.second),
-        retained_bytes=_retained_bytes(outcome, objects),
+        retained_bytes=_retained(outcome, objects, _NOISE_BYTES),
     )
     if not changed and not cheaper:
         return facts
     worker = replace(worker, samples=len(outcome.first))
     next_epoch = _run(replace(worker, base_seed=2000), patience_s)
-    if cheaper and next_epoch.first[1:]:
-        # A new process that is quick at once has the page cache or a shared cache to thank.
-        facts = replace(facts, caches=second_s < _CHEAPER * _typical_s(next_epoch.first))
+    # A new process that is quick at once has the page cache or a shared cache to thank.
+    if cheaper and next_epoch.first[1:] and second_s < _CHEAPER * _typical_s(next_epoch.first):
+        facts = replace(facts, caches=True, retained_bytes=_retained(outcome, objects, _FEW_BYTES))
     repeated = _same_in_both(changed, outcome, next_epoch)
     state = next((name for name in changed if name != SAMPLE), repeated)
     if changed and not state:  # state that is seeded in the worker, or the clock, or entropy?
         state = _same_in_both(changed, outcome, _run(worker, patience_s))
     facts = replace(facts, repeats_each_epoch=repeated, worker_state=state)
-    if state and not loaders.is_stream(worker.loader):
+    if repeated and not loaders.is_stream(worker.loader):
         neighbour = _run(replace(worker, worker=1), patience_s)
         facts = replace(facts, repeats_in_workers=_same_in_both(changed, outcome, neighbour))
     return facts
@@ -152,13 +153,13 @@ def _same_in_both(names: Sequence[str], ours: _Outcome, theirs: _Outcome) -> str
     return None
 
 
-def _retained_bytes(outcome: _Outcome, objects: Sequence[Named]) -> int:
+def _retained(outcome: _Outcome, objects: Sequence[Named], least: int) -> int:
     """What each new sample leaves allocated, where a second read of it leaves nothing."""
     bounded = any(type(o) is CACHED_FUNCTION and o.cache_info().maxsize for _, o in objects)
     if bounded or len(outcome.second) < 2:
         return 0
     first, second = ([r.retained_bytes for r in rs[1:]] for rs in (outcome.first, outcome.second))
-    return int(statistics.median(first)) if min(first) > max(512, 2 * min(second)) else 0
+    return int(statistics.median(first)) if min(first) > max(least, 2 * min(second)) else 0
 
 
 def _has_threads(part: object) -> bool:

@@ -13,6 +13,7 @@ from ddp_bench.engine import cache_check
 from ddp_bench.engine.answers import Answer, as_given, with_notices
 from ddp_bench.engine.memory_budget import DEFAULT_SHARE
 from ddp_bench.engine.request import TuningRequest
+from ddp_bench.errors import JobFailure
 from ddp_bench.executors.before_init import join_by_launcher, local_ranks
 from ddp_bench.executors.control_group import ControlGroup
 from ddp_bench.schema.loader_spec import LoaderSpec, RankInfo
@@ -26,9 +27,14 @@ _MOST_WAIT_S = 10.0  # for ranks that may never call, before the process group i
 def tune_in_job(
     make_request: Callable[[], TuningRequest], budget_s: float, group: Any, cache: bool
 ) -> tuple[TuningRequest, Answer, str | None]:
-    """This rank's request, the answer, and on rank 0 a word on where it came from."""
+    """This rank's request, the answer, and on the rank that logs, a word on where it came from."""
     early = join_by_launcher(min(_MOST_WAIT_S, budget_s / 4))
-    with closing(early or ControlGroup.join(group, budget_s, "autotune")) as ranks:
+    try:
+        ranks = early or ControlGroup.join(group, budget_s, "autotune")
+    except JobFailure as absent:  # raised on every rank, the late one too
+        own, notice = make_request(), Notice(kind="not_tuned", message=absent.reason)
+        return own, as_given(own, 1, notice), "kept"
+    with closing(ranks):
         sharing = 1 if early else local_ranks()
         place = _share_of(this_rank(), sharing)
         own, told = ranks.agree(

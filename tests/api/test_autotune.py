@@ -5,7 +5,6 @@ import pickle
 import random
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from ddp_bench import autotune
 from tests.e2e.faults import Items, Stream
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 QUICK = {"batch_size": 4, "step_time": 0.01, "cache": False}
 
 
@@ -35,9 +34,9 @@ class Noisy(Dataset):
         return self.transform(torch.rand(3) + float(np.random.rand()))
 
 
-def held():
+def process_state():
     here, handlers = psutil.Process(), list(map(signal.getsignal, signal.Signals))
-    shm = set(Path("/dev/shm").iterdir())
+    shm = {region.path for region in here.memory_maps() if region.path.startswith("/dev/shm")}
     return here.num_fds(), here.children(), shm, handlers, torch.get_num_threads(), dict(os.environ)
 
 
@@ -71,9 +70,9 @@ def test_training_is_bit_identical_with_and_without_it(how):
 
 
 def test_it_leaves_no_process_descriptor_or_shared_memory():
-    before = held()
+    before = process_state()
     autotune(Noisy(), **QUICK)
-    assert held() == before
+    assert process_state() == before
 
 
 def test_the_answer_is_cached_until_the_pipeline_changes(tmp_path, monkeypatch, caplog):
@@ -173,6 +172,8 @@ def test_the_datasets_own_error_is_passed_on():
     [
         ({"step": print, "step_time": 1}, "exclude each other"),
         ({"step": 0.1}, "step_time"),
+        ({"step_cpu": 0.1}, "give step_time too"),
+        ({"step_time": 0.1, "step_cpu": 0.2}, "from 0 to step_time"),
         ({"budget": 0}, "budget"),
         ({"num_workers": -1}, "num_workers"),
         ({"num_workers": 0, "timeout": 5}, "needs workers"),

@@ -5,13 +5,15 @@ import os
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import lightning
 import torch
 from accelerate import Accelerator
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 from transformers import Trainer, TrainingArguments
 
+from ddp_bench.engine import autotuning
 from ddp_bench.integrations import tune_for_accelerate, tune_for_lightning, tune_trainer
 
 folder, seen = Path(sys.argv[1]), {}
@@ -24,6 +26,16 @@ class Waiting(Dataset):
     def __getitem__(self, index):
         time.sleep(0.005)
         return {"x": torch.tensor([float(index)])}
+
+
+class Rows(IterableDataset):
+    def __init__(self, rows, sharded):
+        self.rows, self.sharded = rows, sharded
+
+    def __iter__(self):
+        info = get_worker_info() if self.sharded else None
+        for row in range(self.rows)[info.id :: info.num_workers] if info else range(self.rows):
+            yield Waiting()[row]
 
 
 class Module(lightning.LightningModule):
@@ -84,6 +96,28 @@ prepared = accelerator.prepare(loader)
 note(
     "accelerate", loader.tuning_report, prepared, [int(x) for batch in prepared for x in batch["x"]]
 )
+
+stream = DataLoader(Rows(10**6, sharded=True), 4)
+layer = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+
+
+def step(batch):
+    layer(batch["x"]).sum().backward()
+    time.sleep(0.03)
+
+
+tune_for_accelerate(stream, accelerator, step=step, restore=layer)
+seen["single reader"] = stream.tuning_report.recommendations[0].model_dump()
+
+arguments.gradient_accumulation_steps = 4
+arguments.dataloader_num_workers, arguments.dataloader_prefetch_factor = 0, None
+arguments.dataloader_persistent_workers = False
+evaluation = {"map": Waiting(), "stream": Rows(40, sharded=False)}
+trainer = Trainer(Module(), arguments, train_dataset=Waiting(), eval_dataset=evaluation)
+with patch.object(autotuning, "tune_live", wraps=autotuning.tune_live) as engine:
+    found = tune_trainer(trainer, step_time=0.01)
+seen["window"] = engine.call_args.args[0].fetch_batches
+seen["evaluation"] = [found["num_workers"], [warning.kind for warning in found.report.warnings]]
 
 (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(seen))
 accelerator.wait_for_everyone()

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset
 from ddp_bench import autotune
 from tests.e2e.running import finish, torchrun
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 SAMPLES = 96
 
 
@@ -27,6 +27,23 @@ def test_the_framework_trains_with_the_pick_on_each_sample_once(ranks, name):
     assert first["picked"] == first["used"] == second["used"] > 0
     assert first["epoch"] == pytest.approx(64)  # it was tuned as split, not whole on each rank
     assert sorted(first["samples"] + second["samples"]) == list(range(64))
+
+
+def test_one_reader_is_measured_as_one_and_reported_for_the_job(ranks):
+    first, second = (rank["single reader"] for rank in ranks)
+    assert first == second
+    assert first["world_size"] == 2
+    assert first["samples_per_s"] < 1.1 * 2 * 4 / 0.03  # the step's ceiling
+
+
+def test_the_trainers_evaluation_stream_limits_its_workers(ranks):
+    workers, warnings = ranks[0]["evaluation"]
+    assert workers == 1
+    assert "evaluation" in warnings
+
+
+def test_the_trainers_accumulation_window_reaches_the_engine(ranks):
+    assert ranks[0]["window"] == 4
 
 
 def slowly(sample):
