@@ -1,0 +1,114 @@
+"""scripts/gpu_check, with no GPU. The figures are what an earlier version said on an H100 and an
+H200, and what a plain loop measured there."""
+
+import re
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from bench.gpu_check import jobs
+from bench.gpu_check.verdicts import judge
+from tests.e2e.running import ROOT, finish, start
+
+
+def settings(workers, prefetch=2):
+    return {"num_workers": workers, "prefetch_factor": prefetch, "pin_memory": True}
+
+
+def passes(setting, *figures):
+    return {"settings": setting, "passes": [{"rate": r, "nvml": nvml} for r, nvml in figures]}
+
+
+H200 = [
+    passes(settings(14), (1773, 0.434), (2071, 0.519)),
+    passes(settings(16), (1725, 0.44), (1796, 0.441)),
+    passes(settings(16, 4), (901, 0.247), (1425, 0.337)),
+]
+TRUE = {"samples_per_s": 1760, "gpu_utilization": 0.42, "bottleneck": "cpu", "ceiling_share": 0.69}
+
+
+def failed(pick=None, step_ms=(42, 59), batch_size=128, **said):
+    trial = {"role": "candidate", "status": "ok", "settings": settings(16), **TRUE, **said}
+    run = {
+        "trials": [trial | {"batch_size": batch_size}],
+        "recommendations": [{"settings": pick or settings(14)}],
+    }
+    measured = {
+        "sweep": run,
+        "autotune": {"settings": settings(14), "rate": 1900},
+        "ceiling": [1e3 * batch_size / ms for ms in step_ms],
+        "plain": H200,
+    }
+    return {check.name.partition(",")[0] for check in judge(measured) if not check.passed}
+
+
+def test_true_figures_pass():
+    assert failed() == set()
+
+
+@pytest.mark.parametrize("said", [1.0, None])
+def test_it_catches_full_utilization_where_nvml_reads_a_third(said):
+    assert failed(gpu_utilization=said) == {"utilization"}
+
+
+def test_it_catches_the_step_blamed_for_what_the_workers_took():
+    assert failed(bottleneck="step") == {"diagnosis"}
+
+
+def test_it_catches_a_rate_that_no_plain_loop_reaches_and_the_pick_made_from_it():
+    wrong = {"settings": settings(16, 4), "samples_per_s": 2465, "ceiling_share": 0.96}
+    assert failed(settings(16, 4), gpu_utilization=0.63, **wrong) == {"rate", "the sweep's pick"}
+
+
+def test_it_catches_our_step_taking_42_ms_for_a_plain_ones_25_to_32():
+    slow = {"batch_size": 64, "ceiling_share": 1760 / (64 / 0.042)}
+    assert failed(step_ms=(25, 32), **slow) == {"our step's length"}
+
+
+@pytest.mark.parametrize(
+    ("share", "claimed", "plain", "caught"),
+    [
+        (0.75, 131_000, 125_000, {"pick"}),
+        (0.84, 348, 427, {"pick", "rate"}),
+        (0.86, 6628, 6708, {"pick"}),
+        (0.92, 1820, 1760, {"pick"}),
+        (0.98, 1036, 1166, {"rate"}),
+        (1.00, 241, 322, {"rate"}),
+    ],
+)
+def test_it_catches_each_of_autotunes_six_answers(share, claimed, plain, caught):
+    measured = {
+        "sweep": None,
+        "autotune": {"settings": settings(1), "rate": claimed},
+        "plain": [passes(settings(1), (plain, None)), passes(settings(2), (plain / share, None))],
+    }
+    assert {check.name.split()[-1] for check in judge(measured) if not check.passed} == caught
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="here the check itself can run")
+def test_a_rehearsal_reaches_every_comparison(tmp_path):
+    check = start(sys.executable, ROOT / "scripts/gpu_check", "--rehearse", tmp_path)
+    out, err = finish(check, status=None)  # whether so short a run agrees is left to chance
+    lines = dict(re.findall(r"^(?:ok|FAILED|unknown) +photos: ([^:,]+)[^:]*: (.*)", out, re.M))
+    assert "NVML has no figure" in lines.pop("utilization", ""), out + err
+    assert lines.pop("the sweep's trials") == "1 worked"
+    assert not re.search("not measured|^None", "\n".join(lines.values()), re.M), out
+    picks = {"the sweep's pick", "autotune's pick"}
+    assert lines.keys() == {"rate", "diagnosis", "our step's length", "autotune's rate", *picks}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cifar", "table"])
+def test_the_jobs_that_a_rehearsal_leaves_out_train(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        step, (model, *_) = jobs.training_step(jobs.JOBS[name].model, torch.device("cpu"))
+        before = [*model.parameters()][-1].clone()
+        step(next(iter(torch.utils.data.DataLoader(jobs.JOBS[name].dataset(), 2))))
+    finally:
+        dist.destroy_process_group()
+    assert not torch.equal([*model.parameters()][-1], before)
