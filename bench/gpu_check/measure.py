@@ -88,13 +88,14 @@ def sweep(name, out):
     """With our own step. It comes first, while this process leaves the GPU free."""
     job, dataset = JOBS[name], f"bench.gpu_check.jobs:{name}"
     flags = {"model": job.model, "batch_size": job.batch_size, "gpus": 1, **axes(name)}
-    run = ddp_bench.sweep(dataset=dataset, persistent_workers=True, budget=SWEEP_S, out=out, **flags)
+    run = ddp_bench.sweep(
+        dataset=dataset, persistent_workers=True, budget=SWEEP_S, out=out, **flags
+    )
     return run.model_dump(mode="json")
 
 
-def measure(name, out):
+def measure(name, run):
     job, grid = JOBS[name], axes(name)
-    run = sweep(name, out) if name == "photos" else None
     device = torch.device("cpu" if REHEARSAL else "cuda:0")
     dataset, (step, state) = job.dataset(), training_step(job.model, device)
     loader = partial(DataLoader, dataset, job.batch_size)
@@ -104,7 +105,9 @@ def measure(name, out):
 
     candidates = [dict(zip(grid, row, strict=True)) for row in itertools.product(*grid.values())]
     if run:  # with its pick, and without what this machine has too little memory for
-        ran = [each for each in run["trials"] if each["status"] == "ok" and each["role"] == "candidate"]
+        ran = [
+            each for each in run["trials"] if each["status"] == "ok" and each["role"] == "candidate"
+        ]
         candidates = [each["settings"] for each in (*ran, *run["recommendations"])]
     plain = {setting_key(each): {"settings": each, "passes": []} for each in [*candidates, tuned]}
     for turn in range(PASSES):
@@ -126,10 +129,11 @@ def measure(name, out):
 def main(name, out):
     torch.set_num_threads(1)  # as in the sweep's ranks
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    run = sweep(name, out) if name == "photos" else None
     with tempfile.TemporaryDirectory() as folder:
-        backend = "gloo" if REHEARSAL else "nccl"  # NCCL starts CUDA only at its first use
+        backend = "gloo" if REHEARSAL else "nccl"
         dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
-        print(json.dumps(measure(name, out)))
+        print(json.dumps(measure(name, run)))
         dist.destroy_process_group()
 
 

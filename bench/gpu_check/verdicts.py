@@ -38,7 +38,7 @@ def judge(measured):
             yield _utilization(f"utilization, {label}", trial, passes)
             yield _diagnosis(f"diagnosis, {label}", trial, passes, measured["ceiling"])
         if worked:
-            yield _step_length(worked[0], measured["ceiling"])
+            yield _step_length(worked[0]["batch_size"], run["diagnoses"], measured["ceiling"])
             yield _pick("the sweep's pick", run["recommendations"][0]["settings"], plain)
     tuned = measured["autotune"]
     yield _pick("autotune's pick", tuned["settings"], plain)
@@ -73,9 +73,9 @@ def _diagnosis(name, trial, passes, ceilings):
     return Check(name, passed, f"{said}; a plain loop reaches {share:.0%} of its ceiling")
 
 
-def _step_length(trial, ceilings):
-    share, size = trial.get("ceiling_share"), trial["batch_size"]
-    ours_ms = share and 1e3 * size * share / trial["samples_per_s"]
+def _step_length(size, diagnoses, ceilings):
+    ours = next((diagnosis["ceiling_samples_per_s"] for diagnosis in diagnoses), None)
+    ours_ms = ours and 1e3 * size / ours
     fastest_ms, slowest_ms = (1e3 * size / rate for rate in (max(ceilings), min(ceilings)))
     low, high = fastest_ms * (1 - STEP_TOLERANCE), slowest_ms * (1 + STEP_TOLERANCE)
     figures = f"{_shown(ours_ms, '.1f')} ms; a plain step {fastest_ms:.1f}–{slowest_ms:.1f}"

@@ -26,14 +26,15 @@ H200 = [
     passes(settings(16), (1725, 0.44), (1796, 0.441)),
     passes(settings(16, 4), (901, 0.247), (1425, 0.337)),
 ]
-TRUE = {"samples_per_s": 1760, "gpu_utilization": 0.42, "bottleneck": "cpu", "ceiling_share": 0.69}
+TRUE = {"samples_per_s": 1760, "gpu_utilization": 0.42, "bottleneck": "cpu"}
 
 
-def failed(pick=None, step_ms=(42, 59), batch_size=128, **said):
+def failed(pick=None, our_step_ms=50, step_ms=(42, 59), batch_size=128, **said):
     trial = {"role": "candidate", "status": "ok", "settings": settings(16), **TRUE, **said}
     run = {
         "trials": [trial | {"batch_size": batch_size}],
         "recommendations": [{"settings": pick or settings(14)}],
+        "diagnoses": [{"ceiling_samples_per_s": 1e3 * batch_size / our_step_ms}],
     }
     measured = {
         "sweep": run,
@@ -58,13 +59,12 @@ def test_it_catches_the_step_blamed_for_what_the_workers_took():
 
 
 def test_it_catches_a_rate_that_no_plain_loop_reaches_and_the_pick_made_from_it():
-    wrong = {"settings": settings(16, 4), "samples_per_s": 2465, "ceiling_share": 0.96}
+    wrong = {"settings": settings(16, 4), "samples_per_s": 2465}
     assert failed(settings(16, 4), gpu_utilization=0.63, **wrong) == {"rate", "the sweep's pick"}
 
 
 def test_it_catches_our_step_taking_42_ms_for_a_plain_ones_25_to_32():
-    slow = {"batch_size": 64, "ceiling_share": 1760 / (64 / 0.042)}
-    assert failed(step_ms=(25, 32), **slow) == {"our step's length"}
+    assert failed(our_step_ms=42, step_ms=(25, 32), batch_size=64) == {"our step's length"}
 
 
 @pytest.mark.parametrize(
