@@ -183,7 +183,12 @@ def test_the_position_of_an_open_file_stays(tmp_path, mode):
         file.seek(7)
         facts = facts_of(lambda data, index: data.file.seek(100 + index), file=file)
         assert file.tell() == 7
-    assert facts.shared_file or mode == "a+b"
+    assert facts.shared_file
+
+
+def test_a_log_that_the_dataset_writes_is_not_a_shared_source(tmp_path):
+    with (tmp_path / "log").open("w+b", 0) as log:
+        assert not facts_of(lambda data, index: data.log.write(b"read"), log=log).shared_file
 
 
 def test_a_dataset_with_a_connection_or_a_spawning_loader_is_not_read(tmp_path):
