@@ -11,7 +11,7 @@ from ddp_bench.schema.trace import Array
 
 @dataclass(frozen=True)
 class Resources:
-    """All that decides a loader's rate besides its own costs and settings."""
+    """The cores, the epoch and the step: what decides a rate besides the loader's own costs."""
 
     cores: float  # for each rank, on the tightest node
     sharing: int = 1  # ranks that draw on the same cores there
@@ -25,7 +25,7 @@ class Resources:
 
 @dataclass(frozen=True)
 class Profile:
-    """Seconds for one batch, unless said otherwise."""
+    """The measured costs of a loader, in seconds for one batch unless said otherwise."""
 
     workers: int  # with which it was measured
     cpu_s: Array  # of each batch seen, as the quickest rank would have made it
@@ -38,12 +38,14 @@ class Profile:
     receive_s: float = 0.0  # in the training process, between two steps
     receive_busy_s: float = 0.0  # on top, from a worker that is busy: it needs the GIL to answer
     receive_cpu_s: float = 0.0
-    pin_s: float = 0.0  # the CPU time to copy it into pinned memory
+    pin_s: float = 0.0  # the pin thread's CPU time, to receive it and copy it to pinned memory
     sampler_s: float = 0.0  # once an epoch
     fork_s: float = 0.0  # these four: once an epoch for each worker, unless they persist
     boot_cpu_s: float = 0.0
     boot_wait_s: float = 0.0
     stop_s: float = 0.0
+    core_load: float = 0.0  # the share of the cores that was busy while it was measured
+    drifts: bool = False  # the cost differs between parts of the epoch
 
     @property
     def mean_cpu_s(self) -> float:
@@ -55,13 +57,13 @@ class Profile:
 
     @property
     def making_s(self) -> float:
-        """On the slowest rank, with a core to itself."""
+        """The time to make a batch on the slowest rank, with a core to itself."""
         slower = (self.slower_cpu_s + self.slower_wait_s).max()
         return float(self.cpu_s.mean() + self.wait_s.mean() + slower + self.send_s)
 
     @property
     def all_cpu_s(self) -> float:
-        return self.mean_cpu_s + self.side_cpu_s + self.send_s + self.receive_cpu_s
+        return self.mean_cpu_s + self.side_cpu_s + self.send_s + self.receive_cpu_s + self.pin_s
 
     def with_handoff(self) -> "Profile":
         """Until workers have run, the handoff is taken to be that of a few small tensors."""
@@ -70,7 +72,9 @@ class Profile:
         return replace(self, workers=1, send_s=5e-4, receive_s=5e-4, receive_cpu_s=5e-4)
 
     def without_stalls(self) -> "Profile":
-        """A stall is a batch that takes over twice the usual time."""
+        """A copy with no stalls, which are batches that take over twice the usual time."""
+        if self.drifts:
+            return self
         usual_cpu, usual_wait = np.quantile(self.cpu_s, 0.3), np.quantile(self.wait_s, 0.3)
         excess = max(usual_cpu + usual_wait, 1e-3)
         return replace(
@@ -81,19 +85,26 @@ class Profile:
 
 
 def pooled(profiles: Sequence[Profile]) -> Profile:
-    """Runs without workers say nothing of the handoff, so they give way to those with."""
-    main = [one for one in profiles if one.workers] or profiles
-    weights = [len(one.cpu_s) for one in main]
+    """Several runs' costs as one profile. Each cost comes from the runs that could show it."""
+    main = [profile for profile in profiles if profile.workers] or list(profiles)
+    pinned = [profile for profile in main if profile.pin_s]
+    unpinned = [profile for profile in main if not profile.pin_s]
+    started = [profile for profile in main if profile.fork_s]
+    sources = {
+        "pin_s": pinned,
+        **dict.fromkeys(("receive_s", "receive_busy_s"), unpinned),
+        "receive_cpu_s": pinned,  # or it would count twice in all_cpu_s
+        **dict.fromkeys(("fork_s", "boot_cpu_s", "boot_wait_s", "stop_s"), started),
+    }
     values: dict[str, Any] = {
-        "workers": max(one.workers for one in main),
-        "cpu_s": np.concatenate([one.cpu_s for one in main]),
-        "wait_s": np.concatenate([one.wait_s for one in profiles]),
+        "workers": max(profile.workers for profile in main),
+        "cpu_s": np.concatenate([profile.cpu_s for profile in main]),
+        "wait_s": np.concatenate([profile.wait_s for profile in profiles]),
+        "drifts": any(profile.drifts for profile in profiles),
     }
     for name in (field.name for field in fields(Profile) if field.name not in values):
-        seen = [getattr(one, name) for one in main]
-        if name in ("fork_s", "boot_cpu_s", "boot_wait_s", "stop_s"):
-            started = [getattr(one, name) for one in main if one.fork_s]
-            values[name] = float(np.mean(started)) if started else 0.0
-        else:
-            values[name] = np.average(seen, axis=0, weights=weights)
+        source = sources.get(name) or main
+        weights = [len(profile.cpu_s) for profile in source]
+        seen = [getattr(profile, name) for profile in source]
+        values[name] = np.average(seen, axis=0, weights=weights)
     return Profile(**values)

@@ -1,5 +1,6 @@
 """The four DataLoader arguments that we tune."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ddp_bench.schema.base import Record
@@ -47,3 +48,15 @@ class Settings(Record):
         """As arguments to paste, leaving out what PyTorch would assume."""
         given = {"num_workers": self.num_workers, **self.model_dump(exclude_defaults=True)}
         return ", ".join(f"{name}={value}" for name, value in given.items())
+
+
+def with_fixed(settings: Settings, fixed: Mapping[str, Any]) -> Settings:
+    """The settings with the fixed arguments put in, and with a worker where those need one."""
+    values = {**settings, **fixed}
+    needs_workers = fixed.get("prefetch_factor") or fixed.get("persistent_workers")
+    return Settings.of(
+        fixed.get("num_workers", max(values["num_workers"], int(bool(needs_workers)))),
+        values["prefetch_factor"],
+        values["persistent_workers"],
+        values["pin_memory"],
+    )

@@ -30,15 +30,17 @@ BATCH_RECORD = np.dtype(
 
 @dataclass(frozen=True)
 class Window:
-    """One run of a loader."""
+    """One fresh run of a loader: a whole epoch, or the start of one and a steady part."""
 
     settings: Settings
-    batches: int  # at most
-    position: int  # batches drawn before, over all epochs; these are not read again
-    whole: bool = False  # a real epoch, from the sampler's own start
+    batches: int  # the steps to take, unless the epoch ends first
+    lead: int = 0  # of those, the ones before the steady part
+    whole: bool = False  # a real epoch, from the sampler's own start to its end
+    position: int = 0  # batches read by earlier runs, which are not read again
     stepped: bool = True  # False: only drain the loader
-    sample_memory_at: int | None = None  # the batch after which memory is read
-    fork: bool = False  # start persistent workers the quick way: their start is not timed
+    sample_memory_at: int | None = None  # the last step of an epoch that is expected to end
+    fork: bool = False  # start persistent workers by fork, which is quick: their start is not timed
+    rehearse: bool = False  # first read a whole epoch untimed, so that the dataset's cache is full
 
 
 @dataclass(frozen=True)
@@ -54,22 +56,38 @@ class Trace:
     started_s: float  # iter() returned
     arrived_s: Array
     stepped_s: Array
-    ended_s: float
+    ended_s: float  # the last step is done, and in a whole epoch the workers have stopped
     receive_cpu_s: float  # of the rank's main thread, outside the step and iter()
-    step_cpu_s: float
+    step_cpu_s: float  # of the main thread, in all steps
     shm_bytes: int  # the peak on its node, over what was in use before
     memory: Memory | None = None
-    weighing_s: float = 0.0  # CPU time that we spent on reading it
+    memory_cpu_s: float = 0.0  # CPU time that we spent on reading it
+    cut_short: bool = False  # the loop left the loader with its queue still full
+    lead: int = 0  # the steps before the steady part
+    queued_s: float = 0.0  # in the steady part: the main thread was ready, with no core free
+    pin_cpu_s: float = 0.0  # of the pin thread
+    process_cpu_s: float = 0.0  # of all the rank's threads
     samples: int = 0
     batch_bytes: int = 0
     shared_bytes: int = 0  # the part of batch_bytes that passes through /dev/shm
     sampler_s: float = 0.0  # the start of the sampler, where the run did not include it
-    made: Array | None = None
+    made: Array | None = None  # a BATCH_RECORD for each batch, or a sample of very quick ones
+    parts: Array | None = None  # which part of the epoch each batch was taken from
     shared_file: str | None = None  # that workers read through a descriptor of the rank's
     cpu_s: float = 0.0  # of the rank and its workers
     host_cpu_s: float = 0.0  # of every program, on the cores that the rank may use
     host_s: float = 0.0  # the time over which those two were counted
-    busy_s: Array | None = None
+    busy_s: Array | None = None  # an emulated device's, for each step
     gpu_memory_bytes: int | None = None
-    nvml_utilization: float | None = None
+    nvml_utilization: float | None = None  # in the steady part, or over a whole epoch
     all_reduce_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """One rank's step with no loader running. Times are for one step."""
+
+    samples: float
+    step_s: float
+    cpu_s: float  # the host's work, over all its threads
+    device_s: float | None = None  # the device's own work

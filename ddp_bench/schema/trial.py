@@ -13,7 +13,7 @@ Bottleneck = Literal["step", "cpu", "io", "stalls", "handoff", "epoch_start", "s
 class Observation(Record):
     """One fresh run of a loader on all ranks at once."""
 
-    # What ran: a whole epoch, or one cut short that has a real start and end.
+    # What ran: a whole epoch, or the start of one and a steady part.
     whole: bool
     batches: int  # on each rank
     samples: int  # on all ranks
@@ -27,7 +27,7 @@ class Observation(Record):
     epoch_s: float
     wait_s: tuple[float, ...]  # by rank
     step_s: float  # in the step, not counting the wait for other ranks
-    busy_s: float | None = None  # the device's, from CUDA events or emulated
+    busy_s: float | None = None  # the device's own work, measured or emulated
 
     wait_histogram: dict[int, int] = {}  # batches by round(20 * log10(wait in microseconds))
     loader_load: float | None = None  # the share of the workers' time spent making batches

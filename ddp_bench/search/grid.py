@@ -13,8 +13,10 @@ def is_default(options: Options) -> bool:
 
 
 def grid(options: Options, cores: float, centre: Settings, can_pin: bool) -> list[Settings]:
-    """Most telling first. Axes that were given are crossed in full. Those left to us are varied
-    one at a time around `centre`, the setting that the probe predicts to be best."""
+    """The settings to try, most informative first.
+
+    Axes that were given are crossed in full. Those left to us are varied one at a time
+    around `centre`, the setting that the probe predicts to be best."""
     middle = max(1, centre.num_workers)
     most = max(2 * middle, min(2 * cores, 4 * middle))
     doublings = [2**power for power in range(11) if 2**power <= most]
@@ -32,9 +34,12 @@ def grid(options: Options, cores: float, centre: Settings, can_pin: bool) -> lis
 
     if options.num_workers:
         return list(dict.fromkeys(crossed(options.num_workers)))
+    # A real step needs a core or two, and how many cannot be predicted exactly.
+    close = [round(middle * factor) for factor in (7 / 8, 9 / 8)] if middle >= 8 else []
     found = [
         *crossed([middle], centre.prefetch_factor or 2, centre.persistent_workers),
         *crossed([0, middle, *fewer[-1:], *more[:1]]),
+        *crossed(close),
         *crossed([middle], persistent=True),
         *crossed([middle], pin=False),
         *crossed([middle], 4, centre.persistent_workers),
@@ -46,10 +51,10 @@ def grid(options: Options, cores: float, centre: Settings, can_pin: bool) -> lis
 def affordable(
     settings: list[Settings], seconds: float, cost: Callable[[Settings], float], keep: int = 4
 ) -> list[Settings]:
-    """As many as fit in the time, by their order; the first `keep` in any case."""
+    """The settings that fit in `seconds`, in their order. The first `keep` always do."""
     chosen = []
-    for place, one in enumerate(settings):
-        if (price := cost(one)) <= seconds or place < keep:
-            chosen.append(one)
+    for place, candidate in enumerate(settings):
+        if (price := cost(candidate)) <= seconds or place < keep:
+            chosen.append(candidate)
             seconds -= price
     return chosen

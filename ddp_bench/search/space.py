@@ -10,19 +10,18 @@ import numpy as np
 from ddp_bench.model.simulate import predict
 from ddp_bench.schema.profile import Profile, Resources
 from ddp_bench.schema.settings import Settings
-from ddp_bench.schema.trace import Array
-from ddp_bench.search.pick import SPARE
+from ddp_bench.search.pick import SPARE, cheapest
 
 _PREFETCH = (2, 4, 8, 16, 32)
-_FOR_FEWER_WORKERS = 0.015  # of the rate, given up at most
-_FOR_LESS_MEMORY = 0.005
 _FEW_WORKERS = 64  # allowed on any machine: remote storage needs many more than there are cores
 
 
 @dataclass(frozen=True)
 class Space:
+    """The settings that a search may try."""
+
     cores: float  # for each rank
-    fixed: Mapping[str, Any] = field(default_factory=dict)  # the user's word, by argument
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # the arguments that the user gave
     pin: bool = False
     allows: Callable[[Settings], bool] = lambda settings: True
     most_workers: int | None = None
@@ -46,7 +45,8 @@ class Space:
         return sorted(count for count in counts if bool(needs_workers) <= count <= most)
 
     def at(self, counts: Sequence[int], depths: Sequence[int] = _PREFETCH) -> list[Settings]:
-        """Cheapest first. A prefetch of 1 is for when nothing else fits."""
+        """The allowed settings at these worker counts, cheapest first. A prefetch of 1 is offered
+        only where nothing deeper fits."""
         fixed, pin = self.fixed, self.pinned
         persistence = (
             [fixed["persistent_workers"]] if "persistent_workers" in fixed else [False, True]
@@ -60,7 +60,7 @@ class Space:
                 if fitting := list(filter(self.allows, fitting)):
                     found += fitting
                     break
-        return sorted(set(found), key=lambda one: one.cost)
+        return sorted(set(found), key=lambda settings: settings.cost)
 
     def candidates(self, profile: Profile, resources: Resources) -> list[Settings]:
         """Leaves out what cannot help: workers far past the need, and depth with no stalls."""
@@ -71,27 +71,30 @@ class Space:
         enough = min(3 * longest_s / floor_s + 2, resources.epoch_batches or np.inf)
         counts = self.workers()
         counts = [count for count in counts if count <= enough] or counts[:1]
-        return self.at(counts)
+        # A loop that fetches many batches at once needs a queue that holds them all.
+        return self.at(counts, sorted({*_PREFETCH, max(2, resources.fetch_batches)}))
 
 
-def cheapest(candidates: Sequence[Settings], rates: Array) -> Settings:
-    """The fewest workers that come near the best, and then the least memory."""
-    workers = np.array([one.num_workers for one in candidates])
-    own = workers == workers[rates >= (1 - _FOR_FEWER_WORKERS) * rates.max()].min()
-    good = own & (rates >= (1 - _FOR_LESS_MEMORY) * rates[own].max())
-    return min((candidates[at] for at in map(int, np.flatnonzero(good))), key=lambda one: one.cost)
+def predicted_rates(
+    profile: Profile, resources: Resources, candidates: Sequence[Settings]
+) -> dict[Settings, float]:
+    return dict(zip(candidates, predict(profile, resources, candidates).tolist(), strict=True))
 
 
 def with_headroom(profile: Profile, resources: Resources) -> Profile:
     """Where the step is the limit, plan for batches that take a fifth longer than they did."""
-    if not resources.step_s or profile.all_cpu_s / resources.cores > resources.step_s:
+    if not resources.step_s or is_cpu_bound(profile, resources):
         return profile
     names = "cpu_s", "wait_s", "slower_cpu_s", "slower_wait_s"
     return replace(profile, **{name: getattr(profile, name) * SPARE for name in names})
 
 
+def is_cpu_bound(profile: Profile, resources: Resources) -> bool:
+    """Whether the cores are too few to load and step at the step's own rate."""
+    return (profile.all_cpu_s + resources.step_cpu_s) / resources.cores > resources.step_s
+
+
 def best_guess(space: Space, profile: Profile, resources: Resources) -> Settings | None:
-    candidates = [one for one in space.candidates(profile, resources) if one.num_workers]
-    if not candidates:
-        return None
-    return cheapest(candidates, predict(with_headroom(profile, resources), resources, candidates))
+    """The setting with workers that the model predicts to be best."""
+    candidates = [each for each in space.candidates(profile, resources) if each.num_workers]
+    return cheapest(predicted_rates(with_headroom(profile, resources), resources, candidates))

@@ -1,197 +1,253 @@
-"""Predict, then confirm. docs/tuning.md has the reasoning; this knows nothing of processes."""
+"""The search for the best setting: predict, then confirm. docs/tuning.md has the reasoning.
+
+It knows nothing of processes or clocks. Whoever drives it asks for a setting, measures that, and
+tells the result.
+"""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Protocol
 
-import numpy as np
-
-from ddp_bench.model.simulate import predict
+from ddp_bench.model.contention import contention
 from ddp_bench.schema.profile import Resources
 from ddp_bench.schema.settings import Settings
 from ddp_bench.search import knee
 from ddp_bench.search.evidence import Evidence, Result
-from ddp_bench.search.space import Space, cheapest, with_headroom
+from ddp_bench.search.pick import TOLERANCE, cheapest
+from ddp_bench.search.space import Space, is_cpu_bound, predicted_rates, with_headroom
 
 _MOST_TRIALS = 8
-_AS_GOOD = 0.97  # for the user's own settings to be kept
-_GOOD_WITHOUT_WORKERS = 0.985
+_MOST_FAILURES = 3
+_MOST_PROBES = 3
 _FEW_STALLS = 6  # too few to tell how often they come
 _NOT_WORTH_SENDING_S = 2e-4  # taking a batch from a worker costs more than making this one
+_NOISE = 0.04  # between two short runs
+_RIVAL = 0.75  # of the pick's predicted rate: the model may be that wrong about a crowded step
 
 
-class Lab(Protocol):
-    @property
-    def resources(self) -> Resources: ...
-
-    def measure(self, settings: Settings, stepped: bool = True) -> Result | None:
-        """None if the setting failed or is unsafe. Raises `TimeoutError` once time is up."""
+@dataclass(frozen=True)
+class Proposal:
+    settings: Settings
+    stepped: bool = True  # False: only drain the loader, to see many batches' costs quickly
 
 
 @dataclass(frozen=True)
 class Outcome:
     settings: Settings | None  # None: nothing worked
-    confirmed: bool = True  # False: time ran out, and this is only the prediction
-    kept: bool = False  # the given settings were as good
+    confirmed: bool = True  # False: it was only predicted
+    kept: bool = False  # it is the given setting, which was as good as any
 
 
-def tune(
-    lab: Lab, space: Space, given: Settings | None = None, slow_start: bool = False
-) -> Outcome:
-    """`slow_start`: workers are known to take seconds to start, unless they persist."""
-    search = _Search(lab, space, slow_start)
-    try:
-        pick = search.find()
-    except TimeoutError:
-        return search.best_so_far()
-    with suppress(TimeoutError):
-        if pick and given and (given == pick or search.is_as_good(given, pick)):
-            return Outcome(given, kept=True)
-    return Outcome(pick)
+class Search:
+    """`given` is the user's own setting, which is kept if it is as good as the pick.
 
+    `slow_start` says that workers take seconds to start, unless they persist. A `live` search is
+    one inside a training loop: it never asks for zero workers, or for a run without the step.
+    """
 
-class _Search:
-    def __init__(self, lab: Lab, space: Space, slow_start: bool) -> None:
-        self._lab, self._space, self._slow_start = lab, space, slow_start
+    def __init__(
+        self,
+        space: Space,
+        given: Settings | None = None,
+        slow_start: bool = False,
+        live: bool = False,
+    ) -> None:
+        self._space, self._given, self._slow_start, self._live = space, given, slow_start, live
         self._results: list[Result] = []
-        self._trials = self._failures = 0
+        self._failed: list[Settings] = []
         self._no_workers = Settings.of(0, pin=space.pinned)
 
-    @property
-    def _seen(self) -> Evidence:
-        return Evidence(self._results, self._lab.resources)
+    def tell(self, result: Result) -> None:
+        self._results.append(result)
 
-    def find(self) -> Settings | None:
-        self._measure(self._no_workers)
-        if zero := self._zero():
-            quick = zero.profile and zero.profile.making_s < _NOT_WORTH_SENDING_S
-            if quick or self._seen.at_ceiling(zero, _GOOD_WITHOUT_WORKERS):
-                return zero.settings
-        self._probe()
-        while self._trials < _MOST_TRIALS and (pick := self._predicted()):
-            result = self._seen.result(pick) or self._measure(pick)
-            if result and self._seen.contradicts(result):
-                return self._by_measuring()
-            if result and self._predicted() == pick:
-                return pick
-        return self._measured_best()
-
-    def best_so_far(self) -> Outcome:
-        seen = self._seen
-        trusted = seen.results and not (self._failures or any(map(seen.contradicts, seen.results)))
-        pick = (self._predicted() if trusted else None) or self._measured_best()
-        return Outcome(pick, confirmed=seen.result(pick) is not None)
-
-    def is_as_good(self, given: Settings, pick: Settings) -> bool:
-        theirs, ours = self._seen.result(given) or self._measure(given), self._seen.result(pick)
-        if not (theirs and ours and self._space.allows(given)):
-            return False
-        return self._seen.ratio(theirs, ours) >= _AS_GOOD
-
-    def _measure(self, settings: Settings, stepped: bool = True) -> Result | None:
-        self._trials += 1
-        if result := self._lab.measure(settings, stepped):
-            self._results.append(result)
-            if self._seen.first_reads_slower():  # the dataset is small, and is now cached
-                self._results = [one for one in self._results if not one.first_read]
-                self._measure(self._no_workers)
-        elif settings.num_workers:  # fewer may work; after three failures, none will
-            self._failures += 1
-            most = settings.num_workers // 2 if self._failures < 3 else 0
+    def tell_failure(self, settings: Settings) -> None:
+        """The setting failed or is unsafe. Fewer workers may work; after three, none will."""
+        self._failed.append(settings)
+        if settings.num_workers and settings != self._given:
+            failures = sum(failed.num_workers > 0 for failed in self._failed)
+            most = settings.num_workers // 2 if failures < _MOST_FAILURES else 0
             self._space = replace(self._space, most_workers=most)
-        return result
 
-    def _zero(self) -> Result | None:
+    def ask(self, resources: Resources) -> Proposal | None:
+        """What to measure next, or None when the outcome is known."""
+        seen = Evidence(self._results, resources)
+        if not (self._live or self._tried(seen, self._no_workers)):
+            return Proposal(self._no_workers)
+        if len(self._results) + len(self._failed) < _MOST_TRIALS and not self._zero_is_enough(seen):
+            if probe := self._probe(seen):
+                return probe
+            if settings := self._next_candidate(seen):
+                return Proposal(settings)
+        if self._given and not self._tried(seen, self._given) and self._pick(seen):
+            return Proposal(self._given)
+        return None
+
+    def outcome(self, resources: Resources) -> Outcome:
+        """The best answer so far. It may be asked for at any time, such as when time runs out."""
+        seen = Evidence(self._results, resources)
+        pick = self._pick(seen)
+        if len(self._results) + len(self._failed) >= _MOST_TRIALS and pick not in seen.measured:
+            pick = self._measured_best(seen)
+        if self._given and pick and self._is_as_good(seen, self._given, pick):
+            return Outcome(self._given, kept=True)
+        return Outcome(pick, confirmed=pick in seen.measured)
+
+    def _tried(self, seen: Evidence, settings: Settings) -> bool:
+        return settings in seen.measured or settings in self._failed
+
+    def _pick(self, seen: Evidence) -> Settings | None:
+        if self._zero_is_enough(seen):
+            return self._no_workers
+        if not seen.results or self._model_failed(seen):
+            return self._measured_best(seen)
+        pick = self._predicted(seen)
+        if pick not in seen.measured:
+            return pick or self._measured_best(seen)
+        rivals = [rival for rival in self._rivals(seen, pick) if rival in seen.measured]
+        return cheapest({settings: seen.measured[settings].rate for settings in (pick, *rivals)})
+
+    def _next_candidate(self, seen: Evidence) -> Settings | None:
+        if self._model_failed(seen):
+            workers = self._next_count(seen)
+            wanted = [cheapest(self._rates_at(seen, workers))] if workers else []
+        else:
+            pick = self._predicted(seen)
+            wanted = [pick, *self._rivals(seen, pick)] if pick else []
+        return next((each for each in wanted if each and not self._tried(seen, each)), None)
+
+    def _model_failed(self, seen: Evidence) -> bool:
+        return any(map(seen.contradicts, seen.measured.values()))
+
+    def _zero(self, seen: Evidence) -> Result | None:
         """The run without workers, where that may be the answer."""
         allowed = 0 in self._space.workers() and self._space.allows(self._no_workers)
-        return self._seen.result(self._no_workers) if allowed else None
+        return seen.measured.get(self._no_workers) if allowed else None
 
-    def _probe(self) -> None:
+    def _zero_is_enough(self, seen: Evidence) -> bool:
+        if not (zero := self._zero(seen)):
+            return False
+        quick = zero.profile and zero.profile.making_s < _NOT_WORTH_SENDING_S
+        return bool(quick or seen.at_ceiling(zero, TOLERANCE))
+
+    def _probe(self, seen: Evidence) -> Proposal | None:
         """Workers at full speed, to learn what they cost and to meet rare stalls."""
-        space, resources = self._space, self._lab.resources
+        space, resources, profile = self._space, seen.resources, seen.profile
         counts = [count for count in space.workers() if count]
-        if self._slow_start and counts and not self._measure(Settings.of(1), stepped=False):
-            return
+        probes = [result for result in seen.results if result.settings.num_workers]
+        if self._live or not counts or any(failed.num_workers for failed in self._failed):
+            return None
+        if self._slow_start and not probes:
+            return Proposal(min(space.at(counts[:1], [2]) or [Settings.of(1)], key=_cost), False)
+        if probes := probes[self._slow_start :]:
+            repeats = (
+                len({result.settings for result in probes}) == 1 and len(probes) < _MOST_PROBES
+            )
+            again = repeats and 0 < seen.stalls < _FEW_STALLS
+            return Proposal(probes[0].settings, probes[0].stepped) if again else None
         wanted, stepped = space.cores, True
-        if (profile := self._seen.profile()) and (guess := self._predicted(workers_only=True)):
-            saturating = math.ceil(space.cores * profile.making_s / max(profile.all_cpu_s, 1e-9))
-            more = min(2 * guess.num_workers, saturating) if resources.step_s else 0
-            wanted = max(guess.num_workers, more)
-            stepped = (
-                profile.all_cpu_s / resources.cores >= resources.step_s
-            )  # it would slow nothing
+        if profile and (guess := self._predicted(seen, workers_only=True)):
+            wanted, stepped = guess.num_workers, is_cpu_bound(profile, resources)
+            if not stepped:  # the step would hold the workers back
+                saturating = space.cores * profile.making_s / max(profile.all_cpu_s, 1e-9)
+                wanted = max(wanted, min(2 * wanted, math.ceil(saturating)))
         options = space.at([n for n in counts if n <= wanted] or counts[:1], [2 if stepped else 4])
-        options.sort(key=lambda one: (one.num_workers, one.persistent_workers == self._slow_start))
-        for _ in range(3 if options else 0):
-            if not self._measure(options[-1], stepped) or not 0 < self._seen.stalls() < _FEW_STALLS:
-                break
+        options.sort(key=lambda s: (s.num_workers, s.persistent_workers == self._slow_start))
+        return Proposal(options[-1], stepped) if options else None
 
-    def _predicted(self, workers_only: bool = False) -> Settings | None:
+    def _predicted(self, seen: Evidence, workers_only: bool = False) -> Settings | None:
         """The model's pick, or a measured setting that is all but the same."""
-        seen, resources = self._seen, self._lab.resources
-        if (profile := seen.profile()) is None:  # a loader that cannot be looked into
-            counts = [
-                count for count in self._space.workers() if 0 < count <= max(1, resources.cores)
-            ]
-            return next(iter(self._space.at(counts[-1:], [2])), None)
-        candidates = [one for one in self._space.candidates(profile, resources) if one.num_workers]
-        zero = None if workers_only else self._zero()
-        if not candidates:
+        profile, resources, space = seen.profile, seen.resources, self._space
+        if profile is None:  # a loader that cannot be looked into
+            counts = [count for count in space.workers() if 0 < count <= max(1, resources.cores)]
+            return next(iter(space.at(counts[-1:], [2])), None)
+        candidates = [each for each in space.candidates(profile, resources) if each.num_workers]
+        zero = None if workers_only else self._zero(seen)
+        rates = predicted_rates(with_headroom(profile, resources), resources, candidates)
+        if (best := cheapest(rates)) is None:
             return zero.settings if zero else None
-        rates = predict(with_headroom(profile, resources), resources, candidates)
-        best, predicted = cheapest(candidates, rates), dict(zip(candidates, rates, strict=True))
         alike = (
             tried
-            for tried in (one.settings for one in seen.results if one.stepped)
+            for tried in seen.measured
             if tried.num_workers <= 1.15 * best.num_workers
             and tried.queued_batches <= 2 * best.queued_batches
-            and predicted.get(tried, 0.0) >= 0.99 * predicted[best]
+            and tried.persistent_workers <= best.persistent_workers
+            and rates.get(tried, 0.0) >= (1 - TOLERANCE / 2) * rates[best]
         )
-        pick = min(alike, key=lambda one: one.cost, default=best)
-        ours = seen.result(pick) or next((r for r in seen.results if r.settings.num_workers), None)
-        if not (zero and ours and ours.stepped):
-            return pick
-        if ours.settings != pick and seen.contradicts(ours):  # its rate says little of the pick's
-            return pick
-        return zero.settings if seen.ratio(zero, ours, pick) >= _GOOD_WITHOUT_WORKERS else pick
+        pick = min(alike, key=_cost, default=best)
+        with_workers = (run for run in seen.measured.values() if run.settings.num_workers)
+        ours = seen.measured.get(pick) or next(with_workers, None)
+        if zero and ours and seen.ratio(zero, ours, pick) >= 1 - TOLERANCE:
+            return zero.settings
+        return pick
 
-    def _by_measuring(self) -> Settings | None:
-        while self._trials < _MOST_TRIALS and (workers := self._next_count()):
-            if not (shapes := self._shapes(workers)):
-                break
-            self._measure(cheapest(list(shapes), np.array(list(shapes.values()))))
-        return self._measured_best()
+    def _rivals(self, seen: Evidence, pick: Settings) -> list[Settings]:
+        """The settings that only a measurement can rank against the pick: one on the other side
+        of the count at which workers take the step's core, and the pick without its pin thread."""
+        profile, resources, run = seen.profile, seen.resources, seen.measured.get(pick)
+        if not (profile and run and pick.num_workers) or seen.at_ceiling(run):
+            return []
+        rivals = []
+        if profile.pin_s * run.rate > 0.1 and "pin_memory" not in self._space.fixed:
+            rivals.append(pick.model_copy(update={"pin_memory": False}))
+        counts = [
+            n for n in self._space.workers() if n and abs(math.log2(n / pick.num_workers)) <= 1
+        ]
+        others = [pick.model_copy(update={"num_workers": count}) for count in counts]
+        crowding = {other: contention(profile, resources, other).crowding for other in others}
+        others = [other for other in others if abs(crowding[other] - crowding[pick]) > 0.1]
+        if others := list(filter(self._space.allows, others)):
+            nearest = min(others, key=lambda other: abs(other.num_workers - pick.num_workers))
+            rates = predicted_rates(profile, resources, [pick, nearest])
+            rivals += [nearest] if rates[nearest] >= _RIVAL * rates[pick] else []
+        return rivals
 
-    def _shapes(self, workers: int) -> dict[Settings, float]:
+    def _rates_at(self, seen: Evidence, workers: int) -> dict[Settings, float]:
         """The predicted rate of each prefetch and persistence at this count."""
-        options, profile = self._space.at([workers]), self._seen.profile()
-        rates = predict(profile, self._lab.resources, options) if profile else np.ones(len(options))
-        return dict(zip(options, rates, strict=True))
+        options = self._space.at([workers])
+        if seen.profile is None:
+            return dict.fromkeys(options, 1.0)
+        return predicted_rates(seen.profile, seen.resources, options)
 
-    def _did_justice(self, settings: Settings) -> bool:
-        """Whether its rate says what so many workers can do, or only that they start slowly."""
-        shapes = self._shapes(settings.num_workers)
-        return settings not in shapes or shapes[settings] >= 0.95 * max(shapes.values())
-
-    def _next_count(self) -> int | None:
-        seen = self._seen
-        tried = seen.best_by_workers()
-        fair = {count: one for count, one in tried.items() if self._did_justice(one.settings)}
+    def _next_count(self, seen: Evidence) -> int | None:
+        """The next worker count to measure, once the model has been contradicted."""
+        fair = {}  # leaves out a run that only shows that its workers start slowly
+        for run in sorted(seen.measured.values(), key=lambda run: run.rate):
+            rates = self._rates_at(seen, run.settings.num_workers)
+            if run.settings not in rates or rates[run.settings] >= 0.95 * max(rates.values()):
+                fair[run.settings.num_workers] = run
         if not any(fair):
-            return max(tried, default=None)
-        making_s = min((one.making_s for one in seen.profiles), default=0.0)
-        at_ceiling = any(map(seen.at_ceiling, fair.values()))
-        return knee.next_count(*self._curve(fair), self._space.workers(), making_s, at_ceiling)
+            return max(settings.num_workers for settings in seen.measured)
+        pick = _cheapest_measured(seen, list(fair.values()))
+        assert pick is not None
+        return knee.next_count(
+            rates={count: run.rate for count, run in fair.items()},
+            pick=pick.num_workers,
+            saturated=[count for count, run in fair.items() if seen.contradicts(run)],
+            allowed=self._space.workers(),
+            making_s=min((profile.making_s for profile in seen.profiles), default=0.0),
+            at_ceiling=any(map(seen.at_ceiling, fair.values())),
+        )
 
-    def _measured_best(self) -> Settings | None:
-        best = {
-            count: one
-            for count, one in self._seen.best_by_workers().items()
-            if self._space.allows(one.settings) and (count or self._zero())
-        }
-        return best[knee.knee(*self._curve(best))].settings if best else None
+    def _measured_best(self, seen: Evidence) -> Settings | None:
+        runs = [run for run in seen.measured.values() if self._space.allows(run.settings)]
+        return _cheapest_measured(
+            seen, [run for run in runs if run.settings.num_workers or self._zero(seen)]
+        )
 
-    def _curve(self, results: dict[int, Result]) -> tuple[dict[int, float], list[int]]:
-        full = [count for count, one in results.items() if self._seen.contradicts(one)]
-        return {count: one.rate for count, one in results.items()}, full
+    def _is_as_good(self, seen: Evidence, given: Settings, pick: Settings) -> bool:
+        theirs, ours = seen.measured.get(given), seen.measured.get(pick)
+        if not (theirs and ours and self._space.allows(given)):
+            return False
+        return given == pick or seen.ratio(theirs, ours) >= 1 - TOLERANCE
+
+
+def _cheapest_measured(seen: Evidence, runs: list[Result]) -> Settings | None:
+    """Workers that already hold each other up cannot be too few, so if such a run fell a little
+    short of the best, that was noise."""
+    best = max((run.rate for run in runs), default=0.0)
+    return cheapest(
+        {run.settings: min(best, run.rate * (1 + _NOISE * seen.contradicts(run))) for run in runs}
+    )
+
+
+def _cost(settings: Settings) -> tuple[int, int, bool, bool]:
+    return settings.cost

@@ -10,7 +10,7 @@ from ddp_bench.schema.profile import Profile, Resources
 from ddp_bench.schema.settings import Settings
 from ddp_bench.search.evidence import Result
 from ddp_bench.search.space import Space
-from ddp_bench.search.tune import tune
+from ddp_bench.search.tune import Search
 
 KINDS = {
     "cpu-bound": {"cpu": 0.25, "step": 0.026},
@@ -22,6 +22,9 @@ KINDS = {
     "slow start": {"cpu": 0.04, "step": 0.02, "boot": 2.0, "batches": 200},
     "narrow disk": {"cpu": 0.005, "wait": 0.2, "step": 0.01, "disk": 0.04},
     "thrashing disk": {"cpu": 0.005, "wait": 0.2, "step": 0.01, "disk": 0.04, "thrash": 0.15},
+    "busy step": {"cpu": 0.3, "step": 0.03, "host": 1.0},
+    "half busy step": {"cpu": 0.05, "wait": 0.1, "step": 0.03, "host": 0.5},
+    "hyperthreads": {"cpu": 0.3, "step": 0.03, "host": 1.0, "full_speed": 0.7},
     "memory bandwidth": {"cpu": 0.1, "full_speed": 0.4},
 }
 
@@ -34,6 +37,7 @@ class Machine:
     cpu: float
     wait: float = 0.0
     step: float = 0.0
+    host: float = 0.0  # the share of the step that uses a core
     boot: float = 0.02
     batches: int = 5000
     disk: float = 0.0  # the least time between one rank's batches
@@ -44,7 +48,9 @@ class Machine:
 
     def __post_init__(self):
         self.random, self.trials = np.random.default_rng(self.seed), 0
-        self.resources = Resources(self.cores / self.ranks, self.ranks, self.batches, self.step)
+        self.resources = Resources(
+            self.cores / self.ranks, self.ranks, self.batches, self.step, self.step * self.host
+        )
 
     def costs(self, workers):
         cores, readers = self.resources.cores, max(workers, 1)
@@ -61,7 +67,10 @@ class Machine:
         cpu, wait = self.costs(workers)
         if not workers:
             return 1 / (cpu + wait + step)
-        used = (cpu + self.send + self.receive) / self.resources.cores
+        cores, host_s = self.resources.cores, step * self.host
+        used = (cpu + self.send + self.receive + host_s) / cores
+        if used > step and workers * cpu / (cpu + wait) > cores - 0.5:
+            step += 0.8 * host_s  # the workers have taken its core
         batch = max(step + self.receive, (cpu + wait + self.send) / workers, used)
         start = cpu + wait + (0 if settings.persistent_workers else self.boot + 0.01 * workers)
         return 1 / (batch + start / self.batches)
@@ -82,9 +91,20 @@ class Machine:
             receive_cpu_s=self.receive * bool(workers),
             fork_s=0.01 * starts,
             boot_wait_s=self.boot * starts,
+            core_load=min(1, max(workers, 1) * cpu / (cpu + wait) / self.resources.cores),
         )
         rate = self.rate(settings, None if stepped else 0.0)
         return Result(settings, rate / self.random.lognormal(0, 0.01) / luck, profile, stepped)
+
+
+def tune(machine, space, given=None):
+    search = Search(space, given)
+    while proposal := search.ask(machine.resources):
+        if result := machine.measure(proposal.settings, proposal.stepped):
+            search.tell(result)
+        else:
+            search.tell_failure(proposal.settings)
+    return search.outcome(machine.resources)
 
 
 @pytest.mark.parametrize("kind", KINDS)
