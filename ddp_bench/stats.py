@@ -10,7 +10,7 @@ _BORROWED_DEGREES = 4  # the most weight that other settings' scatter gets
 
 @dataclass(frozen=True)
 class Scatter:
-    """Of the logarithm of a rate, from one observation to the next."""
+    """The variance of the logarithm of a rate, from one observation to the next."""
 
     variance: float = 0.0
     degrees: int = 0
@@ -21,6 +21,13 @@ class Scatter:
         degrees = sum(len(group) - 1 for group in repeated)
         squares = sum(variance(map(math.log, group)) * (len(group) - 1) for group in repeated)
         return cls(squares / degrees, degrees) if degrees else cls()
+
+    def without(self, group: Sequence[float]) -> "Scatter":
+        """The scatter of the other groups that were pooled."""
+        own = Scatter.pooled([group])
+        degrees = self.degrees - own.degrees
+        squares = max(0.0, self.variance * self.degrees - own.variance * own.degrees)
+        return Scatter(squares / degrees, degrees) if degrees else Scatter()
 
 
 def interval(

@@ -9,7 +9,7 @@ from ddp_bench.schema.profile import Profile, Resources
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trial import Bottleneck, Trial
 
-_KEEPS_UP = 0.92  # of the time spent in the step
+_NEAR_CEILING = 0.92
 
 
 def gains(profile: Profile, resources: Resources, settings: Settings) -> dict[Bottleneck, float]:
@@ -20,7 +20,10 @@ def gains(profile: Profile, resources: Resources, settings: Settings) -> dict[Bo
         "cpu": (replace(prompt, cpu_s=profile.cpu_s - calm.cpu_s, side_cpu_s=0.0), resources),
         "io": (replace(profile, wait_s=profile.wait_s - calm.wait_s), resources),
         "stalls": (calm, resources),
-        "handoff": (replace(prompt, send_s=0.0, receive_s=0.0, receive_cpu_s=0.0), resources),
+        "handoff": (
+            replace(prompt, send_s=0.0, receive_s=0.0, receive_cpu_s=0.0, pin_s=0.0),
+            resources,
+        ),
         "epoch_start": (profile, replace(resources, epoch_batches=None)),
         "straggler": (replace(profile, slower_cpu_s=none, slower_wait_s=none), resources),
     }
@@ -36,14 +39,17 @@ def gains(profile: Profile, resources: Resources, settings: Settings) -> dict[Bo
 
 
 def with_bottleneck(trial: Trial, profile: Profile | None, resources: Resources) -> Trial:
-    seen = trial.observations
-    stepping = sum(one.step_s for one in seen) / sum(one.epoch_s for one in seen)
-    if trial.step != "none" and stepping >= _KEEPS_UP:
-        return trial.model_copy(update={"bottleneck": "step"})
-    if profile is None:
-        return trial
-    kind = next(iter(gains(profile, resources, trial.settings)))
-    slowest = int(np.argmax(profile.slower_cpu_s + profile.slower_wait_s))
-    return trial.model_copy(
-        update={"bottleneck": kind, "straggler_rank": slowest if kind == "straggler" else None}
-    )
+    """Adds the share of the ceiling, and what holds the trial back.
+
+    Time inside the step is no proof that the step is the limit, since workers can slow it down.
+    """
+    steps = sum(seen.batches * seen.epoch_samples / seen.samples for seen in trial.observations)
+    share = min(1.0, resources.step_s * steps / sum(seen.epoch_s for seen in trial.observations))
+    found: dict[str, object] = {"ceiling_share": share or None}
+    if share >= _NEAR_CEILING:
+        found["bottleneck"] = "step"
+    elif profile:
+        found["bottleneck"] = kind = next(iter(gains(profile, resources, trial.settings)))
+        slowest = int(np.argmax(profile.slower_cpu_s + profile.slower_wait_s))
+        found["straggler_rank"] = slowest if kind == "straggler" else None
+    return trial.model_copy(update=found)

@@ -1,7 +1,7 @@
 """From the ranks' traces of one run to the epoch that a long training run would get.
 
-A run cut short at M batches has a real start and a real end, so an epoch of N batches takes that
-run's time, and N - M times the steady time per batch. docs/method.md has the reasoning.
+A run that was cut short after M batches has a real start and a steady part. An epoch of N batches
+takes that run's time, and N - M times the steady time per batch. docs/method.md has the reasoning.
 """
 
 from collections import Counter
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ddp_bench.measure.steady import backlog_saving_s, steady_batch_s
 from ddp_bench.schema.loader_spec import LoaderSpec
 from ddp_bench.schema.trace import Array, Trace
 from ddp_bench.schema.trial import Observation, RankTimeline
@@ -18,37 +19,52 @@ _TIMELINE_BATCHES = 48
 
 def estimate(
     traces: Sequence[Trace],
-    pipelines: Sequence[LoaderSpec],
+    specs: Sequence[LoaderSpec],
     workers: int,
-    whole: bool,
     length: int | None,
+    device_s: float | None = None,
 ) -> Observation:
-    """`length` is the real epoch's, in batches, where that is known."""
-    batches = min(len(trace.arrived_s) for trace in traces)
+    """Every figure describes the same epoch, of `length` batches where that is known.
+
+    `device_s` is a real device's own time for one step.
+    """
+    batches, whole = min(len(t.arrived_s) for t in traces), not any(t.cut_short for t in traces)
+    lead = traces[0].lead if traces[0].lead < batches else 0
     arrived = np.array([trace.arrived_s[:batches] for trace in traces])
     stepped = np.array([trace.stepped_s[:batches] for trace in traces])
+    in_step, done = stepped - arrived, stepped.max(axis=0)
     waits = np.maximum(0.0, arrived - np.pad(stepped, ((0, 0), (1, 0)))[:, :-1])
-    done = np.max([_done(trace)[:batches] for trace in traces], axis=0)
+    # A step's own time begins once the last rank has its batch.
+    own_step = np.maximum(0.0, done - np.maximum(arrived.max(axis=0), np.pad(done, (1, 0))[:-1]))
+    steady_s = max(steady_batch_s(trace, lead, batches) for trace in traces)
     seconds = max(trace.ended_s for trace in traces)
-
-    burst = max(workers, 1)
-    lead = burst + batches % burst if batches >= 2 * burst else 0  # leaves whole bursts
-    consumed_s = (done[-1] - (done[lead - 1] if lead else 0.0)) / (batches - lead)
-    steady_s = max(float(consumed_s), _production_s(traces, workers))
-
-    if whole:
-        run, more = 1.0, 0.0
-    elif length is None:  # as far as we know it never ends, so its start weighs nothing
-        run, more = 0.0, float(batches)
-    else:
-        run, more = 1.0, float(max(0, length - batches))
-    scale = run + more / batches
     sampler_s = max(trace.sampler_s for trace in traces)
-    steady_waits = np.maximum(0.0, steady_s - (stepped - arrived)[:, lead:].mean(axis=1))
-    run_waits = seconds + sampler_s - (stepped - arrived).sum(axis=1)
-    began = np.maximum(arrived.max(axis=0), np.pad(done, (1, 0))[:-1])
-    samples = sum(trace.samples for trace in traces)
-    nodes = _nodes(traces, pipelines)
+
+    # The epoch is the run itself, counted `once`, and `more` steady batches.
+    once, more, run_s = 1.0, 0.0, seconds + sampler_s
+    if not whole and length is None:  # as far as we know it never ends, so its start weighs nothing
+        once, more = 0.0, float(batches)
+    elif not whole:
+        more = float(max(0, (length or 0) - batches))
+        saved_s = min(backlog_saving_s(trace, lead, steady_s) for trace in traces)
+        run_s += max(map(stopping_s, traces)) - min(saved_s, more * steady_s)
+    epoch_s, steps = once * run_s + more * steady_s, once * batches + more
+
+    def over_epoch(per_step: Array) -> Array:
+        steady = np.minimum(steady_s, per_step[..., lead:].mean(axis=-1))
+        return np.asarray(np.minimum(epoch_s, once * per_step.sum(axis=-1) + more * steady))
+
+    emulated = [trace.busy_s[:batches] for trace in traces if trace.busy_s is not None]
+    busy_s = float(np.max(emulated, axis=0).mean()) * steps if emulated else None
+    wait_s = epoch_s - over_epoch(in_step)
+    if device_s is not None:  # while a GPU still works, the host's wait for data costs nothing
+        busy_s = min(epoch_s, device_s * steps)
+        wait_s = np.minimum(wait_s, epoch_s - busy_s)
+    nvml = _mean([trace.nvml_utilization for trace in traces])
+    if nvml is not None and not whole:
+        timed_s = float(done[-1] - (done[lead - 1] if lead else 0.0)) / (batches - lead)
+        nvml = min(1.0, nvml * timed_s * steps / epoch_s)
+    samples, nodes = sum(trace.samples for trace in traces), _nodes(traces, specs)
     return Observation(
         whole=whole,
         batches=batches,
@@ -56,21 +72,27 @@ def estimate(
         seconds=seconds,
         steady_batch_s=steady_s,
         start_s=float(arrived[:, 0].max()) + sampler_s,
-        cpu_s=sum(trace.cpu_s for trace in traces),
-        epoch_samples=samples * scale,
-        epoch_s=run * (seconds + sampler_s) + more * steady_s,
-        wait_s=tuple(map(float, run * run_waits + more * steady_waits)),
-        step_s=float(np.maximum(0.0, done - began).sum()) * scale,
-        busy_s=None if (busy := _busy_s(traces, batches)) is None else busy * scale,
+        cpu_s=sum(map(_used_cpu_s, traces)),
+        epoch_samples=samples * steps / batches,
+        epoch_s=epoch_s,
+        wait_s=tuple(wait_s.tolist()),
+        step_s=float(over_epoch(own_step)),
+        busy_s=busy_s,
         wait_histogram=_histogram(waits if whole else waits[:, lead:]),
         loader_load=_load(traces, workers, steady_s),
         other_cores=max(map(_other_cores, nodes)),
         pss_bytes=_pss_bytes(nodes),
         shm_bytes=max(trace.shm_bytes for trace in traces) if workers else None,
         gpu_memory_bytes=max(trace.gpu_memory_bytes or 0 for trace in traces) or None,
-        nvml_utilization=_mean([trace.nvml_utilization for trace in traces]),
+        nvml_utilization=nvml,
         all_reduce_s=_mean([t.all_reduce_s and t.all_reduce_s / batches for t in traces]),
     )
+
+
+def stopping_s(trace: Trace) -> float:
+    """The time to stop the workers at an epoch's end. A run that was cut short does not show it,
+    and then it is taken to equal the time to fork them: both go by the size of the process."""
+    return trace.started_s if trace.cut_short else float(trace.ended_s - trace.stepped_s[-1])
 
 
 def timeline(traces: Sequence[Trace]) -> tuple[RankTimeline, ...]:
@@ -83,40 +105,12 @@ def timeline(traces: Sequence[Trace]) -> tuple[RankTimeline, ...]:
     )
 
 
-def _done(trace: Trace) -> Array:
-    """When each step ended. A GPU's may end long after the call that queued it has returned."""
-    if trace.busy_s is None or len(trace.busy_s) != len(trace.arrived_s):
-        return trace.stepped_s
-    total = np.cumsum(trace.busy_s)
-    on_device = total + np.maximum.accumulate(trace.arrived_s - (total - trace.busy_s))
-    done: Array = np.maximum(trace.stepped_s, on_device)
-    return done
-
-
-def _production_s(traces: Sequence[Trace], workers: int) -> float:
-    """The time per batch while every worker was under way, counting the batches at either edge
-    only in part. Arrivals alone would credit the window with work done before it began."""
-    tables = [t.made for t in traces if t.made is not None and len(t.made) >= len(t.arrived_s)]
-    if workers < 2 or len(tables) < len(traces):
-        return 0.0
-    ends = [made["end_s"][made["worker"] == worker] for made in tables for worker in range(workers)]
-    if min(map(len, ends)) < 2:
-        return 0.0
-    first, last = max(end[0] for end in ends), min(end[-1] for end in ends)
-    made = np.concatenate(tables)
-    lengths = np.maximum(made["end_s"] - made["start_s"], 1e-9)
-    inside = np.minimum(made["end_s"], last) - np.maximum(made["start_s"], first)
-    batches = float((np.maximum(inside, 0.0) / lengths).sum()) / len(traces)
-    return float(last - first) / batches if batches >= max(workers, len(tables[0]) / 3) / 2 else 0.0
-
-
-def _busy_s(traces: Sequence[Trace], batches: int) -> float | None:
-    busy = [trace.busy_s[:batches] for trace in traces if trace.busy_s is not None]
-    if not busy:
-        return None
-    # On a GPU, waiting in the all-reduce looks busy: only the last rank to arrive shows the truth.
-    on_gpu = traces[0].gpu_memory_bytes is not None
-    return float((np.min(busy, axis=0) if on_gpu else np.max(busy, axis=0)).sum())
+def _used_cpu_s(trace: Trace) -> float:
+    """The CPU time of a rank and its workers, without the batches that no step took."""
+    if trace.made is None or not trace.cut_short:
+        return trace.cpu_s
+    unused = trace.made[trace.made["batch"] >= len(trace.arrived_s)]
+    return max(0.0, trace.cpu_s - float((unused["cpu_s"] + unused["pool_cpu_s"]).sum()))
 
 
 def _load(traces: Sequence[Trace], workers: int, steady_s: float) -> float | None:
@@ -132,10 +126,10 @@ def _histogram(waits: Array) -> dict[int, int]:
     return dict(Counter(bins.ravel().tolist()))
 
 
-def _nodes(traces: Sequence[Trace], pipelines: Sequence[LoaderSpec]) -> list[list[Trace]]:
+def _nodes(traces: Sequence[Trace], specs: Sequence[LoaderSpec]) -> list[list[Trace]]:
     nodes: dict[str, list[Trace]] = {}
-    for trace, pipeline in zip(traces, pipelines, strict=True):
-        nodes.setdefault(pipeline.place.host, []).append(trace)
+    for trace, spec in zip(traces, specs, strict=True):
+        nodes.setdefault(spec.place.host, []).append(trace)
     return list(nodes.values())
 
 

@@ -1,83 +1,103 @@
 """The one timed loop."""
 
 import copy
+import threading
 import time
-from array import array
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-
+from ddp_bench.measure.timer import StepTimer
 from ddp_bench.process.heartbeat import Heartbeat, Phase
-from ddp_bench.schema.trace import Trace
+from ddp_bench.schema.trace import Memory, Trace, Window
 from ddp_bench.telemetry.limits import shm_available
-from ddp_bench.telemetry.usage import process_tree_memory
+from ddp_bench.telemetry.scheduler import scheduler_seconds
 from ddp_bench.workloads.step import Step
 
-_GLANCE_S = 0.2  # between looks at /dev/shm and the CPU clock, which cost a step 0.1 ms
+_SAMPLE_EVERY_S = 0.2  # between looks at /dev/shm and the CPU clock, which cost a step 0.1 ms
 
 
-def timed_epoch(
-    batches: Iterable[Any],
-    step: Step,
-    heartbeat: Heartbeat,
-    sample_memory_at: int | None = None,
-    look: Callable[[Any], None] | None = None,
-) -> tuple[Trace, float, Any]:
-    """Feeds every batch to the step. Returns the trace, the `time.monotonic()` at which it
-    began, and a spare batch.
+class TimedLoop:
+    """Feeds a window's batches to the step. What it has done so far survives a loader's error."""
 
-    Memory is read after batch `weigh_at` with the clock stopped. At the last batch the workers
-    are alive and have nothing left to do, so no work goes uncounted.
-    """
-    arrived, stepped = array("d"), array("d")
-    memory = spare = None
-    shm_before = shm_least = shm_available()
-    clock, cpu_clock, tick = time.monotonic, time.thread_time, heartbeat.tick
-    glance_at = step_cpu_s = weighing_s = 0.0
-    glances = 0
+    def __init__(self, step: Step, heartbeat: Heartbeat, window: Window) -> None:
+        self.step, self._heartbeat, self.window = step, heartbeat, window
+        self.steps = 0
+        self.origin = 0.0  # the `time.monotonic()` at which it began
+        self.spare_batch: Any = None
+        self.iterator: Any = None  # kept, so that workers do not stop before every rank is done
 
-    tick(Phase.LOADING)
-    origin = began = clock()
-    iterator = iter(batches)
-    started_s, cpu_at = clock() - origin, cpu_clock()
-    for batch in iterator:
-        now = clock() - origin
-        arrived.append(now)
-        tick(Phase.STEPPING)
-        if look:
-            look(batch)
-        if now < glance_at:
-            step(batch)
-        else:
-            glance_at, glances = now + _GLANCE_S, glances + 1
-            spare = copy.copy(batch)  # the step may take its labels out
-            shm_least = min(shm_least, shm_available())
-            before = cpu_clock()
-            step(batch)
-            step_cpu_s += cpu_clock() - before
-        stepped.append(clock() - origin)
-        if len(stepped) - 1 == sample_memory_at:
-            step.drain()
-            paused, cpu_paused = clock(), cpu_clock()
-            memory = process_tree_memory()
-            origin += clock() - paused
-            weighing_s = cpu_clock() - cpu_paused
+    def run(
+        self,
+        batches: Iterable[Any],
+        read_memory: Callable[[], Memory | None] = lambda: None,
+        look: Callable[[Any], None] | None = None,
+    ) -> Trace:
+        """Unless the epoch ends first, it leaves off with the loader's queue still full."""
+        window, step, tick = self.window, self.step, self._heartbeat.tick
+        shm_before = shm_least = shm_available()
+        sample_at = step_cpu_s = memory_cpu_s = pin_cpu_s = 0.0
+        samples, memory, cut_short = 0, None, False
+        marks = {window.lead, window.batches, window.sample_memory_at}
+        older_threads = set(threading.enumerate())
+
         tick(Phase.LOADING)
-    step.drain()
-    ended_s = clock() - origin
+        timer, opened_queued_s = StepTimer(), scheduler_seconds().queued_s
+        self.origin, self.iterator = timer.origin, iter(batches)
+        started_s, cpu_at, process_at = timer.elapsed_s(), time.thread_time(), time.process_time()
+        for batch in self.iterator:
+            now = timer.arrived()
+            tick(Phase.STEPPING)
+            if look:
+                look(batch)
+            self.steps += 1
+            if now < sample_at:
+                step(batch)
+            else:
+                sample_at, samples = now + _SAMPLE_EVERY_S, samples + 1
+                self.spare_batch = copy.copy(batch)  # the step may take its labels out
+                shm_least = min(shm_least, shm_available())
+                before = time.thread_time()
+                step(batch)
+                step_cpu_s += time.thread_time() - before
+            if self.steps in marks:
+                step.drain()  # a GPU may be steps behind the host
+            timer.stepped()
+            if self.steps in marks:
+                if window.settings.pin_memory:
+                    pin_cpu_s = _pin_thread_cpu_s(older_threads)
+                if cut_short := self.steps == window.batches and not window.whole:
+                    break
+                if self.steps == window.lead:
+                    step.open_window()
+                    opened_queued_s = scheduler_seconds().queued_s
+                if self.steps == window.sample_memory_at:
+                    paused_s, cpu_paused = timer.elapsed_s(), time.thread_time()
+                    memory = read_memory()
+                    timer.origin += timer.elapsed_s() - paused_s
+                    memory_cpu_s = time.thread_time() - cpu_paused
+            tick(Phase.LOADING)
+        step.drain()
+        ended_s = timer.elapsed_s()
 
-    step_cpu_s *= len(arrived) / max(glances, 1)
-    receive_cpu_s = max(0.0, cpu_clock() - cpu_at - step_cpu_s - weighing_s)
-    trace = Trace(
-        started_s=started_s,
-        arrived_s=np.array(arrived),
-        stepped_s=np.array(stepped),
-        ended_s=ended_s,
-        receive_cpu_s=receive_cpu_s,
-        step_cpu_s=step_cpu_s,
-        shm_bytes=shm_before - shm_least,
-        memory=memory,
-        weighing_s=weighing_s,
-    )
-    return trace, began, spare
+        step_cpu_s *= self.steps / max(samples, 1)
+        return Trace(
+            started_s,
+            *timer.take(),
+            ended_s,
+            receive_cpu_s=max(0.0, time.thread_time() - cpu_at - step_cpu_s - memory_cpu_s),
+            step_cpu_s=step_cpu_s,
+            shm_bytes=shm_before - min(shm_least, shm_available()),
+            memory=memory,
+            memory_cpu_s=memory_cpu_s,
+            cut_short=cut_short,
+            lead=window.lead,
+            queued_s=scheduler_seconds().queued_s - opened_queued_s,
+            pin_cpu_s=pin_cpu_s,
+            process_cpu_s=time.process_time() - process_at,
+        )
+
+
+def _pin_thread_cpu_s(older_threads: set[threading.Thread]) -> float:
+    """The CPU time of the busiest thread that the loader has started, which is the pin thread."""
+    threads = set(threading.enumerate()) - older_threads
+    return max((scheduler_seconds(thread.native_id).running_s for thread in threads), default=0.0)

@@ -1,170 +1,156 @@
 """One rank's part in one fresh run of a loader."""
 
-import copy
+from __future__ import annotations
+
 import dataclasses
+import itertools
 import os
 import time
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
-from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from ddp_bench.data import loaders
 from ddp_bench.data.batches import batch_bytes, count_samples, leaves
 from ddp_bench.data.page_cache import drop_files
 from ddp_bench.errors import UserError
-from ddp_bench.measure.cursor import TruncatedSampler
-from ddp_bench.measure.loop import timed_epoch
-from ddp_bench.measure.rank import Rank
+from ddp_bench.measure.cursor import TimedSampler
+from ddp_bench.measure.lockstep import run_together
+from ddp_bench.measure.loop import TimedLoop
 from ddp_bench.measure.recorder import Recorder
+from ddp_bench.measure.workers import TrialWorkers
 from ddp_bench.process.offsets import moved_since, read_positions
 from ddp_bench.schema.case import Case
-from ddp_bench.schema.settings import Settings
-from ddp_bench.schema.trace import Trace, Window
-from ddp_bench.telemetry.usage import host_cpu_s, process_tree_cpu_s, reset_peak_memory
+from ddp_bench.schema.trace import Array, Trace, Window
+from ddp_bench.telemetry import usage
+from ddp_bench.workloads.grouped import GroupedStep
 from ddp_bench.workloads.step import Step
 
+if TYPE_CHECKING:
+    from ddp_bench.measure.rank import Rank
 
-def observe(rank: Rank, case: Case, plan: Window) -> Trace:
-    warnings.filterwarnings("ignore", "This DataLoader will create")  # on purpose
-    feed, workers = rank.feed(case), plan.settings.num_workers
-    step = rank.step(case) if plan.stepped else Step()
-    loader = loaders.with_settings(feed.loader if workers else feed.in_process, plan.settings)
-    if rank.device.type != "cuda":  # nothing to pin for; and a fork of a live rank cannot pin
-        loader = loaders.altered(loader, pin_memory=False)
-    _refuse_detached(loader)
-    positions = read_positions() if workers else {}
+_FAILED_GRACE_S = 0.3
+
+
+def observe(rank: Rank, case: Case, window: Window, keep_batches: bool = False) -> Trace:
+    """With `keep_batches`, the batches are kept as the rank's sample batches."""
+    state, workers = rank.state(case), window.settings.num_workers
+    step = rank.step(case) if window.stepped else Step()
+    if case.fetch_batches > 1 and window.stepped:
+        step = GroupedStep(step, case.fetch_batches)
+    loader, sampler, recorder = _timed_loader(rank, case, window)
     stream, batched = loaders.is_stream(loader), loader.batch_sampler is not None
+    batch_size, counts, kept = loader.batch_size or 1, list[int](), list[Any]()
+    positions = read_positions() if workers else {}
 
-    cut = TruncatedSampler(to_workers=workers > 0)
-    rows = rank.scratch / f"made-{os.getpid()}"
-    recorder = Recorder(loader.collate_fn, rows, loader.batch_size if stream else None)
-    loader = loaders.altered(loaders.with_index_sampler(loader, cut), collate_fn=recorder)
-    if plan.fork and plan.settings.persistent_workers:
-        loader = loaders.forking(loader)
-    counts: list[int] = []
+    def look(batch: Any) -> None:
+        counts.append(0 if batched else count_samples(batch))
+        kept.extend([batch] * keep_batches)
+
+    processes, grace_s = TrialWorkers(loader, rank.guard), _FAILED_GRACE_S
     try:
-        feed.cursor.seek(plan.position)
-        if plan.settings.persistent_workers:  # the one-off start is not part of the figure
-            recorder.clear()
-            cut.load(iter(feed.cursor), workers)
-            timed_epoch(loader, Step(), rank.heartbeat)
+        state.cursor.seek(window.position)
+        if window.rehearse or window.settings.persistent_workers:
+            _warm_up(rank, case, window, loader, sampler, recorder)
         if case.page_cache == "cold":
             _drop_files(rank, case)
         recorder.clear()
-        cut.load(feed.cursor.epoch() if plan.whole else iter(feed.cursor), plan.batches)
-        look = None if batched else lambda batch: counts.append(count_samples(batch))
-        trace, began, spare = _run(rank, loader, step, plan, stream, look)
-        made = recorder.rows(began)
+        dealt = state.cursor.deal(window.batches - window.lead)
+        sampler.load(state.cursor.epoch() if window.whole else dealt, window.batches)
+        loop = TimedLoop(step, rank.heartbeat, window)
+        with _cpu_use() as used:
+            trace = run_together(
+                rank,
+                case,
+                loop,
+                loader,
+                lambda: usage.process_tree_memory(processes.pids if rank.guard else None),
+                look if keep_batches or not batched else None,
+            )
+            made = recorder.rows(loop.origin)
+            grace_s = 1.0 + 3 * float((made["end_s"] - made["start_s"]).max(initial=0.0))
+            processes.stop(grace_s)
     finally:
-        loaders.stop_workers(loader)
+        processes.stop(grace_s)
 
-    batches = len(trace.arrived_s)
-    if not batched:
-        samples = sum(counts)
-    elif stream:
-        samples = batches * (loader.batch_size or 1) - int(made["short_by"].sum())
-    else:
-        samples = cut.indices
-    if not workers and batches == 1 and feed.sample_batch is None:
-        feed.sample_batch = spare, samples
+    steps, made = len(trace.arrived_s), recorder.rows(loop.origin)
+    if stream and len(made) >= steps:  # a worker that has run out of data skips its numbers
+        made["batch"] = np.arange(len(made))
+    sizes: list[int] | Array = counts if not batched else sampler.sizes[:steps]
+    if stream and batched:
+        sizes = np.full(steps, batch_size)
+        sizes[-1] -= made["short_by"][(made["batch"] < steps) | (not trace.cut_short)].sum()
+    if keep_batches:
+        state.sample_batches = list(zip(kept, map(int, sizes), strict=True))
     return dataclasses.replace(
         trace,
-        samples=samples,
-        batch_bytes=batch_bytes(spare),
-        shared_bytes=batch_bytes([leaf for leaf in leaves(spare) if torch.is_tensor(leaf)]),
-        sampler_s=0.0 if plan.whole else feed.cursor.start_s,
+        samples=int(sum(sizes)),
+        batch_bytes=batch_bytes(loop.spare_batch),
+        shared_bytes=batch_bytes(list(filter(torch.is_tensor, leaves(loop.spare_batch)))),
+        sampler_s=0.0 if window.whole else state.cursor.start_s,
         made=made,
+        parts=np.array(sampler.parts) if any(sampler.parts) else None,
         shared_file=moved_since(positions),
+        cpu_s=used["cpu_s"] - trace.memory_cpu_s,
+        host_cpu_s=used["host_cpu_s"] - trace.memory_cpu_s,
+        host_s=used["host_s"],
     )
 
 
-def one_batch(rank: Rank, case: Case, pin: bool) -> tuple[Any, int]:
-    """A batch and the samples in it. The first run's is used again, as reading may be slow."""
-    feed = rank.feed(case)
-    if feed.sample_batch is None:
-        observe(rank, case, Window(Settings(), 1, position=0, stepped=False))
-    assert feed.sample_batch is not None
-    batch, samples = feed.sample_batch
-    return pin_memory(batch) if pin else batch, samples
+def _timed_loader(
+    rank: Rank, case: Case, window: Window
+) -> tuple[loaders.Loader, TimedSampler, Recorder]:
+    """A copy of the rank's loader with the window's settings, whose batches are timed."""
+    state, settings = rank.state(case), window.settings
+    loader = state.loader if settings.num_workers else state.in_process
+    loader = loaders.with_settings(loader, settings)
+    if window.fork and settings.persistent_workers and not loaders.asks_for_spawn(loader):
+        loader = loaders.forking(loader)
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # on purpose
+    sampler = TimedSampler(to_workers=settings.num_workers > 0)
+    full_size = loader.batch_size if loaders.is_stream(loader) else None
+    recorder = Recorder(loader.collate_fn, rank.scratch / f"batches-{os.getpid()}", full_size)
+    pin = settings.pin_memory and rank.device.type == "cuda"
+    loader = loaders.with_index_sampler(loader, sampler)
+    return loaders.altered(loader, collate_fn=recorder, pin_memory=pin), sampler, recorder
 
 
-def replay(rank: Rank, case: Case, seconds: float) -> Trace:
-    """Feeds one batch to the step again and again: the rate that no loader can pass. It warms
-    the step up, too."""
-    step, on_gpu = rank.step(case), rank.device.type == "cuda"
-    batch, samples = one_batch(rank, case, pin=on_gpu)
-
-    def run(steps: int) -> Trace:
-        plan = Window(Settings(), steps, position=0)
-        trace = _run(rank, (copy.copy(batch) for _ in range(steps)), step, plan)[0]
-        return dataclasses.replace(trace, samples=steps * samples)
-
-    run(3 if on_gpu else 1)  # cuDNN picks its kernels and DDP rebuilds its buckets
-    once = run(1)
-    steps = min(1000, int(seconds / max(rank.gather(once.ended_s))))
-    return run(steps) if steps > 1 else once
-
-
-def _run(
+def _warm_up(
     rank: Rank,
-    batches: Iterable[Any],
-    step: Step,
-    plan: Window,
-    stream: bool = False,
-    look: Any = None,
-) -> tuple[Trace, float, Any]:
-    reset_peak_memory()
-    cpu_s, host_s, outset = process_tree_cpu_s(), host_cpu_s(), time.monotonic()
-    rank.gather(None)
-    step.begin()
-    trace, began, spare = timed_epoch(batches, step, rank.heartbeat, plan.sample_memory_at, look)
-    cpu_s = process_tree_cpu_s() - cpu_s - trace.weighing_s
-    done = len(trace.arrived_s)
-    if not done:
-        raise UserError(
-            f"The loader gives no batches on rank {rank.rank}: the dataset is empty, or smaller "
-            "than one batch with drop_last. Check its source, or use a smaller batch size."
-        )
-    # A stream may end sooner here than elsewhere. Keep stepping, so that no rank waits for ever.
-    for _ in range(plan.batches - done if stream and step.lockstep and rank.world_size > 1 else 0):
-        step(copy.copy(spare))
-        rank.tick()
-    step.drain()
-    use = step.end()
-    host_s, elapsed_s = host_cpu_s() - host_s - trace.weighing_s, time.monotonic() - outset
-    rank.gather(None)  # tidying up must not take cores from a rank that is still timed
-    trace = dataclasses.replace(
-        trace,
-        cpu_s=cpu_s + use.remote_cpu_s,
-        step_cpu_s=trace.step_cpu_s + use.remote_cpu_s,
-        host_cpu_s=host_s,
-        host_s=elapsed_s,
-        busy_s=None if use.busy_s is None else np.array(use.busy_s[:done]),
-        gpu_memory_bytes=use.gpu_memory_bytes,
-        nvml_utilization=use.nvml_utilization,
-        all_reduce_s=use.all_reduce_s,
-    )
-    return trace, began, spare
+    case: Case,
+    window: Window,
+    loader: loaders.Loader,
+    sampler: TimedSampler,
+    recorder: Recorder,
+) -> None:
+    """An untimed first epoch, since the figure is that of an epoch after the first."""
+    cursor, workers = rank.state(case).cursor, window.settings.num_workers
+    recorder.clear()
+    batches = window.batches if window.rehearse else workers
+    source = cursor.epoch() if window.rehearse else cursor.deal(workers)
+    sampler.load(itertools.islice(source, batches), batches)
+    TimedLoop(Step(), rank.heartbeat, Window(window.settings, batches, whole=True)).run(loader)
 
 
-def _refuse_detached(loader: loaders.Loader) -> None:
-    """A subclass may read from an iterator that it made once, whatever its settings say now."""
-    if type(loader).__iter__ is not DataLoader.__iter__ and any(
-        isinstance(part, DataLoader | _BaseDataLoaderIter) for part in vars(loader).values()
-    ):
-        raise UserError(
-            f"{type(loader).__name__} reads from an iterator or loader of its own, so its "
-            "settings cannot be changed: pass the plain DataLoader, or the Dataset."
-        )
+@contextmanager
+def _cpu_use() -> Iterator[dict[str, float]]:
+    """On leaving, the dict holds what this rank's processes and the whole host used meanwhile."""
+
+    def read() -> dict[str, float]:
+        cpu_s, host_cpu_s = usage.process_tree_cpu_s(), usage.host_cpu_s()
+        return {"cpu_s": cpu_s, "host_cpu_s": host_cpu_s, "host_s": time.monotonic()}
+
+    used = read()
+    yield used
+    used.update({name: value - used[name] for name, value in read().items()})
 
 
 def _drop_files(rank: Rank, case: Case) -> None:
-    files = rank.feed(case).files
+    files = rank.state(case).files
     if not files:
         raise UserError(
             f"--page-cache cold found no files in {case.dataset}: give the dataset a files() "

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ddp_bench.measure.estimate import stopping_s
 from ddp_bench.schema.profile import Profile
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trace import Array, Trace
@@ -14,11 +15,12 @@ _COPIED_BYTES_PER_S = 5e8  # at the least, into fresh shared memory
 
 
 def profile_of(traces: Sequence[Trace], settings: Settings) -> Profile | None:
-    """None for a loader class that bypasses its collate function, where batches are timed."""
+    """The costs seen in one run. None if the loader bypasses its collate function, where we time
+    batches."""
     if any(trace.made is None or not len(trace.made) for trace in traces):
         return None
     workers = settings.num_workers
-    tables = [_settled(_made(trace), max(workers, 1)) for trace in traces]
+    tables = [_settled(_records(trace), max(workers, 1)) for trace in traces]
     rows = np.concatenate(tables)
 
     def mean(measure: Callable[[Trace], float]) -> float:
@@ -48,10 +50,12 @@ def profile_of(traces: Sequence[Trace], settings: Settings) -> Profile | None:
         receive_s=receive_s,
         receive_busy_s=receive_busy_s,
         sampler_s=max(trace.sampler_s for trace in traces),
+        pin_s=mean(lambda trace: trace.pin_cpu_s / max(len(trace.arrived_s), len(_records(trace)))),
+        drifts=any(_drifts(trace, made) for trace, made in zip(traces, tables, strict=True)),
     )
     if not workers:
         return profile
-    between_s = mean(lambda trace: _between_s(_made(trace), workers))
+    between_s = mean(lambda trace: _between_s(_records(trace), workers))
     send_s = float(rows["collate_s"].mean()) + pickling_s + between_s
     profile = replace(profile, send_s=send_s, receive_cpu_s=receive_cpu_s)
     if settings.persistent_workers:
@@ -63,19 +67,28 @@ def profile_of(traces: Sequence[Trace], settings: Settings) -> Profile | None:
         fork_s=mean(lambda trace: trace.started_s / workers),
         boot_cpu_s=float(boot_cpu_s),
         boot_wait_s=float(boot_wait_s),
-        stop_s=mean(lambda trace: (trace.ended_s - trace.stepped_s[-1]) / workers),
+        stop_s=mean(lambda trace: stopping_s(trace) / workers),
     )
 
 
-def _made(trace: Trace) -> Array:
+def _records(trace: Trace) -> Array:
     assert trace.made is not None
     return trace.made
 
 
 def _settled(made: Array, burst: int) -> Array:
-    """Without each worker's first batch, which opens files and warms caches, if others remain."""
+    """Drops each worker's first batch, which opens files and fills buffers, if others remain."""
     later: Array = made[made["batch"] >= burst]
     return (later if len(later) else made)[-_KEPT:]
+
+
+def _drifts(trace: Trace, made: Array) -> bool:
+    """Whether even the quickest batch of one part of the epoch is much slower than another's."""
+    if trace.parts is None:
+        return False
+    parts, seconds = trace.parts[made["batch"]], made["end_s"] - made["start_s"] - made["queued_s"]
+    quickest = [seconds[parts == part].min() for part in np.unique(parts)]
+    return len(made) >= 2 * len(quickest) and bool(max(quickest) > 1.5 * min(quickest) + 2e-3)
 
 
 def _idle(made: Array) -> Array:
@@ -83,7 +96,7 @@ def _idle(made: Array) -> Array:
 
 
 def _waited(made: Array) -> Array:
-    """For something outside the process, and not for one of its own threads."""
+    """Time spent waiting for something outside the process, such as storage."""
     return np.asarray(np.maximum(0.0, _idle(made) - made["pool_cpu_s"]))
 
 
@@ -100,7 +113,7 @@ def _receiving(traces: Sequence[Trace], workers: int, cpu_s: float) -> tuple[flo
     idle worker, and what a busy one adds."""
     seconds, busy = [], []
     for trace in traces:
-        every = _made(trace)
+        every = _records(trace)
         made = every[(every["batch"] > 0) & (every["batch"] < len(trace.arrived_s))]
         ready = np.maximum(made["end_s"], trace.stepped_s[made["batch"] - 1])
         seconds.append(trace.arrived_s[made["batch"]] - ready)
@@ -134,7 +147,7 @@ def _between_s(made: Array, workers: int) -> float:
 
 def _boots(trace: Trace, workers: int) -> Array:
     """For each worker, the CPU and waiting time that its start added."""
-    made = _made(trace)
+    made = _records(trace)
     first, usual = made[np.unique(made["worker"], return_index=True)[1]], _settled(made, workers)
     before = first["start_s"] - first["total_cpu_s"] - first["total_queued_s"] - trace.started_s
     cpu = first["total_cpu_s"] + first["cpu_s"] - np.median(usual["cpu_s"])

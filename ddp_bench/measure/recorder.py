@@ -3,6 +3,7 @@
 A batch starts when its indices are unpickled in a worker, and ends when it has been collated.
 """
 
+import contextlib
 import os
 import struct
 import time
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate, get_worker_info
 
-from ddp_bench.process.heartbeat import offer_stacks
+from ddp_bench.process.heartbeat import enable_stack_dumps
 from ddp_bench.schema.trace import BATCH_RECORD, Array
 
 _ROW = struct.Struct("=2q8d2q")
@@ -22,7 +23,7 @@ _SAMPLED = 16
 
 
 class _Clocks:
-    """Those of the batch that this process is making."""
+    """The clocks of the batch that this process is making."""
 
     def __init__(self) -> None:
         self.pid = 0
@@ -57,7 +58,7 @@ def start_batch(batch: int, indices: Any) -> Any:
 
 
 class TimedIndices:
-    """Indices on their way to a worker, where they arrive as themselves and start the clocks."""
+    """Wraps a batch's indices. Unpickling it in a worker starts the clocks, and unwraps them."""
 
     def __init__(self, batch: int, indices: Any) -> None:
         self._arguments = batch, indices
@@ -67,7 +68,7 @@ class TimedIndices:
 
 
 class Recorder:
-    """Stands in for the collate function, and appends a row to a file for each batch."""
+    """Wraps the collate function, and appends a `BATCH_RECORD` to a file for each batch."""
 
     def __init__(self, collate: Callable[[Any], Any], path: Path, full_size: int | None) -> None:
         self._collate, self._path, self._full_size = collate, path, full_size
@@ -75,7 +76,7 @@ class Recorder:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        offer_stacks()  # a spawned worker inherits no signal handler
+        enable_stack_dumps()  # a spawned worker inherits no signal handler
 
     def __call__(self, samples: Any) -> Any:
         began = _CLOCKS.began
@@ -99,9 +100,12 @@ class Recorder:
         if worker is None:
             self._own_rows += row
             return batch
-        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
-        os.write(descriptor, row)
-        os.close(descriptor)
+        with contextlib.suppress(OSError):  # a lost row must not end a worker
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+            try:
+                os.write(descriptor, row)
+            finally:
+                os.close(descriptor)
         return batch
 
     def clear(self) -> None:

@@ -10,7 +10,9 @@ from ddp_bench.stats import Scatter, interval
 
 
 def rate_of(observations: Sequence[Observation]) -> float:
-    return sum(one.epoch_samples for one in observations) / sum(o.epoch_s for o in observations)
+    return sum(seen.epoch_samples for seen in observations) / sum(
+        seen.epoch_s for seen in observations
+    )
 
 
 def summarize(
@@ -18,37 +20,41 @@ def summarize(
 ) -> Trial:
     if not observations:
         return trial
-    rate, epochs_s = rate_of(observations), sum(one.epoch_s for one in observations)
-    waits = np.minimum(1.0, np.sum([one.wait_s for one in observations], axis=0) / epochs_s)
-    busy = [one.busy_s for one in observations if one.busy_s is not None]
+    rate, epochs_s = rate_of(observations), sum(seen.epoch_s for seen in observations)
+    waits = np.minimum(1.0, np.sum([seen.wait_s for seen in observations], axis=0) / epochs_s)
+    busy = [seen.busy_s for seen in observations if seen.busy_s is not None]
     source = "emulated" if trial.step.startswith("emulated") else "cuda-events"
+    steps = sum(seen.batches * seen.epoch_samples / seen.samples for seen in observations)
+    step_s = sum(seen.step_s for seen in observations) / steps
+    cpu_s = sum(seen.cpu_s for seen in observations)
     figures = {
         "observations": tuple(observations),
         "samples_per_s": rate,
-        "interval": interval(rate, [one.samples_per_s for one in observations], pooled),
+        "interval": interval(rate, [seen.samples_per_s for seen in observations], pooled),
         "data_wait": float(waits.mean()),
         "data_wait_by_rank": tuple(waits.tolist()),
-        "epoch_start_s": _mean(one.start_s for one in observations),
+        "epoch_start_s": _mean(seen.start_s for seen in observations),
         "batch_wait_s": _percentiles(observations),
-        "cpu_cores": sum(one.cpu_s for one in observations) / sum(o.seconds for o in observations),
-        "loader_load": _mean(one.loader_load for one in observations),
+        "step_s": step_s if trial.step != "none" else None,
+        "cpu_cores": rate * cpu_s / sum(seen.samples for seen in observations),
+        "loader_load": _mean(seen.loader_load for seen in observations),
         "gpu_utilization": min(1.0, sum(busy) / epochs_s) if busy else None,
         "utilization_source": source if busy else None,
-        "nvml_utilization": _mean(one.nvml_utilization for one in observations),
-        "peak_memory_bytes": _peak(one.pss_bytes for one in observations),
-        "peak_shm_bytes": _peak(one.shm_bytes for one in observations),
-        "gpu_memory_bytes": _peak(one.gpu_memory_bytes for one in observations),
-        "all_reduce_s": _mean(one.all_reduce_s for one in observations),
+        "nvml_utilization": _mean(seen.nvml_utilization for seen in observations),
+        "peak_memory_bytes": _peak(seen.pss_bytes for seen in observations),
+        "peak_shm_bytes": _peak(seen.shm_bytes for seen in observations),
+        "gpu_memory_bytes": _peak(seen.gpu_memory_bytes for seen in observations),
+        "all_reduce_s": _mean(seen.all_reduce_s for seen in observations),
     }
     return trial.model_copy(update=figures)
 
 
 def _percentiles(observations: Sequence[Observation]) -> Percentiles | None:
-    counts = sum((Counter(one.wait_histogram) for one in observations), Counter[int]())
+    counts = sum((Counter(seen.wait_histogram) for seen in observations), Counter[int]())
     if not counts:
         return None
     bins = sorted(counts)
-    shares = np.cumsum([counts[one] for one in bins]) / counts.total()
+    shares = np.cumsum([counts[bin_] for bin_ in bins]) / counts.total()
     p50, p90, p99 = (10 ** (bins[at] / 20) / 1e6 for at in shares.searchsorted([0.5, 0.9, 0.99]))
     return Percentiles(p50=p50, p90=p90, p99=p99)
 

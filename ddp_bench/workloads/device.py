@@ -3,18 +3,18 @@
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ddp_bench.telemetry.nvml import UtilizationSampler
-from ddp_bench.workloads.step import DeviceUse
+from ddp_bench.workloads import device_time
+from ddp_bench.workloads.step import DeviceUse, Replay
 
 
 class Clock:
-    """The host's. A mark is a moment."""
+    """Wall clock for CPU work; `mark()` returns `perf_counter()`."""
 
     def mark(self) -> Any:
         return time.perf_counter()
@@ -27,7 +27,7 @@ class Clock:
 
 
 class CudaClock(Clock):
-    """A mark is an event, which the GPU reaches once it has done what was queued before it."""
+    """GPU clock; `mark()` records an event, which is reached when the work before it is done."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -45,7 +45,7 @@ class CudaClock(Clock):
 
 
 class Spans:
-    """The lengths of stretches of work. Time that two of them share counts for the first only."""
+    """Times overlapping spans of work. Time that two of them share counts for the first only."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -82,17 +82,15 @@ class Spans:
 
 
 class Meter:
-    """The CPU's, which has nothing to tell. The methods are those of `Step`."""
+    """Device meter for CPU runs; it reports no device figures. The methods are those of `Step`."""
 
     clock = Clock()
 
     def begin(self) -> None:
         pass
 
-    @contextmanager
-    def busy(self) -> Iterator[None]:
-        """Goes around one step."""
-        yield
+    def open_window(self) -> None:
+        pass
 
     def drain(self) -> None:
         pass
@@ -100,39 +98,43 @@ class Meter:
     def end(self) -> DeviceUse:
         return DeviceUse()
 
+    def device_seconds(self, replay: Replay, alone: bool) -> float | None:
+        return None
+
 
 class CudaMeter(Meter):
-    """Steps are timed on the first GPU; only DataParallel has more than one."""
+    """Reads NVML and the peak memory of the step's GPUs. It adds nothing to a step.
 
-    def __init__(self, devices: Sequence[torch.device]) -> None:
+    `borrowed` is for the user's own process: their peak-memory counter is not reset, and the
+    profiler is not started, because it may slow down every later launch.
+    """
+
+    def __init__(self, devices: Sequence[torch.device], borrowed: bool = False) -> None:
         self.clock = CudaClock(devices[0])
-        self._devices = devices
-        self._steps = Spans(self.clock)
+        self._devices, self._borrowed = devices, borrowed
         self._nvml = UtilizationSampler([_uuid(device) for device in devices])
 
     def begin(self) -> None:
         self.drain()
-        self._steps.take()
-        for device in self._devices:
+        for device in () if self._borrowed else self._devices:
             torch.cuda.reset_peak_memory_stats(device)
         self._nvml.start()
 
-    @contextmanager
-    def busy(self) -> Iterator[None]:
-        close = self._steps.open()
-        yield
-        close()
+    def open_window(self) -> None:
+        self._nvml.start()
 
     def drain(self) -> None:
         for device in self._devices:
             torch.cuda.synchronize(device)
 
     def end(self) -> DeviceUse:
-        return DeviceUse(
-            busy_s=self._steps.take(),
-            gpu_memory_bytes=max(map(torch.cuda.max_memory_allocated, self._devices)),
-            nvml_utilization=self._nvml.stop(),
-        )
+        peak = None if self._borrowed else max(map(torch.cuda.max_memory_allocated, self._devices))
+        return DeviceUse(gpu_memory_bytes=peak, nvml_utilization=self._nvml.stop())
+
+    def device_seconds(self, replay: Replay, alone: bool) -> float | None:
+        if alone and (seconds := device_time.by_nvml(replay)) is not None:
+            return seconds
+        return None if self._borrowed else device_time.by_profiler(replay, len(self._devices))
 
 
 def meter_for(*devices: torch.device) -> Meter:

@@ -27,7 +27,7 @@ class _Model(torch.nn.Module):
 
 class EmulatedStep(PacedStep):
     def __init__(self, case: Case) -> None:
-        super().__init__(self._length_s, self._train)
+        super().__init__(self._length_s, self._train, case.step.cpu_seconds or 0.0)
         self._case = case
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
         self._weight = (model := _Model(self._ranks)).weight
@@ -36,7 +36,7 @@ class EmulatedStep(PacedStep):
         self._calls = -1
 
     def begin(self) -> None:
-        self._calls = -1  # so that the meeting which starts the epoch is a synchronized step
+        self._calls = -1  # so that the exchange in PacedStep.begin is a synchronized step
         super().begin()
 
     def _length_s(self, batch: Any) -> float:

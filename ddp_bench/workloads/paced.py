@@ -1,34 +1,45 @@
-"""A step that takes a given time and uses no CPU while it waits."""
+"""A step that takes a given time: a part of it working on the host, and the rest asleep."""
 
 import time
 from array import array
 from collections.abc import Callable
 from typing import Any
 
+from ddp_bench.process.cpu_load import spend_cpu
 from ddp_bench.workloads.step import DeviceUse, Step
 
 
 class PacedStep(Step):
-    """Ends when the slowest rank's step would. Ranks learn that moment from each other while the
-    step is under way, so the exchange is part of the given time and not added to it."""
+    """Ends when the slowest rank's step does.
+
+    `seconds(batch)` is a step's length. `latest(time)` exchanges the ranks' end times and returns
+    the latest. That happens during the step, so it is part of the given time and not added to it.
+    """
 
     lockstep = True
 
-    def __init__(self, seconds: Callable[[Any], float], latest: Callable[[float], float]) -> None:
-        self._seconds, self._latest = seconds, latest
+    def __init__(
+        self, seconds: Callable[[Any], float], latest: Callable[[float], float], cpu_s: float = 0.0
+    ) -> None:
+        self._seconds, self._latest, self._cpu_s = seconds, latest, cpu_s
         self._origin = time.perf_counter()
         self._busy_s = array("d")
+        self._exchange_cpu_s = 0.0
 
     def begin(self) -> None:
-        self._latest(0.0)  # nodes share no clock, so each counts from this meeting
+        self._latest(0.0)  # nodes share no clock, so each counts from this exchange
         self._origin = time.perf_counter()
         self._busy_s = array("d")
 
     def __call__(self, batch: Any) -> None:
-        started = time.perf_counter() - self._origin
-        self._busy_s.append(self._seconds(batch))
-        ends = self._origin + self._latest(started + self._busy_s[-1])
-        time.sleep(max(0.0, ends - time.perf_counter()))
+        self._busy_s.append(seconds := self._seconds(batch))
+        working_s = max(0.0, min(self._cpu_s, seconds) - self._exchange_cpu_s)
+        spend_cpu(working_s)
+        before = time.thread_time()
+        ends = self._latest(time.perf_counter() - self._origin + seconds - working_s)
+        self._exchange_cpu_s = time.thread_time() - before
+        if (asleep_s := self._origin + ends - time.perf_counter()) > 0:
+            time.sleep(asleep_s)
 
     def end(self) -> DeviceUse:
         return DeviceUse(busy_s=self._busy_s.tolist())

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ddp_bench.workloads.device import Meter
-from ddp_bench.workloads.step import DeviceUse, Step
+from ddp_bench.workloads.step import DeviceUse, Replay, Step
 
 
 class RealStep(Step):
@@ -22,11 +22,16 @@ class RealStep(Step):
         self._meter.begin()
 
     def __call__(self, batch: Any) -> None:
-        with self._meter.busy():
-            self.train(batch)
+        self.train(batch)
         if self._barrier:
             on_gpu = self._device.type == "cuda"
             dist.barrier(device_ids=[torch.cuda.current_device()] if on_gpu else None)
+
+    def open_window(self) -> None:
+        self._meter.open_window()
+
+    def device_seconds(self, replay: Replay, alone: bool) -> float | None:
+        return self._meter.device_seconds(replay, alone)
 
     def drain(self) -> None:
         self._meter.drain()
@@ -36,7 +41,7 @@ class RealStep(Step):
 
 
 def digest(parameters: Iterable[torch.Tensor]) -> str:
-    """Equal only where every bit is."""
+    """A hash of the parameters' exact bits."""
     summed = hashlib.sha256()
     for parameter in parameters:
         summed.update(parameter.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -13,11 +13,13 @@ from ddp_bench.errors import UserError
 from ddp_bench.schema.case import Case
 from ddp_bench.workloads.device import meter_for
 from ddp_bench.workloads.real import RealStep, digest
+from ddp_bench.workloads.uint8_batches import normalized
 
 
 class UserStep(RealStep):
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(device, meter_for(device), bool(case.variant.barrier))
+        self._is_uint8 = case.variant.pipeline not in (None, "pillow")  # the step expects floats
         self._replicas: list[DistributedDataParallel] = []
         # The factory gives us only a function, so its models are noted as they are wrapped.
         with register_module_module_registration_hook(self._note):
@@ -30,7 +32,7 @@ class UserStep(RealStep):
         self.lockstep = bool(self._replicas) or self._barrier
 
     def train(self, batch: Any) -> None:
-        self._step(batch)
+        self._step(normalized(batch, self._device) if self._is_uint8 else batch)
 
     def checksum(self) -> str | None:
         """Of what DDP keeps equal on all ranks. None if the factory wrapped nothing."""
