@@ -1,25 +1,16 @@
-"""Stored runs: opening them, going on with them, and asking them what is best."""
+"""Resuming a stored sweep, and `recommend`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ddp_bench.errors import UserError
-from ddp_bench.schema.config import read_config
-from ddp_bench.schema.options import Options, parse_options
+from ddp_bench.schema.options import Options
+from ddp_bench.schema.parsing import flag_name
 from ddp_bench.schema.run import Notice, Run
 from ddp_bench.store.runs import load_run, read_run, runs_in
 from ddp_bench.telemetry.machine import this_machine
 
 _PER_COMMAND = ("budget", "timeout", "allow_busy_gpus")  # they do not change what is measured
-
-
-def split_flags(flags: Mapping[str, Any]) -> tuple[Options, str | Path]:
-    """A function's keyword arguments, as options and the folder for results."""
-    given = dict(flags)
-    config, out = given.pop("config", None), given.pop("out", None)
-    options = parse_options(given, config)
-    return options, out or (read_config(config) if config else {}).get("out", "results")
 
 
 def options_to_resume(path: str | Path, given: Options) -> Options:
@@ -36,7 +27,7 @@ def options_to_resume(path: str | Path, given: Options) -> Options:
     for name, value in asked.items():
         if name not in _PER_COMMAND and value != getattr(stored, name):
             raise UserError(
-                f"--{name.replace('_', '-')} differs from the run being resumed: "
+                f"{flag_name(name)} differs from the run being resumed: "
                 "drop it, or start a new sweep."
             )
     return stored.model_copy(update=asked)
@@ -84,5 +75,5 @@ def recommend(out: str | Path, dataset: Sequence[str] = (), gpus: Sequence[int] 
         software=newest.software,
         trials=tuple(picked),
         recommendations=tuple(pick for _, pick in found.values()),
-        warnings=tuple(unread),
+        warnings=(*dict.fromkeys(n for run, _ in found.values() for n in run.warnings), *unread),
     )

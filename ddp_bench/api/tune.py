@@ -3,15 +3,18 @@
 from pathlib import Path
 
 from ddp_bench import units
-from ddp_bench.engine import cases, tasks
+from ddp_bench.engine import cases
+from ddp_bench.engine.memory_budget import DEFAULT_SHARE
 from ddp_bench.engine.run_writer import RunWriter, recording
-from ddp_bench.engine.tuning import MEMORY_SHARE, tune_case
+from ddp_bench.engine.tuning import UNPINNED, Tuner, TuningOptions, assuming_host_work
 from ddp_bench.errors import UserError
+from ddp_bench.executors.failures import OutOfTime
 from ddp_bench.executors.launcher import open_launcher
 from ddp_bench.schema.case import Case, Variant
 from ddp_bench.schema.options import Options
+from ddp_bench.schema.parsing import flag_name
 from ddp_bench.schema.progress import Listener
-from ddp_bench.schema.run import Run
+from ddp_bench.schema.run import Notice, Run
 from ddp_bench.schema.settings import TUNABLE
 from ddp_bench.telemetry.limits import memory_available
 
@@ -24,32 +27,37 @@ def run_tune(
             return None
         for name in (*TUNABLE, *Variant.model_fields):
             if len(getattr(options, name)) > 1:
-                flag = "--" + name.replace("_", "-")
-                raise UserError(f"tune holds {flag} fixed: give one value, or use sweep.")
+                raise UserError(
+                    f"tune holds {flag_name(name)} fixed: give one value, or use sweep."
+                )
         todo = cases.plan(options, launcher)
-        with recording("tune", options, launcher, out, None, listener) as record:
+        with recording("tune", options, launcher, out, None, listener) as writer:
             for case in todo:
                 key = case.dataset, case.world_size
-                if not any((r.dataset, r.world_size) == key for r in record.run.recommendations):
-                    _tune(record, case)
-            record.store(complete=True)
-            return record.run
+                if not any((r.dataset, r.world_size) == key for r in writer.run.recommendations):
+                    _tune(writer, case)
+            writer.store(complete=True)
+            return writer.run
 
 
-def _tune(record: RunWriter, case: Case) -> None:
-    options, name = record.options, f"{case.dataset}, {units.count(case.world_size, 'GPU')}"
-    held = {key: values[0] for key in TUNABLE if (values := getattr(options, key))}
-    record.tell(f"{name}: starting")
-    study = record.study(case, max_memory=int(MEMORY_SHARE * memory_available()))
-    tuned = tune_case(
-        study,
-        held,
-        pin=lambda: (
-            cases.use_cuda(options) and all(study.runner.call(tasks.pinning_pays, reads=True))
-        ),
-        tell=lambda doing: record.tell(f"{name}: {doing}"),
-    )
-    if tuned.recommendation:
-        record.change(recommendations=(*record.run.recommendations, tuned.recommendation))
-    record.warn(tuned.notices)
-    record.close_case(study, tuned.pick)
+def _tune(writer: RunWriter, case: Case) -> None:
+    options, name = writer.options, f"{case.dataset}, {units.count(case.world_size, 'GPU')}"
+    step = assuming_host_work(case.step, bool(writer.run.machine.gpus))
+    fixed = {key: values[0] for key in TUNABLE if (values := getattr(options, key))}
+    writer.tell(f"{name}: starting")
+    try:
+        trials = writer.trial_set(case.model_copy(update={"step": step}))
+        evaluator = writer.open_case(trials, max_memory=int(DEFAULT_SHARE * memory_available()))
+    except OutOfTime:
+        writer.warn([Notice(kind="budget", message=f"The budget ran out before {name}: raise it.")])
+        return
+    if evaluator:
+        how = TuningOptions(fixed, pin=bool(writer.run.machine.gpus))
+        tuned = Tuner(evaluator, how, lambda doing: writer.tell(f"{name}: {doing}")).run()
+        if tuned.recommendation:
+            writer.change(recommendations=(*writer.run.recommendations, tuned.recommendation))
+        writer.warn(tuned.notices)
+        if how.pin and not cases.use_cuda(options):
+            writer.warn([UNPINNED])
+        writer.close_case(evaluator, tuned.pick)
+    writer.store()

@@ -4,132 +4,170 @@ import json
 import time
 from contextlib import ExitStack, closing
 from datetime import datetime, timezone
-from typing import Any
 
 import torch
 
-from ddp_bench import units
-from ddp_bench.engine import tasks
+from ddp_bench import _compat_lead, units
+from ddp_bench.data import loaders
+from ddp_bench.engine import findings
+from ddp_bench.engine.answers import Answer
+from ddp_bench.engine.evaluator import Evaluator
 from ddp_bench.engine.request import TuningRequest
 from ddp_bench.engine.trial_runner import TrialRunner
 from ddp_bench.engine.trials import TrialSet
-from ddp_bench.engine.tuning import MEMORY_SHARE, Tuned, tune_case
+from ddp_bench.engine.tuning import (
+    NO_TIME,
+    UNPINNED,
+    Tuned,
+    Tuner,
+    TuningOptions,
+    assuming_host_work,
+    untuned,
+)
 from ddp_bench.errors import JobFailure
 from ddp_bench.executors.control_group import ControlGroup
-from ddp_bench.executors.forked_rank import RealStep
-from ddp_bench.executors.in_job import InJobExecutor
-from ddp_bench.reports.text import render_run
+from ddp_bench.executors.failures import OutOfTime
+from ddp_bench.executors.in_job import InJob
 from ddp_bench.schema.case import Case, StepSpec
 from ddp_bench.schema.run import Notice, Run
-from ddp_bench.telemetry.limits import memory_available
 from ddp_bench.telemetry.machine import this_machine, this_software
-from ddp_bench.workloads.pinning import pinning_pays, release_pinned_cache
 from ddp_bench.workloads.restore import preserved, preserved_random_state
 
+_BREAKDOWN_S = 0.2
 _NO_STEP = (
     "It was told nothing of the step, so it tuned for the most samples/s. Given step_time or "
     "step, it may do with fewer workers."
 )
-_PINNING = "pin_memory was chosen by timing real copies to the GPU; the trials ran unpinned."
+_ZERO_EMULATED = (
+    "Zero workers was timed in a child process, with an emulated step as long as yours, so that "
+    "this process never read the dataset."
+)
 
 
-class Report(Run):
-    @classmethod
-    def from_text(cls, text: str) -> "Report":
-        return cls.model_validate(json.loads(text))
-
-    def __str__(self) -> str:
-        return render_run(self)
-
-
-def tune_live(
-    request: TuningRequest, peers: ControlGroup, deadline: float
-) -> tuple[dict[str, Any], bool]:
-    """The entry for the cache, and whether it is settled enough to be kept there."""
-    spec = StepSpec(kind="user", name="step") if request.step else StepSpec()
-    if request.step_s:  # ranks that timed their own steps differ a little: go by the slowest
-        spec = StepSpec(kind="emulated", seconds=request.step_s)
-    spec = max(peers.gather(spec), key=lambda one: one.seconds or 0.0)
-    name = peers.gather(type(request.loader.dataset).__name__)[0]
-    case = Case(dataset=name, world_size=peers.size, batch_size=1, step=spec)
-    step = RealStep(request.step) if request.step else None
+def tune_live(request: TuningRequest, group: ControlGroup, deadline: float) -> tuple[Answer, bool]:
+    """Returns the entry for the cache, and whether it is sound enough to be kept there."""
+    step = StepSpec(kind="user", name="step") if request.step else StepSpec()
+    if request.step_s:
+        step = StepSpec(kind="emulated", seconds=request.step_s, cpu_seconds=request.step_cpu_s)
+    steps = group.gather(assuming_host_work(step, _has_gpu()))
+    case = Case(
+        dataset=group.gather(type(request.loader.dataset).__name__)[0],
+        world_size=group.size,
+        batch_size=1,
+        step=max(steps, key=lambda step: step.seconds or 0.0),  # ranks time their own differently
+        fetch_batches=request.fetch_batches,
+    )
     with ExitStack() as stack:
-        stack.callback(release_pinned_cache)
-        if step:
-            stack.enter_context(preserved_random_state())
+        stack.enter_context(preserved_random_state())
+        if request.step:
+            stack.callback(_compat_lead.release_pinned_cache)
             stack.enter_context(preserved(request.restore))
-        job = stack.enter_context(
-            closing(InJobExecutor(peers, request.loader, case, step, deadline))
-        )
-        return job.lead(lambda: _lead(job, case, request))
+        job = InJob(group, request.loader, case, request.step, deadline)
+        return stack.enter_context(closing(job)).lead(lambda: _lead(job, case, request))
 
 
-def _lead(job: InJobExecutor, case: Case, request: TuningRequest) -> tuple[dict[str, Any], bool]:
-    began, limit = time.monotonic(), request.max_memory
-    limit = int(MEMORY_SHARE * memory_available()) if limit is None else limit
-    runner = TrialRunner(
-        job.delegating, case, deadline=job.deadline, max_memory=limit, reader=job.reading
-    )
-    study = TrialSet(runner)
-    tuned = tune_case(
-        study,
+def _lead(job: InJob, case: Case, request: TuningRequest) -> tuple[Answer, bool]:
+    """Rank 0's part."""
+    began, trials = time.monotonic(), TrialSet(case)
+    options = TuningOptions(
         request.fixed,
-        pin=lambda: _pinning_pays(runner),
-        leave_a_core=case.step.kind == "none",
+        pin=_has_gpu(),
         has_settings=request.has_settings,
+        leave_a_core=case.step.kind == "none",
+        in_job=True,
     )
+    as_given = loaders.settings_of(request.loader)
+    try:
+        evaluator = Evaluator.open(trials, lambda: _connect(job, case, request))
+        tuned = Tuner(evaluator, options).run() if evaluator else Tuned(None)
+    except OutOfTime:
+        evaluator, tuned = None, untuned(trials, as_given, "budget", NO_TIME)
     if tuned.recommendation is None:
-        failed = [one for one in study.trials.values() if one.reason]
-        cause = study.fatal_error or JobFailure(failed[0].reason or "", failed[0].detail)
-        raise JobFailure(
-            f"autotune found no setting that works: {cause.reason}\n{cause.detail or ''}"
-        )
-    notices = [*tuned.notices, *(study.notices(tuned.pick) if tuned.pick else ())]
-    if case.step.kind == "none":
-        notices.append(Notice(kind="no_step", message=_NO_STEP))
-    if tuned.recommendation.settings.pin_memory and "pin_memory" not in request.fixed:
-        notices.append(Notice(kind="pin_memory", message=_PINNING))
+        tuned = untuned(trials, as_given, "not_tuned", _why_untuned(trials))
+    assert tuned.recommendation
+
+    notices, diagnoses = [*tuned.notices], []
+    if evaluator and tuned.pick:
+        notices += findings.notices(evaluator, tuned.pick)
+        diagnoses.append(findings.diagnosis(evaluator, tuned.pick, _BREAKDOWN_S))
+    notices += _caveats(case, request, trials, tuned)
     run = Run(
         command="tune",
         created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         complete=True,
         machine=this_machine(),
         software=this_software(),
-        trials=tuple(one for one in study.trials.values()),
+        trials=tuple(trials.by_settings.values()),
         recommendations=(tuned.recommendation,),
-        diagnoses=(study.diagnosis(tuned.pick),) if tuned.pick else (),
+        diagnoses=tuple(diagnoses),
         warnings=tuple(notices),
         seconds=time.monotonic() - began,
     )
     entry = {
         "settings": dict(tuned.recommendation.settings.model_dump()),
-        "summary": _summary(tuned, case),
+        "summary": _summary(tuned, run),
         "run": json.dumps(run.model_dump()),
     }
-    troubled = any(one.status in ("failed", "timeout") for one in study.trials.values())
-    return entry, tuned.pick is not None and not troubled
+    troubled = any(trial.status in ("failed", "timeout") for trial in run.trials)
+    disturbed = any(notice.kind == "other_load" for notice in notices)
+    return entry, tuned.pick is not None and not (troubled or disturbed)
 
 
-def _pinning_pays(runner: TrialRunner) -> bool:
-    """Copies are timed in the rank, as a fork cannot use CUDA; and only where the job has already
-    started it, since we could not stop it again. Otherwise we go by PyTorch's advice."""
-    if not torch.cuda.is_initialized():
-        return torch.cuda.device_count() > 0
-    if not runner.readings:
-        return False
-    batch = runner.call(tasks.sample_batch, reads=True)[0]
-    return bool(pinning_pays(batch, torch.device("cuda", torch.cuda.current_device())))
+def _connect(job: InJob, case: Case, request: TuningRequest) -> TrialRunner:
+    """A real step runs in the rank itself, and so does a loader that must not be forked."""
+    in_rank = request.step or loaders.asks_for_spawn(request.loader)
+    return TrialRunner(
+        job.in_rank if in_rank else job.forked,
+        case,
+        deadline=job.deadline,
+        max_memory=request.max_memory,
+        reader=None if loaders.asks_for_spawn(request.loader) else job.reader,
+    )
 
 
-def _summary(tuned: Tuned, case: Case) -> str:
-    pick = tuned.recommendation
-    assert pick is not None
+def _has_gpu() -> bool:
+    return torch.cuda.device_count() > 0  # which, unlike is_available(), does not start CUDA
+
+
+def _why_untuned(trials: TrialSet) -> str:
+    """Raises where the pipeline itself failed, as training would. A trial that hung or did not
+    fit is no reason to end the job."""
+    tried = [trial for trial in trials.by_settings.values() if trial.reason]
+    cause = trials.fatal_error or JobFailure(tried[0].reason or "", tried[0].detail)
+    if tried[0].status == "failed":
+        raise JobFailure(
+            f"autotune found no setting that works: {cause.reason}\n{cause.detail or ''}"
+        )
+    return f"No trial finished, so the settings are as given. {cause.reason}"
+
+
+def _caveats(case: Case, request: TuningRequest, trials: TrialSet, tuned: Tuned) -> list[Notice]:
+    """Where the trials differed from the job."""
+    pinned = tuned.recommendation and tuned.recommendation.settings.pin_memory
+    steps = {trial.step for trial in trials.by_settings.values()}
+    caveats = {
+        "no_step": case.step.kind == "none" and _NO_STEP,
+        "pin_memory": pinned
+        and not (request.step or "pin_memory" in request.fixed)
+        and UNPINNED.message,
+        "emulated_baseline": steps - {str(case.step)} and _ZERO_EMULATED,
+    }
+    return [Notice(kind=kind, message=text) for kind, text in caveats.items() if text]
+
+
+def _summary(tuned: Tuned, run: Run) -> str:
+    """The line that rank 0 logs."""
+    (pick,) = run.recommendations
     if pick.samples_per_s is None:
         return f"{pick.settings}. {tuned.notices[0].message.rstrip('.')}"
-    parts = [f"{units.rate(pick.samples_per_s)} samples/s"]
-    parts[0] += " (emulated step)" if case.step.kind == "emulated" else ""
-    if pick.gain_over_default:
-        parts.append(f"{units.ratio(pick.gain_over_default)} PyTorch's defaults")
+    kinds, emulated = {notice.kind for notice in run.warnings}, pick.step.startswith("emulated")
+    parts = [f"{units.rate(pick.samples_per_s)} samples/s{' (emulated step)' * emulated}"]
+    if pick.gain_over_default and pick.settings.num_workers:
+        baseline = " (timed with an emulated step)" * ("emulated_baseline" in kinds)
+        parts.append(f"{units.ratio(pick.gain_over_default)} PyTorch's defaults{baseline}")
     if tuned.kept:
         parts.append("the loader's own settings are as good as any, and are kept")
-    return f"{pick.settings}: {', '.join(parts)}"
+    if "persistent_workers" in kinds:
+        parts.append("and persistent workers will not see later changes to the dataset")
+    per_rank = " on each rank" * (pick.world_size > 1)
+    return f"{pick.settings}{per_rank}: {', '.join(parts)}"

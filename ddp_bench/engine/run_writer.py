@@ -1,16 +1,19 @@
-"""A command's run while it is being measured: its ranks, its folder and its clock."""
+"""Stores a command's run while it is being measured."""
 
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from ddp_bench.engine import cases, tasks
+from ddp_bench.engine import cases, findings
+from ddp_bench.engine.evaluator import Evaluator
 from ddp_bench.engine.trial_runner import TrialRunner
 from ddp_bench.engine.trials import TrialSet
 from ddp_bench.errors import JobFailure, UserError
+from ddp_bench.executors.failures import OutOfTime
 from ddp_bench.executors.launcher import Launcher
 from ddp_bench.schema.case import Case
 from ddp_bench.schema.options import Options
@@ -30,6 +33,8 @@ _COLD = Notice(
 
 
 class RunWriter:
+    """Keeps a run, and its folder, up to date."""
+
     def __init__(
         self, run: Run, folder: RunFolder, options: Options, launcher: Launcher, listener: Listener
     ) -> None:
@@ -48,13 +53,22 @@ class RunWriter:
         wanted = case.dataset, case.world_size, case.variant
         return [trial for trial in self.run.trials if _key(trial)[:3] == wanted]
 
-    def study(self, case: Case, max_memory: int | None = None) -> TrialSet:
-        job = self.launcher.job(case)
+    def trial_set(self, case: Case) -> TrialSet:
+        """The case's trials, which are stored with the run as they change."""
+        return TrialSet(case, self.trials_of(case), self.save, self._running)
+
+    def open_case(self, trials: TrialSet, max_memory: int | None = None) -> Evaluator | None:
+        """Has the ranks build the case's loader. None if they could not; `trials` says why."""
+        if self.deadline and time.monotonic() > self.deadline:
+            raise OutOfTime()
+        executor = self.launcher.job(trials.case)
         for name in self.options.dataset:  # while the ranks import torch, and nothing is timed
             if name not in self._prepared:
                 self._prepared.add(cases.prepare_dataset(name, self._listener))
-        runner = TrialRunner(job, case, deadline=self.deadline, max_memory=max_memory)
-        return TrialSet(runner, self.trials_of(case), self.save, self._running)
+        connect = partial(
+            TrialRunner, executor, trials.case, deadline=self.deadline, max_memory=max_memory
+        )
+        return Evaluator.open(trials, connect)
 
     def save(self, trial: Trial) -> None:
         place = self._places.setdefault(_key(trial), len(self._places))
@@ -67,24 +81,24 @@ class RunWriter:
         self.run = self.run.model_copy(update=fields)
 
     def warn(self, notices: Iterable[Notice]) -> None:
-        """The state of the machine is told once, and not for each case."""
+        """Adds warnings. One about the machine is given once, and not for each case."""
         for notice in notices:
             once = notice.kind in ("other_load", "affinity", "thread_pools")
             if not any(n == notice or (once and n.kind == notice.kind) for n in self.run.warnings):
                 self.change(warnings=(*self.run.warnings, notice))
 
-    def close_case(self, study: TrialSet, pick: Trial | None, diagnosed: bool = True) -> None:
-        case = study.runner.case
-        if pick and study.runner.readings:
-            self._check_replicas(study.runner)
-            self.warn(study.notices(pick))
-            self._name_slowest_node(study.runner)
+    def close_case(self, evaluator: Evaluator, pick: Trial | None, diagnosed: bool = True) -> None:
+        """Adds the warnings and the diagnosis, for which it needs the case's ranks a last time."""
+        runner, case = evaluator.runner, evaluator.runner.case
+        if pick and runner.measurements:
+            self._check_replicas(runner)
+            self.warn(findings.notices(evaluator, pick))
+            self._name_slowest_node(runner)
             if diagnosed:
                 key = case.dataset, case.world_size
                 others = (d for d in self.run.diagnoses if (d.dataset, d.world_size) != key)
-                self.change(diagnoses=(*others, study.diagnosis(pick)))
+                self.change(diagnoses=(*others, findings.diagnosis(evaluator, pick)))
         self.warn(_bad_images(case.dataset))
-        self.store()
 
     def store(self, **fields: Any) -> None:
         self.change(seconds=self._earlier_s + time.monotonic() - self.began, **fields)
@@ -102,13 +116,14 @@ class RunWriter:
             self._folder.mark_running(self.launcher.restart_key, trial)
 
     def _check_replicas(self, runner: TrialRunner) -> None:
+        case = runner.case
         with suppress(JobFailure):
-            if None not in (sums := set(runner.call(tasks.checksum))):
+            if None not in (sums := set(runner.call(lambda rank: rank.checksum(case)))):
                 self.change(replicas_agree=len(sums) == 1 and self.run.replicas_agree is not False)
 
     def _name_slowest_node(self, runner: TrialRunner) -> None:
-        """The one whose ranks take longest to make a batch."""
-        nodes = [pipeline.place.node for pipeline in runner.specs]
+        """Notes the node whose ranks take longest to make a batch."""
+        nodes = [spec.place.node for spec in runner.specs]
         if len(set(nodes)) > 1 and (profile := runner.profile()):
             slower = profile.slower_cpu_s + profile.slower_wait_s
             self.change(slowest_node=nodes[int(slower.argmax())])
@@ -141,22 +156,22 @@ def recording(
         folder = RunFolder(Path(read_run(resume).run_dir or resume))
         run = read_run(folder.path)
     run = run.model_copy(update={"run_dir": str(folder.path)})
-    record = RunWriter(run, folder, options, launcher, listener or (lambda progress: None))
+    writer = RunWriter(run, folder, options, launcher, listener or (lambda progress: None))
     with closing(folder):
         try:
             if options.page_cache == "cold":
-                record.tell(_COLD.message, notable=True)
-                record.warn([_COLD])
+                writer.tell(_COLD.message, notable=True)
+                writer.warn([_COLD])
             if died:
-                record.save(died)
-            yield record
+                writer.save(died)
+            yield writer
             folder.clear_running()
         except KeyboardInterrupt:
             with suppress(UserError):
-                record.store()
+                writer.store()
             raise KeyboardInterrupt(str(folder.path)) from None
         except UserError:
-            if not record.run.trials:
+            if not writer.run.trials:
                 folder.discard()
             raise
 

@@ -1,4 +1,4 @@
-"""One case on a job's ranks: sizes each run of its loader, and learns from what comes back."""
+"""Runs one case's loader on a job's ranks. A setting goes down here, and its figures come up."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ddp_bench.engine import tasks
 from ddp_bench.engine.data_safety import DataSafety
 from ddp_bench.engine.memory_budget import MemoryBudget
+from ddp_bench.engine.windows import BURSTS, WindowPlanner
 from ddp_bench.errors import JobFailure
 from ddp_bench.executors.executor import Executor
 from ddp_bench.measure.estimate import estimate, timeline
 from ddp_bench.measure.profile import profile_of
-from ddp_bench.model.simulate import batch_seconds
-from ddp_bench.schema.case import Case
+from ddp_bench.schema.case import Case, StepSpec
 from ddp_bench.schema.loader_spec import LoaderSpec
 from ddp_bench.schema.profile import Profile, Resources, pooled
 from ddp_bench.schema.settings import Settings
@@ -29,91 +29,114 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-BURSTS = 3  # the fewest in a run: one to start, and two under way
-_MOST_BATCHES = 20_000
-_NEARLY_WHOLE = 1.5  # an epoch up to this many times the window is run whole
+_SAMPLE_S, _MOST_SAMPLE_BATCHES = 0.1, 8  # of the batches that are replayed through a real step
+_REHEARSAL_S = 10.0  # the most to spend on filling a dataset's cache before a run
 
 
 @dataclass(frozen=True)
-class Reading:
-    """All that one run told."""
+class Measurement:
+    """All that one run of a loader told."""
 
-    settings: Settings
+    window: Window
+    step: StepSpec  # that really ran
     observation: Observation
     profile: Profile | None
     timeline: tuple[RankTimeline, ...]
     first_read: bool  # some of its samples had not been read before
     worker_cores: int | None  # the fewest that a worker was allowed
+    active_workers: int | None  # that made a batch; a stream may have fewer shards than workers
 
 
 class TrialRunner:
+    """Creating it has every rank build its loader and describe it, which may raise `JobFailure`.
+
+    `make` builds the data where the case's name for it does not. `reader` is an executor for the
+    tasks that read the dataset without workers, where `executor`'s own ranks must not.
+    """
+
     def __init__(
         self,
-        job: Executor,
+        executor: Executor,
         case: Case,
         make: Callable[[], Any] | None = None,
         *,
         deadline: float | None = None,
         max_memory: int | None = None,
-        reader: Executor | None = None,  # takes the tasks that read the dataset without workers
+        reader: Executor | None = None,
     ) -> None:
-        self._reader = reader or job
         self.case, self.deadline = case, deadline
-        self._job, self._make, self._max_memory = job, make, max_memory
-        self.specs: list[LoaderSpec] = []
-        self.readings: list[Reading] = []
-        self.ceiling: float | None = None  # samples/s, with one batch replayed through the step
-        self._paces: dict[tuple[Settings, bool], float] = {}
-        self._position = self._read = 0  # batches drawn from the sampler; distinct ones read
-        self._warm = case.step.kind == "none"
+        self._executor, self._reader, self._make = executor, reader, make
+        self._warm = self._cache_filled = False
+        self.specs: list[LoaderSpec] = self.call(lambda rank: rank.describe(case))
+        self.measurements: list[Measurement] = []
+        self.uneven: str | None = None  # how the ranks' epochs differ in length
+        self.memory = MemoryBudget(self.specs, max_memory)
+        self.safety = DataSafety(self.specs, self._stream_repeats)
+        self._windows = WindowPlanner(self.specs[0].stream, case.variant.accumulation or 1)
+        self._step_samples: float | None = None  # on all ranks
+        self._profile: Profile | None = None
 
-    def call(self, task: Callable[..., T], *arguments: Any, reads: bool = False) -> list[T]:
-        """Runs `task(rank, case, *arguments)` on every rank."""
+        lengths = [spec.epoch_batches for spec in self.specs if spec.epoch_batches is not None]
+        if case.variant.sampler != "exact":
+            self._check_even(lengths)
+        cores, sharing = cores_per_rank([spec.place for spec in self.specs])
+        length = min(lengths, default=None)
+        self.resources = Resources(cores, sharing, length, fetch_batches=case.fetch_batches)
+        if case.step.kind == "emulated":
+            self._emulates(case.step.emulated_s(self.specs[0].batch_size or case.batch_size))
+
+    def prepare(self) -> LoaderSpec:
+        return self.specs[0]
+
+    @property
+    def ceiling(self) -> float | None:
+        """The step's samples/s with no loader running."""
+        samples, step_s = self._step_samples, self.resources.step_s
+        return samples / step_s if samples and step_s else None
+
+    def call(self, task: Callable[[Rank], T], reads: bool = False) -> list[T]:
+        """Runs `task` on every rank. `reads` says that it reads the dataset without workers."""
         case, make = self.case, self._make
 
         def run(rank: Rank) -> T:
-            rank.feed(case, make)
-            return task(rank, case, *arguments)
+            rank.state(case, make)
+            return task(rank)
 
         try:
-            return (self._reader if reads else self._job).call(run, self.deadline)
+            return ((reads and self._reader) or self._executor).call(run, self.deadline)
         except JobFailure:
-            self._warm = case.step.kind == "none"  # the next call meets new ranks
+            self._warm = False  # the next call may meet new ranks
             raise
 
-    def prepare(self) -> LoaderSpec:
-        self.specs = self.call(tasks.describe)
-        lengths = [one.epoch_batches for one in self.specs if one.epoch_batches is not None]
-        if not self.specs[0].stream and self.case.variant.sampler != "exact":
-            self._refuse_uneven(lengths)
-        cores, sharing = cores_per_rank([one.place for one in self.specs])
-        step, size = self.case.step, self.specs[0].batch_size or self.case.batch_size
-        step_s = step.emulated_s(size) if step.kind == "emulated" else 0.0  # until it is timed
-        self.resources = Resources(cores, sharing, min(lengths, default=None), step_s)
-        self.memory = MemoryBudget(self.specs, self._max_memory)
-        self.safety = DataSafety(
-            self.specs, lambda: next(filter(None, self.call(tasks.repeats)), None)
-        )
-        return self.specs[0]
-
     def time_step(self, seconds: float) -> None:
-        """Finds the ceiling, and warms the step up."""
-        if self.case.step.kind == "none":
+        """Warms a real step up, and the first time finds its ceiling."""
+        if self._warm or self.case.step.kind not in ("model", "user"):
             return
+        case, timed = self.case, bool(self.resources.step_s)
+        pace_s = self._windows.pace_s(Settings(), self.resources, self.profile(), stepped=False)
+        batches = max(1, min(_MOST_SAMPLE_BATCHES, int(_SAMPLE_S / pace_s)))
+        readable = any(not seen.window.settings.num_workers for seen in self.measurements)
+        source = Settings() if readable and not self._reader else Settings.of(1, 1, True)
+        sample = Window(source, batches, stepped=False, fork=True)
+        ceilings = self.call(lambda rank: rank.time_ceiling(case, seconds * (not timed), sample))
+        self._forget_used_stream()
         self._warm = True
-        traces = self.call(tasks.replay, seconds, bool(self.safety.handles), reads=True)
-        steps = len(traces[0].arrived_s)
-        step_s = max(trace.ended_s for trace in traces) / steps
-        step_cpu_s = sum(trace.step_cpu_s for trace in traces) / len(traces) / steps
-        self.resources = replace(self.resources, step_s=step_s, step_cpu_s=step_cpu_s)
-        self.ceiling = sum(trace.samples for trace in traces) / steps / step_s
+        if not timed:
+            devices = [ceiling.device_s for ceiling in ceilings if ceiling.device_s]
+            self._step_samples = sum(ceiling.samples for ceiling in ceilings)
+            self.resources = replace(
+                self.resources,
+                step_s=max(ceiling.step_s for ceiling in ceilings),
+                step_cpu_s=fmean(ceiling.cpu_s for ceiling in ceilings),
+                device_s=fmean(devices) if devices else None,
+            )
 
-    def pilot(self, settings: Settings) -> Reading:
-        """One burst with no step, to learn the sizes and the pace."""
+    def pilot(self, settings: Settings) -> Measurement:
+        """The shortest run, with no step, to learn the sizes and the pace."""
         return self.run(settings, 0.0, stepped=False, bursts=1)
 
     def observe(self, settings: Settings, seconds: float = 1.0) -> Observation:
-        if not self.readings:
+        if not self.measurements:
             self.pilot(settings)
         return self.run(settings, seconds).observation
 
@@ -125,96 +148,131 @@ class TrialRunner:
         stepped: bool = True,
         bursts: int = BURSTS,
         fork: bool = False,
-    ) -> Reading:
-        """About `seconds` of a fresh loader, and at least `bursts` bursts."""
+    ) -> Measurement:
+        """A fresh loader, with a steady part of about `seconds` and at least `bursts` bursts."""
         if lack := self.memory.lacks(settings):
             raise JobFailure(lack, status="skipped")
-        if (
-            stepped
-            and not self._warm
-            and any(not one.settings.num_workers for one in self.readings)
-        ):
-            self.time_step(0.0 if self.ceiling is None else 0.1)
-        plan = replace(self._plan(settings, seconds, stepped, bursts), fork=fork)
-        used_up = bool(self.safety.handles)
-        traces = self.call(tasks.observe, plan, used_up, reads=not settings.num_workers)
-        return self._learn(plan, traces)
+        if stepped:
+            self.time_step(min(seconds, 1.0))
+        if settings.num_workers and self._cache_filled:  # or workers would inherit the cache
+            self.call(lambda rank: rank.forget_data())
+            self._executor.close()
+            self._warm = self._cache_filled = False
+            return self.run(settings, seconds, stepped=stepped, bursts=bursts, fork=fork)
+        case = self.case
+        if not settings.num_workers and self._reader and case.step.kind == "user" and stepped:
+            step_s, cpu_s = self.resources.step_s, self.resources.step_cpu_s
+            stand_in = StepSpec(kind="emulated", seconds=step_s, cpu_seconds=min(cpu_s, step_s))
+            case = case.model_copy(update={"step": stand_in})
+        window = replace(self._plan(settings, seconds, stepped, bursts), fork=fork)
+        traces = self.call(lambda rank: rank.observe(case, window), not settings.num_workers)
+        self._forget_used_stream()
+        return self._learn(window, case.step, traces)
 
     def expected_s(self, settings: Settings, seconds: float, bursts: int = BURSTS) -> float:
-        """How long `run` should take."""
-        plan = self._plan(settings, seconds, True, bursts)
-        warming = settings.num_workers * settings.persistent_workers
-        profile = self.profile()
-        start_s = settings.num_workers * (profile.fork_s + profile.stop_s) if profile else 0.0
-        start_s += profile.boot_cpu_s + profile.boot_wait_s if profile else 0.0
-        return (plan.batches + warming) * self._pace_s(settings, True) + start_s + 0.15
+        """Roughly, how long `run` would take."""
+        window, profile = self._plan(settings, seconds, True, bursts), self.profile()
+        pace_s = self._windows.pace_s(settings, self.resources, profile, stepped=True)
+        untimed = settings.num_workers * (settings.persistent_workers + (not window.whole))
+        seconds = (window.batches * (1 + window.rehearse) + untimed) * pace_s + 0.15
+        if profile and settings.num_workers:
+            seconds += settings.num_workers * (profile.fork_s + profile.stop_s)
+            seconds += profile.boot_cpu_s + profile.boot_wait_s
+        return seconds
 
     def profile(self) -> Profile | None:
-        profiles = [one.profile for one in self.readings if one.profile]
-        return pooled(profiles[1:] or profiles) if profiles else None  # the pilot ran cold
+        """The costs seen in all runs so far."""
+        return self._profile
 
     def time_left(self) -> float:
         return math.inf if self.deadline is None else self.deadline - time.monotonic()
 
-    def _pace_s(self, settings: Settings, stepped: bool) -> float:
-        if known := self._paces.get((settings, stepped)):
-            return known
-        step_s = self.resources.step_s * stepped
-        if profile := self.profile():
-            profile = profile.with_handoff() if settings.num_workers else profile
-            resources = replace(self.resources, epoch_batches=None, step_s=step_s)
-            return max(1e-6, float(batch_seconds(profile, resources, [settings])[0]))
-        return max(step_s, min(self._paces.values(), default=1.0))
+    @property
+    def caches(self) -> bool:
+        """Whether the dataset keeps what it has read in the memory of the process that read it."""
+        return any(spec.facts.caches for spec in self.specs)
 
     def _plan(self, settings: Settings, seconds: float, stepped: bool, bursts: int) -> Window:
-        burst, length = max(1, settings.num_workers), self.resources.epoch_batches
-        wanted = min(_MOST_BATCHES, seconds / self._pace_s(settings, stepped)) if seconds else 0
-        unit = math.lcm(burst, self.case.variant.accumulation or 1) if stepped else burst
-        batches = unit * max(math.ceil(bursts * burst / unit), round(wanted / unit))
-        if length is None or length > (_NEARLY_WHOLE if seconds else 1) * batches:
-            return Window(
-                settings, batches, self._position, stepped=stepped, sample_memory_at=batches - 1
-            )
-        # Each worker of a stream ends on a short batch, and we want to see that it does end.
-        batches = length + burst + 1 if self.specs[0].stream else length
-        return Window(
-            settings, batches, self._position, True, stepped, sample_memory_at=max(0, length - 1)
+        window = self._windows.plan(
+            settings, seconds, self.resources, self.profile(), stepped, bursts
         )
+        keeps_cache = settings.persistent_workers or not settings.num_workers
+        length, first = self.resources.epoch_batches, next(iter(self.measurements), None)
+        if not (self.caches and stepped and keeps_cache and length and first):
+            return window
+        # Only a whole epoch shows whether the cache holds it.
+        cold_s = length * first.observation.steady_batch_s / max(1, settings.num_workers)
+        if self.specs[0].stream or cold_s > min(_REHEARSAL_S, self.time_left() / 2):
+            return window
+        return Window(settings, length, whole=True, sample_memory_at=length, rehearse=True)
 
-    def _learn(self, plan: Window, traces: Sequence[Trace]) -> Reading:
-        settings, stream = plan.settings, self.specs[0].stream
-        counts = [len(trace.arrived_s) for trace in traces]
-        self._refuse_uneven(counts)
-        whole = max(counts) < plan.batches if stream else plan.whole
-        length = self.resources.epoch_batches
-        if stream and whole:
+    def _learn(self, window: Window, step: StepSpec, traces: Sequence[Trace]) -> Measurement:
+        workers, counts = window.settings.num_workers, [len(t.arrived_s) for t in traces]
+        if self.specs[0].stream and not all(trace.cut_short for trace in traces):
             self.resources = replace(self.resources, epoch_batches=min(counts))
-        observation = estimate(traces, self.specs, settings.num_workers, whole, length)
-
-        first_read = min(counts) > 1.1 * self._read if stream else self._read < (length or math.inf)
-        drawn = settings.num_workers * settings.persistent_workers + min(counts) * (not plan.whole)
-        self._position += drawn
-        self._read = max(self._read, min(counts)) if stream or whole else self._read + drawn
-        self._paces[settings, plan.stepped] = max(1e-6, observation.steady_batch_s)
+        self._check_even(counts)
+        length, real_step = self.resources.epoch_batches, window.stepped and step.kind != "emulated"
+        device_s = self.resources.device_s if real_step else None
+        observation = estimate(traces, self.specs, workers, length, device_s)
         self.memory.learn(traces)
-        self.safety.learn(settings, observation, traces)
-        allowed = [int(t.made["cores"].min()) for t in traces if t.made is not None and t.made.size]
-        reading = Reading(
-            settings,
-            observation,
-            profile_of(traces, settings),
-            timeline(traces),
-            first_read,
-            min(allowed, default=None) if settings.num_workers else None,
-        )
-        self.readings.append(reading)
-        return reading
+        self.safety.learn(window.settings, observation, traces)
+        if window.stepped and step == self.case.step:
+            self._correct_ceiling(observation)
+        self._cache_filled = self.caches and window.stepped and not (workers or self._reader)
 
-    def _refuse_uneven(self, counts: Sequence[int]) -> None:
-        if len(set(counts)) > 1 and self.case.step.kind != "none":
-            fewest, most = min(counts), max(counts)
-            raise JobFailure(
-                f"The ranks have unequal numbers of batches: rank {counts.index(fewest)} has "
-                f"{fewest}, and rank {counts.index(most)} has {most} or more. DDP would hang "
-                "there: give every rank as many, as DistributedSampler does."
-            )
+        first_read = self._windows.learn(window, min(counts), observation.steady_batch_s, length)
+        records = [trace.made for trace in traces if trace.made is not None and trace.made.size]
+        cores = min((int(made["cores"].min()) for made in records), default=None)
+        active = max((len(set(made["worker"])) for made in records), default=None)
+        if profile := profile_of(traces, window.settings):
+            busy = observation.cpu_s / observation.seconds / len(traces) / self.resources.cores
+            profile = replace(profile, core_load=min(1.0, busy))
+        measurement = Measurement(
+            window,
+            step,
+            observation,
+            profile,
+            timeline(traces),
+            first_read and not self.caches,
+            cores if workers else None,
+            active if workers and self.specs[0].stream else None,
+        )
+        self.measurements.append(measurement)
+        profiles = [seen.profile for seen in self.measurements if seen.profile]
+        self._profile = pooled(profiles[1:][-16:] or profiles) if profiles else None  # 0 ran cold
+        return measurement
+
+    def _correct_ceiling(self, observation: Observation) -> None:
+        """An emulated step's length may follow the batch; a real one may have been timed slow."""
+        self._step_samples = observation.samples / observation.batches
+        steps = observation.epoch_samples / self._step_samples
+        if self.case.step.kind == "emulated" and observation.busy_s:
+            self._emulates(observation.busy_s / steps)
+        elif (batch_s := observation.epoch_s / steps) < self.resources.step_s:
+            self.resources = replace(self.resources, step_s=batch_s)
+
+    def _emulates(self, step_s: float) -> None:
+        cpu_s = min(self.case.step.cpu_seconds or 0.0, step_s)
+        self.resources = replace(self.resources, step_s=step_s, step_cpu_s=cpu_s)
+
+    def _stream_repeats(self) -> str | None:
+        case = self.case
+        return next(filter(None, self.call(lambda rank: rank.stream_repeats(case), True)), None)
+
+    def _forget_used_stream(self) -> None:
+        """A stream that reading uses up is built again for the next run."""
+        if self.safety.handles:
+            self.call(lambda rank: rank.forget_data())
+
+    def _check_even(self, counts: Sequence[int]) -> None:
+        if len(set(counts)) < 2:
+            return
+        fewest, most = min(counts), max(counts)
+        self.uneven = (
+            f"The ranks have unequal numbers of batches: rank {counts.index(fewest)} has "
+            f"{fewest}, and rank {counts.index(most)} has {most} or more. DDP would hang "
+            "there: give every rank as many, as DistributedSampler does."
+        )
+        if self.case.step.kind != "none":
+            self._windows.whole_epochs = True  # or a shorter run would pass for a sound one
+            raise JobFailure(self.uneven)

@@ -1,25 +1,41 @@
-"""The search, run on a case's real ranks: what `tune` and `autotune` share."""
+"""Drives the search on a case's real ranks. `tune` and `autotune` share this."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ddp_bench.engine.evaluator import Evaluator
+from ddp_bench.engine.trial_runner import Measurement
 from ddp_bench.engine.trials import TrialSet
 from ddp_bench.executors.failures import OutOfTime
+from ddp_bench.schema.case import StepSpec
 from ddp_bench.schema.profile import Resources
 from ddp_bench.schema.run import Notice, Recommendation
-from ddp_bench.schema.settings import Settings
+from ddp_bench.schema.settings import Settings, with_fixed
 from ddp_bench.schema.trial import Trial
 from ddp_bench.search.evidence import Result
 from ddp_bench.search.pick import recommendation, rule_workers
 from ddp_bench.search.space import Space
-from ddp_bench.search.tune import Outcome, tune
+from ddp_bench.search.tune import Outcome, Proposal, Search
 
-MEMORY_SHARE = 0.5  # of what is free, for a node's loaders
-_WITHOUT_WORKERS_S, _WITH_WORKERS_S = 0.25, 0.7
+NO_TIME = "The budget ran out before anything was measured, so the settings are as given."
+UNPINNED = Notice(
+    kind="pin_memory",
+    message="pin_memory is on because there is a GPU. Only trials with a real step can measure it.",
+)
+_WITHOUT_WORKERS_S, _WITH_WORKERS_S, _CEILING_S = 0.2, 0.5, 0.3
 _REFERENCE_S = 3.0  # the most to spend on reading a stream to its end without workers
 _SPARE_CORES = 4  # for each rank: from here on, one can be left to the training
+
+
+@dataclass(frozen=True)
+class TuningOptions:
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # the arguments that the user gave
+    pin: bool = False
+    has_settings: bool = True  # the loader's own settings are the user's choice
+    leave_a_core: bool = False  # for a step that we were told nothing of
+    in_job: bool = False  # the dataset can be read without workers only in a fork
 
 
 @dataclass(frozen=True)
@@ -30,143 +46,171 @@ class Tuned:
     kept: bool = False
 
 
-class _Lab:
-    def __init__(self, study: TrialSet, leave_a_core: bool, tell: Callable[[str], None]) -> None:
-        self._study, self._runner, self._tell = study, study.runner, tell
-        self._reserved = leave_a_core and self._runner.resources.cores >= _SPARE_CORES
-        self._one_worker = False  # more were seen to change the epoch
-
-    @property
-    def resources(self) -> Resources:
-        return replace(self._runner.resources, cores=self._runner.resources.cores - self._reserved)
-
-    def allows(self, settings: Settings) -> bool:
-        if self._one_worker and settings.num_workers > 1:
-            return False
-        if self._runner.specs[0].needs_workers and not settings.num_workers:
-            return False
-        unsafe = self._runner.safety.objection(settings, probe=False)
-        return self._study.alive(settings) and not (unsafe or self._runner.memory.lacks(settings))
-
-    def measure(self, settings: Settings, stepped: bool = True) -> Result | None:
-        study, runner = self._study, self._runner
-        if study.fatal_error or not study.alive(settings):
-            return None
-        seconds = _WITH_WORKERS_S if settings.num_workers else _WITHOUT_WORKERS_S
-        bursts = 2 if settings.num_workers else 1
-        if runner.readings and runner.expected_s(settings, 0.1, bursts) > runner.time_left():
-            raise TimeoutError
-        self._tell(str(settings))
-        try:
-            seconds = max(0.05, min(seconds, runner.time_left() / 3))
-            reading = study.observe(settings, seconds, stepped=stepped, bursts=bursts, fork=True)
-            if reading and runner.safety.lacks_reference(settings):
-                self._read_to_the_end()
-        except OutOfTime:
-            raise TimeoutError from None
-        if reading is None or runner.safety.objection(settings, probe=False):
-            self._one_worker |= bool(
-                runner.safety.objection(Settings.of(settings.num_workers), False)
-            )
-            return None
-        seen = reading.observation
-        rate = seen.samples_per_s * seen.batches / seen.samples
-        return Result(settings, rate, reading.profile, stepped, reading.first_read)
-
-    def _read_to_the_end(self) -> None:
-        runner, zero = self._runner, Settings()
-        if self._study.alive(zero) and (profile := runner.profile()):
-            seconds = profile.making_s * (runner.resources.epoch_batches or 0)
-            if seconds < min(_REFERENCE_S, runner.time_left() / 2):
-                self._study.observe(zero, 3 * seconds + 1, stepped=False)
+def assuming_host_work(step: StepSpec, has_gpu: bool) -> StepSpec:
+    """A GPU's step keeps a core busy launching kernels, unless the user says otherwise."""
+    unknown = step.seconds and step.cpu_seconds is None
+    return step.model_copy(update={"cpu_seconds": step.seconds}) if has_gpu and unknown else step
 
 
-def tune_case(
-    study: TrialSet,
-    fixed: Mapping[str, Any],
-    pin: Callable[[], bool],
-    leave_a_core: bool = False,
-    has_settings: bool = True,
-    tell: Callable[[str], None] = lambda doing: None,
-) -> Tuned:
-    """`held` are the tunable arguments that the user fixed. `pin` says whether pinning pays."""
-    runner, given = study.runner, None
-    study.baselines = {Settings()}
-    try:
-        study.open(step_seconds=0.1, spare_handles=True)
-        if study.fatal_error:
-            return Tuned(None)
-        given = runner.specs[0].own_settings if has_settings else None
-        given = given and with_fixed(given, fixed)
-        study.baselines |= {given} if given else set()
-        if runner.safety.handles:
-            return untuned(study, _as_given(study, given, fixed), _holds(runner.safety.handles))
-        lab = _Lab(study, leave_a_core, tell)
-        space = Space(lab.resources.cores, fixed, "pin_memory" not in fixed and pin(), lab.allows)
-        outcome = tune(lab, space, given, slow_start=runner.specs[0].start_method != "fork")
-    except OutOfTime:
-        outcome = Outcome(None, confirmed=False)
-    if runner.readings:
-        with suppress(OutOfTime):
-            study.finish()
-    if outcome.settings is None and not outcome.confirmed and not study.fatal_error:
-        message = "The budget ran out before anything was measured, so the settings are as given."
-        return untuned(
-            study, _as_given(study, given, fixed), Notice(kind="budget", message=message)
-        )
-    if outcome.settings is None:
-        return Tuned(None)
-    if not outcome.confirmed:
-        message = "The budget ran out, so the pick is predicted and not confirmed: raise it."
-        return untuned(study, outcome.settings, Notice(kind="budget", message=message))
-    pick, resources = study.trials[outcome.settings], runner.resources
-    rule = rule_workers(resources.cores * resources.sharing, resources.sharing)
-    found = recommendation(pick, list(study.trials.values()), rule)
-    return Tuned(found, pick, tuple(_notices(study, outcome)), outcome.kept)
-
-
-def with_fixed(settings: Settings, fixed: Mapping[str, Any]) -> Settings:
-    values = {**settings, **fixed}
-    needs_workers = fixed.get("prefetch_factor") or fixed.get("persistent_workers")
-    return Settings.of(
-        fixed.get("num_workers", max(values["num_workers"], int(bool(needs_workers)))),
-        values["prefetch_factor"],
-        values["persistent_workers"],
-        values["pin_memory"],
-    )
-
-
-def _as_given(study: TrialSet, given: Settings | None, fixed: Mapping[str, Any]) -> Settings:
-    needs_workers = any(pipeline.needs_workers for pipeline in study.runner.specs)
-    return given or with_fixed(Settings.of(int(needs_workers)), fixed)
-
-
-def untuned(study: TrialSet, settings: Settings, notice: Notice) -> Tuned:
-    case = study.runner.case
+def untuned(trials: TrialSet, settings: Settings, kind: str, message: str) -> Tuned:
+    """An answer that was not measured, with the reason."""
     found = Recommendation(
-        dataset=case.dataset,
-        world_size=case.world_size,
-        batch_size=study.batch_size,
-        step=str(case.step),
+        dataset=trials.case.dataset,
+        world_size=trials.case.world_size,
+        batch_size=trials.batch_size,
+        step=str(trials.case.step),
         settings=settings,
         samples_per_s=None,
     )
-    return Tuned(found, notices=(notice,))
+    return Tuned(found, notices=(Notice(kind=kind, message=message),))
 
 
-def _holds(handles: tuple[str, ...]) -> Notice:
-    return Notice(
-        kind="not_probed",
-        message=f"The stream holds something open ({handles[0]}) that a trial would use up, so it "
-        "was not probed and its settings are kept. Open it in __iter__ to have it tuned.",
-    )
+class Tuner:
+    """Tunes one case. `tell` is called with each setting before it is measured."""
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        options: TuningOptions,
+        tell: Callable[[str], None] = lambda doing: None,
+    ) -> None:
+        self._evaluator, self._options, self._tell = evaluator, options, tell
+        self._runner, self._trials = evaluator.runner, evaluator.trials
+        self._spec = spec = self._runner.specs[0]
+        own = spec.own_settings if options.has_settings else None
+        self._given = own and with_fixed(own, options.fixed)
+        self._trials.baselines = {Settings(), self._given or Settings()}
+        self._most_workers: int | None = None  # that a stream can use
+
+    @property
+    def as_given(self) -> Settings:
+        """The answer to fall back on."""
+        options = self._options
+        unchosen = Settings.of(int(self._spec.needs_workers), pin=options.pin)
+        return self._given or with_fixed(unchosen, options.fixed)
+
+    def run(self) -> Tuned:
+        if refusal := self._refusal():
+            return refusal
+        outcome, trials = self._search(), self._trials
+        self._evaluator.finish()
+        if outcome.settings is None:
+            failed = any(trial.status != "ok" for trial in trials.by_settings.values())
+            out_of_time = self._runner.time_left() < 1 or not failed
+            if trials.fatal_error or not out_of_time:
+                return Tuned(None)
+            return untuned(trials, self.as_given, "budget", NO_TIME)
+        if not outcome.confirmed:
+            message = "The budget ran out, so the pick is predicted and not confirmed: raise it."
+            return untuned(trials, outcome.settings, "budget", message)
+        pick, resources = trials.by_settings[outcome.settings], self._runner.resources
+        rule = rule_workers(resources.cores * resources.sharing, resources.sharing)
+        found = recommendation(pick, list(trials.by_settings.values()), rule)
+        return Tuned(found, pick, tuple(self._notices(outcome)), outcome.kept)
+
+    def _refusal(self) -> Tuned | None:
+        """The answer for a dataset that trials would harm, or could not read."""
+        runner, settings = self._runner, self.as_given
+        if handles := runner.safety.handles:
+            message = (
+                f"The dataset holds something open ({handles[0]}) that a trial would use up, so "
+                "its settings are kept. Open it on first use in each process to have it tuned."
+            )
+            return untuned(self._trials, settings, "not_probed", message)
+        problem = next(filter(None, (spec.facts.fork_problem for spec in runner.specs)), None)
+        if problem and self._options.in_job:
+            if self._spec.start_method == "fork" and not self._spec.needs_workers:
+                settings = with_fixed(Settings.of(0, pin=settings.pin_memory), self._options.fixed)
+            return untuned(self._trials, settings, "cannot_fork", problem)
+        return None
+
+    def _search(self) -> Outcome:
+        search = self._new_search()
+        with suppress(OutOfTime):
+            if self._reads_without_workers:
+                self._evaluator.pilot()
+            while not self._trials.fatal_error and (proposal := search.ask(self._resources)):
+                if measurement := self._measure(proposal):
+                    search.tell(_result(measurement))
+                else:
+                    search.tell_failure(proposal.settings)
+                if self._evaluator.drop_first_reads():  # the dataset is small, and is now cached
+                    search = self._new_search()
+                    for seen in self._runner.measurements:
+                        if not seen.first_read:
+                            search.tell(_result(seen))
+        return search.outcome(self._resources)
+
+    @property
+    def _reads_without_workers(self) -> bool:
+        return not (self._options.in_job and self._spec.asks_for_spawn)
+
+    def _new_search(self) -> Search:
+        fixed = dict(self._given or ()) if self._spec.fixed_settings else self._options.fixed
+        space = Space(self._resources.cores, fixed, self._options.pin, self._allows)
+        search = Search(space, self._given, slow_start=self._spec.start_method != "fork")
+        if not self._reads_without_workers:
+            search.tell_failure(Settings.of(0, pin=space.pinned))
+        return search
+
+    @property
+    def _resources(self) -> Resources:
+        resources = self._runner.resources
+        reserved = self._options.leave_a_core and resources.cores >= _SPARE_CORES
+        return replace(resources, cores=resources.cores - reserved)
+
+    def _allows(self, settings: Settings) -> bool:
+        if not settings.num_workers and self._spec.needs_workers:
+            return False
+        if settings.num_workers > (self._most_workers or settings.num_workers):
+            return settings == self._given and self._trials.alive(settings)
+        unsafe = self._evaluator.objection(settings, probe=False)
+        return self._trials.alive(settings) and not (unsafe or self._runner.memory.lacks(settings))
+
+    def _measure(self, proposal: Proposal) -> Measurement | None:
+        runner, evaluator, settings = self._runner, self._evaluator, proposal.settings
+        if not self._trials.alive(settings):
+            return None
+        if proposal.stepped and runner.measurements:
+            evaluator.time_step(_CEILING_S)
+        if runner.measurements and runner.expected_s(settings, 0.1, 1) > runner.time_left():
+            raise OutOfTime()
+        self._tell(str(settings))
+        seconds = _WITH_WORKERS_S if settings.num_workers else _WITHOUT_WORKERS_S
+        seconds = max(0.05, min(seconds, runner.time_left() / 3))
+        seen = evaluator.observe(settings, seconds, stepped=proposal.stepped, bursts=1, fork=True)
+        if seen and runner.safety.lacks_reference(settings):
+            self._read_to_the_end()
+        if seen is None or evaluator.objection(settings, probe=False):
+            if self._spec.stream and (trial := self._trials.by_settings.get(settings)):
+                unsafe = trial.status in ("ok", "unsafe") and settings.num_workers > 1
+                restarting = Settings.of(settings.num_workers)
+                if unsafe and evaluator.objection(restarting, probe=False):
+                    self._most_workers = 1  # other counts would change the epoch too
+            return None
+        if seen.active_workers and seen.active_workers < settings.num_workers:
+            self._most_workers = seen.active_workers  # the stream has no more shards
+        return seen
+
+    def _read_to_the_end(self) -> None:
+        """Counts a short stream's samples without workers, to check the workers' count against."""
+        runner, profile = self._runner, self._runner.profile()
+        if self._reads_without_workers and self._trials.alive(Settings()) and profile:
+            seconds = profile.making_s * (runner.resources.epoch_batches or 0)
+            if seconds < min(_REFERENCE_S, runner.time_left() / 2):
+                self._evaluator.observe(Settings(), 3 * seconds + 1, stepped=False)
+
+    def _notices(self, outcome: Outcome) -> list[Notice]:
+        notices = []
+        if outcome.kept:
+            message = "The loader's own settings are already as good as any, so they are kept."
+            notices.append(Notice(kind="kept", message=message))
+        if objection := self._evaluator.objection(Settings.of(1, persistent=True), probe=False):
+            notices.append(Notice(kind="unsafe", message=objection))
+        return notices
 
 
-def _notices(study: TrialSet, outcome: Outcome) -> list[Notice]:
-    notices = []
-    if outcome.kept:
-        message = "The loader's own settings are already as good as any, so they are kept."
-        notices.append(Notice(kind="kept", message=message))
-    if objection := study.runner.safety.objection(Settings.of(1, persistent=True), probe=False):
-        notices.append(Notice(kind="unsafe", message=objection))
-    return notices
+def _result(measurement: Measurement) -> Result:
+    seen, window = measurement.observation, measurement.window
+    rate = seen.samples_per_s * seen.batches / seen.samples
+    return Result(window.settings, rate, measurement.profile, window.stepped)

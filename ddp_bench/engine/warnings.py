@@ -67,3 +67,25 @@ def page_cache(dataset: str, size: int | None, place: RankInfo) -> Iterator[Noti
             message=f"{dataset} ({units.size(size)}) fits in the page cache, so its figures are "
             "for warm reads. If your real data does not fit, use --page-cache cold.",
         )
+
+
+def drifting_cost(dataset: str, profile: Profile | None) -> Iterator[Notice]:
+    if profile and profile.drifts:
+        yield Notice(
+            kind="drifting_cost",
+            message=f"The cost of a batch of {dataset} changes along the epoch. The figures are "
+            "from four places in it, so the rate is a rough one.",
+        )
+
+
+def dataset_cache(dataset: str, rehearsed: bool) -> Notice:
+    measured = (
+        "Where the epoch was short enough, they were measured on a second epoch."
+        if rehearsed
+        else "An epoch was too long to read first, so their figures are for an empty cache."
+    )
+    return Notice(
+        kind="dataset_cache",
+        message=f"{dataset} caches what it has read in the process that read it. Only zero "
+        f"workers and persistent workers keep that cache between epochs. {measured}",
+    )

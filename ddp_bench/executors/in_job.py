@@ -1,8 +1,7 @@
-"""The ranks of the user's own running job, lent to us for a few seconds.
+"""Runs tasks on the ranks of the user's own running job. Rank 0 leads, and the others serve it.
 
-Every task runs in a fork of the rank, so nothing that it does to the dataset, the samplers or the
-random state is left behind. The rank itself only relays: its child's meetings with the other
-ranks' children, and its calls of the real step. Rank 0 gives the orders.
+A task runs in the rank itself, or in a fork that leaves nothing behind. Whenever ranks exchange
+something, each says what kind of message it is, so that one rank's failure reaches all the others.
 """
 
 import contextlib
@@ -12,9 +11,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import cloudpickle
 
@@ -22,155 +20,166 @@ from ddp_bench.data.loaders import Loader
 from ddp_bench.errors import JobFailure
 from ddp_bench.executors import failures
 from ddp_bench.executors.control_group import ControlGroup
-from ddp_bench.executors.forked_rank import ForkedRank, RealStep
+from ddp_bench.executors.forked_rank import ForkedRank
+from ddp_bench.executors.own_rank import OwnRank
 from ddp_bench.measure.rank import Rank
 from ddp_bench.process import process_tree
-from ddp_bench.process.heartbeat import Heartbeat, Phase, stacks_of
+from ddp_bench.process.hang_detector import Alarm, HangDetector
+from ddp_bench.process.heartbeat import Heartbeat, stacks_of
 from ddp_bench.process.isolate import Child
 from ddp_bench.schema.case import Case
-from ddp_bench.telemetry.usage import MemoryWatch
+from ddp_bench.workloads.borrowed import StepError
 
 T = TypeVar("T")
+Place = Literal["rank", "fork", "reader"]
 
-_LOOK_S = 0.05
-_GRACE_S = 1.0  # past the deadline, for the ranks to agree that it has passed
+_POLL_S = 0.05
 
 
-class Broken(RuntimeError):
+class TuningAborted(RuntimeError):
     """The ranks cannot go on together. It ends the tuning on all of them."""
 
 
-@dataclass
-class Lane:
-    """A `Executor`."""
+@dataclass(frozen=True)
+class _InJobExecutor:
+    job: "InJob"
+    place: Place
 
-    call: Any
+    def call(self, task: Callable[[Rank], T], deadline: float | None = None) -> list[T]:
+        return self.job.call(self.place, task)
 
     def close(self) -> None:
-        """`InJobExecutor` ends its children."""
+        """`InJob` ends its own children."""
 
 
-class InJobExecutor:
-    """It has two children. One reads the dataset itself; the other leaves that to workers, which
-    so inherit no file that was opened lazily, and no warm cache that real ones would lack."""
+class InJob:
+    """Offers three executors. `in_rank` runs a task in the user's process. `forked` runs it in a
+    fork. `reader` is a second fork for reading without workers, so that workers inherit no file
+    that was opened lazily, and no warm cache that real ones would lack."""
 
     def __init__(
         self,
-        peers: ControlGroup,
+        group: ControlGroup,
         loader: Loader,
         case: Case,
-        step: RealStep | None,
+        step: Callable[[Any], Any] | None,
         deadline: float,
     ) -> None:
-        self._peers, self._step, self.deadline = peers, step, deadline
+        self._group, self.deadline = group, deadline
         self._patience_s = max(1.0, (deadline - time.monotonic()) / 2)
-        self._scratch = Path(tempfile.mkdtemp(prefix="ddp-bench-"))
-        self._heartbeat = Heartbeat()
-        self._main = ForkedRank(
-            loader, case, peers.rank, peers.size, self._scratch, self._heartbeat
-        )
-        self._children: dict[str, Child] = {}
-        self.reading, self.delegating = (Lane(partial(self._call, n)) for n in ("read", "delegate"))
+        self._scratch, self._heartbeat = Path(tempfile.mkdtemp(prefix="ddp-bench-")), Heartbeat()
+        shared = loader, case, group.rank, group.size, self._scratch, self._heartbeat
+        self._fork_main = ForkedRank(*shared)
+        self._own = OwnRank(*shared, step, lambda value: self._exchange("gather", value))
+        self._children: dict[Place, Child] = {}
+        self.in_rank, self.forked = _InJobExecutor(self, "rank"), _InJobExecutor(self, "fork")
+        self.reader = _InJobExecutor(self, "reader")
 
     def lead(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work while the others serve it. All return its result, or raise."""
+        """Rank 0 does the work while the others run its tasks. All return its result, or raise."""
         outcome: Any = None
-        if self._peers.rank == 0:
+        if self._group.rank == 0:
             try:
                 outcome = work()
             except (ValueError, JobFailure) as error:
                 outcome = failures.Raised.of(error)
-        while (order := self._gather(("end", outcome))[0])[0] != "end":
+        while (request := self._gather(("end", outcome))[0])[0] != "end":
             with contextlib.suppress(ValueError, JobFailure):  # rank 0 has the same error
-                self._run(*order)
-        if isinstance(order[1], failures.Raised):
-            raise order[1].error
-        result: T = order[1]
+                self._run(*request)
+        if isinstance(request[1], failures.Raised):
+            raise request[1].error
+        result: T = request[1]
         return result
+
+    def call(self, place: Place, task: Callable[[Rank], T]) -> list[T]:
+        if time.monotonic() > self.deadline:
+            raise failures.OutOfTime()
+        return self._run(*self._gather((place, cloudpickle.dumps(task)))[0])
 
     def close(self) -> None:
         self._end_children()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _call(self, lane: str, task: Callable[[Rank], T], deadline: float | None = None) -> list[T]:
-        if time.monotonic() > self.deadline:
-            raise failures.OutOfTime()
-        return self._run(*self._gather((lane, cloudpickle.dumps(task)))[0])
-
-    def _run(self, lane: str, task: bytes) -> list[Any]:
-        if lane not in self._children:
-            self._children[lane] = Child(self._main)
-        child, memory = self._children[lane], MemoryWatch()
-        reply: Any = task
+    def _run(self, place: Place, task: bytes) -> list[Any]:
+        detector = HangDetector([self._heartbeat], self._patience_s, self.deadline, setup_s=0.0)
+        if place == "rank":
+            return self._run_in_rank(task, detector)
+        if place not in self._children:
+            self._children[place] = Child(self._fork_main)
+        child, reply = self._children[place], task
         while True:
             with contextlib.suppress(OSError):  # a dead child is noticed below
                 child.channel.send_bytes(pickle.dumps(reply))
-            kind, value = self._next(child, memory)
-            if kind == "step":
-                assert self._step is not None
-                self._step.take(value)
-                value = None
-            said = self._gather((kind, value))
-            kinds, reply = {kind for kind, _ in said}, [value for _, value in said]
-            if kinds == {"done"}:
+            kind, value = self._next_message(child, detector)
+            reply = self._exchange(kind, value)  # type: ignore[assignment]
+            if kind == "done":
                 return list(reply)
-            if kinds == {"step"}:
-                reply = self._take_step()
-            elif kinds != {"meet"}:
-                self._end_children()
-                raise self._blame(said)
 
-    def _next(self, child: Child, memory: MemoryWatch) -> tuple[str, Any]:
-        ticks, moved_at = self._heartbeat.ticks, time.monotonic()
-        while (now := time.monotonic()) < self.deadline:
+    def _run_in_rank(self, task: bytes, detector: HangDetector) -> list[Any]:
+        def guard() -> None:
+            if alarm := detector.poll():
+                raise self._failure(alarm)
+
+        try:
+            answer = self._own.run(pickle.loads(task), guard)
+        except StepError as error:
+            reason = f"step raised on rank {self._group.rank}: {error}"
+            with contextlib.suppress(TuningAborted):
+                self._gather(("aborted", reason), timeout_s=1.0)
+            raise TuningAborted(reason) from error.__cause__
+        except (_Shared, TuningAborted) as error:
+            raise getattr(error, "failure", error) from None
+        except Exception as error:
+            return self._exchange("failed", failures.Raised.of(error, self._group.rank).error)
+        return self._exchange("done", answer)
+
+    def _next_message(self, child: Child, detector: HangDetector) -> tuple[str, Any]:
+        while True:
             with contextlib.suppress(EOFError, OSError):
-                if child.channel.poll(_LOOK_S):
+                if child.channel.poll(_POLL_S):
                     message: tuple[str, Any] = pickle.loads(child.channel.recv_bytes())
                     return message
             if (code := process_tree.exit_code(child.pid)) is not None:
-                return "failed", failures.death(f"rank {self._peers.rank}'s trial process", code)
-            if alarm := memory.alarm():
-                return "failed", JobFailure(alarm)
-            if ticks != (ticks := self._heartbeat.ticks):
-                moved_at = now
-            if now - moved_at > self._patience_s:
-                name = f"rank {self._peers.rank}"
-                return "stuck", stacks_of(child.pid, name, self._scratch / "stacks", most_s=0.5)
-        return "late", None
+                return "failed", failures.death(f"rank {self._group.rank}'s trial process", code)
+            if alarm := detector.poll():
+                return "failed", self._failure(alarm, child)
 
-    def _take_step(self) -> float:
-        assert self._step is not None
+    def _failure(self, alarm: Alarm, child: Child | None = None) -> JobFailure:
+        if alarm.kind != "hang":
+            return failures.OutOfTime() if alarm.kind == "deadline" else JobFailure(alarm.message)
+        name = f"rank {self._group.rank}"
+        stacks = stacks_of(child.pid, name, self._scratch / "stacks", 0.5) if child else None
+        reason = f"No progress for {alarm.limit_s:.3g} s: {name} is stuck loading data."
+        return JobFailure(f"{reason} If it is only slow, raise the budget.", stacks, "timeout")
+
+    def _exchange(self, kind: str, value: Any) -> list[Any]:
+        """Every rank's value. If any rank has failed, raises its error on all of them."""
+        messages = self._gather((kind, value))
+        if errors := [value for kind, value in messages if kind == "failed"]:
+            self._end_children()
+            error = min(errors, key=lambda error: isinstance(error, failures.OutOfTime))
+            raise _Shared(error) if self._own.is_running else error
+        return [value for _, value in messages]
+
+    def _gather(self, message: Any, timeout_s: float | None = None) -> list[Any]:
+        """It outwaits the deadline, since a rank that is only late must not end the job."""
         try:
-            return self._step.run()
-        except Exception as error:
-            reason = f"step raised {type(error).__name__} on rank {self._peers.rank}: {error}"
-            with contextlib.suppress(Broken):
-                self._gather(("broken", reason), _GRACE_S)
-            raise Broken(reason) from error
-
-    def _blame(self, said: list[tuple[str, Any]]) -> Exception:
-        if errors := [value for kind, value in said if kind == "failed"]:
-            error: Exception = errors[0]
-            return error
-        stacks = [value for kind, value in said if kind == "stuck"]
-        if not stacks:
-            return failures.OutOfTime()
-        phases = [Phase.LOADING if kind in ("stuck", "late") else Phase.WAITING for kind, _ in said]
-        hang = failures.hang(round(self._patience_s, 1), phases, "\n".join(stacks), "the budget")
-        return Broken(f"{hang.reason}\n{hang.detail}") if Phase.WAITING in phases else hang
-
-    def _gather(self, value: Any, timeout_s: float | None = None) -> list[Any]:
-        timeout_s = timeout_s or max(0.0, self.deadline - time.monotonic()) + _GRACE_S
-        try:
-            said = self._peers.gather(value, timeout_s)
+            messages = self._group.gather(message, timeout_s)
         except RuntimeError as error:
-            raise Broken(
+            raise TuningAborted(
                 "Another rank failed, hung or left while autotune was running: see its own error."
             ) from error
-        if reasons := [reason for kind, reason in said if kind == "broken"]:
-            raise Broken(reasons[0])
-        return said
+        if reasons := [reason for kind, reason in messages if kind == "aborted"]:
+            raise TuningAborted(reasons[0])
+        return messages
 
     def _end_children(self) -> None:
         while self._children:
             self._children.popitem()[1].close()
+
+
+class _Shared(BaseException):
+    """Unwinds a task in this rank after another rank's failure, which all already know of."""
+
+    def __init__(self, failure: Exception) -> None:
+        self.failure = failure
