@@ -12,6 +12,7 @@ import typer
 from ddp_bench.cli.audit import audit_command
 from ddp_bench.cli.compare import compare_command
 from ddp_bench.cli.measuring import sweep_command, tune_command
+from ddp_bench.cli.run import run_command
 from ddp_bench.cli.stored import recommend_command, report_command
 from ddp_bench.cli.streams import say
 from ddp_bench.cli.user_command import WithCommand
@@ -31,6 +32,7 @@ app = typer.Typer(
 )
 app.command("sweep")(sweep_command)
 app.command("tune")(tune_command)
+app.command("run", context_settings={"allow_interspersed_args": False})(run_command)
 app.command("recommend")(recommend_command)
 app.command("compare", cls=WithCommand)(compare_command)
 app.command("audit", cls=WithCommand)(audit_command)

@@ -15,7 +15,7 @@ from ddp_bench.training.periods import Period
 
 @dataclass(frozen=True)
 class LoaderFacts:
-    """One rank's loader, sent before its first period."""
+    """One rank's loader, sent before any other message about it."""
 
     rank: int
     world_size: int

@@ -30,7 +30,7 @@ class ReportingMonitor(LoaderMonitor):
         self._step_limit = int(os.environ.get("DDP_BENCH_STEPS") or 0)
         self._place = this_rank()
         self._sent_facts: messages.LoaderFacts | None = None
-        self.listeners.append(self._send_period)
+        self.listeners.append(self._send)
         atexit.register(self._close_at_exit)
         # Processes that multiprocessing starts leave without running atexit.
         multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
@@ -71,17 +71,18 @@ class ReportingMonitor(LoaderMonitor):
             in_background=False,
         )
 
-    def _send_period(self, period: Period) -> None:
-        if self._sent_facts is None:
-            in_background = threading.current_thread() is not threading.main_thread()
-            self._sent_facts = dataclasses.replace(
-                self._facts, gpu_uuid=_gpu_uuid(), in_background=in_background
-            )
-            self._send(self._sent_facts)
-        self._send(period)
-
     def _send(self, content: messages.Content) -> None:
         os.kill(self._collector, 0)  # raises if nobody is left to read the files
+        if (self._folder / "closed").exists():
+            self.on = False  # `run` has said why
+            return
+        facts = self._facts
+        if isinstance(content, Period) and not facts.gpu_uuid:
+            in_background = threading.current_thread() is not threading.main_thread()
+            facts = dataclasses.replace(facts, gpu_uuid=_gpu_uuid(), in_background=in_background)
+        if facts != self._sent_facts:
+            messages.send(self._folder, self.name, facts)
+        self._facts = self._sent_facts = facts
         messages.send(self._folder, self.name, content)
 
     def _close_at_exit(self) -> None:

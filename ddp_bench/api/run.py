@@ -1,0 +1,78 @@
+"""`ddp-bench run`: watches the loaders of an unmodified command.
+
+The command is started first, and all that is slow to import is imported while it starts.
+"""
+
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ddp_bench.errors import UserError
+from ddp_bench.process.foreground import foreground
+from ddp_bench.process.injection import command_environment
+
+if TYPE_CHECKING:
+    from ddp_bench.schema.run import Run
+
+_LOG = logging.getLogger(__name__)
+
+
+def watch_command(
+    command: Sequence[str],
+    *,
+    out: Path,
+    tune: bool,
+    steps: int | None,
+    say: Callable[[str], None],
+    show: Callable[["Run"], None],
+) -> int:
+    """Runs the command, shows the run and stores it. Returns the command's exit status, which is
+    negative for a signal. No fault of ours, once the command has started, changes that status."""
+    _check_writable(out)
+    with tempfile.TemporaryDirectory(prefix="ddp-bench-run-", ignore_cleanup_errors=True) as name:
+        folder, origin = Path(name), time.monotonic()
+        environment = command_environment("tune" if tune else "watch", folder)
+        environment |= {"DDP_BENCH_PID": str(os.getpid()), "DDP_BENCH_STEPS": str(steps or "")}
+        follower = None
+        with foreground(command, environment) as child:
+            try:
+                from ddp_bench.training.following import JobFollower
+
+                follower = JobFollower(folder, origin, out, {"tune": tune, "steps": steps})
+                follower.follow(child, lambda path: say(f"ddp-bench: watching; storing in {path}"))
+            except Exception as error:
+                follower = None
+                _report(error, "stopped watching", say)
+                (folder / "closed").touch()
+        if follower is None:
+            return child.returncode
+        try:
+            run = follower.conclude()
+            show(run)
+            if run.trials:
+                stored = follower.save(run)
+                from ddp_bench.reports.html import render_html
+
+                stored.save_page(render_html([run]))
+                say(f"Stored in {stored.path}, with plots in report.html.")
+        except Exception as error:
+            _report(error, "could not finish its report", say)
+        return 0 if follower.collector.steps_reached_at else child.returncode
+
+
+def _check_writable(out: Path) -> None:
+    existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise UserError(
+            f"Cannot store results in {out}: {existing} is not a folder that can be written. "
+            "Name another with --out."
+        )
+
+
+def _report(error: Exception, what: str, say: Callable[[str], None]) -> None:
+    _LOG.debug("The fault was:", exc_info=error)
+    say(f"ddp-bench: {what} ({type(error).__name__}: {error}). The command is not affected.")
