@@ -3,6 +3,7 @@
 import math
 
 NOT_MEASURED = "-"
+_WIDEST_MARGIN = 0.5
 
 
 def significant(value: float, digits: int) -> str:
@@ -24,11 +25,20 @@ def rate(value: float | None, interval: tuple[float, float] | None = None) -> st
 
 
 def margin(value: float | None, interval: tuple[float, float] | None) -> str:
-    """The interval's longer side, as a share of the value."""
+    """The interval's longer side, as a share of the value; "wide" where it tells nothing."""
     if not value or interval is None:
         return NOT_MEASURED
     side = max(value - interval[0], interval[1] - value) / value
+    if not side < _WIDEST_MARGIN:
+        return "wide"
     return f"±{side:.0%}" if side >= 0.0095 else f"±{max(side, 0.001):.1%}"
+
+
+def span(value: float | None, interval: tuple[float, float] | None) -> str | None:
+    """The interval's ends. None if there is none, or it is too wide to be a figure."""
+    if interval is None or not margin(value, interval).startswith("±"):
+        return None
+    return " to ".join(rate(end, interval) for end in interval)
 
 
 def share(value: float | None) -> str:

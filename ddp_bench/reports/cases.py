@@ -32,10 +32,11 @@ class CaseView:
 
 
 def cases_of(run: Run) -> list[CaseView]:
+    """Those that we measured ourselves. A watched job's loaders are in `watched.loaders_of`."""
     groups: dict[tuple[str, int, Variant], list[Trial]] = {}
-    for trial in run.trials:
+    for trial in (trial for trial in run.trials if trial.loader is None):
         groups.setdefault((trial.dataset, trial.world_size, trial.variant), []).append(trial)
-    picks = {(pick.dataset, pick.world_size): pick for pick in run.recommendations}
+    picks = {(p.dataset, p.world_size): p for p in run.recommendations if p.loader is None}
     diagnoses = {(found.dataset, found.world_size): found for found in run.diagnoses}
     compared = {(row.dataset, row.world_size, row.variant) for row in run.strategies}
     views = []

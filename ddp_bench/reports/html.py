@@ -7,8 +7,9 @@ import jinja2
 from markupsafe import Markup
 
 from ddp_bench import units
-from ddp_bench.reports import escape, plots, sentences, tables
+from ddp_bench.reports import escape, pipelines, plots, recommendations, sentences, tables, watched
 from ddp_bench.reports.cases import cases_of
+from ddp_bench.reports.history_plots import history_plots
 from ddp_bench.reports.svg import Plot
 from ddp_bench.schema.machine import Machine
 from ddp_bench.schema.run import Run
@@ -31,10 +32,14 @@ def render_html(runs: Sequence[Run]) -> str:
         cases={name: cases_of(run) for name, run in named.items()},
         machines=tables.machines(_machines(named)),
         inline=_inline,
+        history_plots=history_plots,
+        pipelines=pipelines,
         plots=plots,
+        recommendations=recommendations,
         sentences=sentences,
         tables=tables,
         units=units,
+        watched=watched,
     )
     return escape.lines(page)
 

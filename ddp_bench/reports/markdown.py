@@ -1,5 +1,6 @@
 """A run as GitHub-flavoured Markdown."""
 
+import re
 from collections.abc import Iterator
 
 from tabulate import tabulate
@@ -20,7 +21,14 @@ def _blocks(section: Section) -> Iterator[str]:
     if table := section.table:
         rows = [[escape.markdown(cell) for cell in row] for row in table.rows]
         yield tabulate(rows, table.header, "pipe", colalign=table.aligns, disable_numparse=True)
-    if section.code:
-        yield f"```python\n{section.code}\n```"
+    if section.arguments:
+        yield _fenced(section.arguments)
     yield from map(escape.markdown, section.paragraphs)
     yield "\n".join(f"- {escape.markdown(bullet)}" for bullet in section.bullets)
+    if section.code:
+        yield _fenced(section.code)
+
+
+def _fenced(code: str) -> str:
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", code))])
+    return f"{fence}python\n{escape.lines(code).rstrip()}\n{fence}"

@@ -1,12 +1,13 @@
-"""A run as a sequence of sections, which the terminal and Markdown each set in their own way."""
+"""A run as a sequence of sections, which the terminal and Markdown each format in their own way."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ddp_bench.reports import sentences, tables
-from ddp_bench.reports.cases import CaseView, case_name, cases_of, dataset_is_emulated
+from ddp_bench.reports import pipelines, sentences, tables, watched
+from ddp_bench.reports.cases import case_name, cases_of, dataset_is_emulated
+from ddp_bench.reports.recommendations import advice, what_if
 from ddp_bench.reports.tables import Table
-from ddp_bench.schema.run import Run
+from ddp_bench.schema.run import Diagnosis, Recommendation, Run
 
 
 @dataclass(frozen=True)
@@ -15,37 +16,34 @@ class Section:
 
     title: str = ""
     table: Table | None = None
-    code: str = ""
+    arguments: str = ""  # one line of Python, which may be wrapped
     paragraphs: tuple[str, ...] = ()
     bullets: tuple[str, ...] = ()
+    code: str = ""  # shown as it is
 
 
 def whole_run(run: Run) -> Iterator[Section]:
-    cases = cases_of(run)
     yield _preface(run)
-    last = next((case for case in reversed(cases) if case.ranked), None)
-    for case in cases:
-        yield Section(
-            case.title,
-            tables.ranking(case) if case.ranked else None,
-            paragraphs=(tables.LEGEND,) if case is last else (),
-            bullets=tuple(sentences.failures(case)),
-        )
-    yield from _picks(run, cases)
+    yield from _watched_loaders(run) if run.loaders else _measured_cases(run)
+    yield from _picks(run)
     if scalings := sentences.scalings(run):
         yield Section("Scaling", bullets=tuple(scalings))
-    for title, table in tables.strategies(run).items():
+    for title, table in (tables.strategies(run) | pipelines.ranking(run)).items():
         yield Section(title, table)
+    if notes := pipelines.notes(run):
+        yield Section(paragraphs=tuple(notes))
+    for title, code in pipelines.code(run).items():
+        yield Section(title, code=code)
     if slowest := sentences.slowest_node(run):
         yield Section(paragraphs=(slowest,))
-    if warnings := sentences.warnings(run):
-        yield Section("Warnings", bullets=tuple(warnings))
+    yield from _warnings(run)
     yield from _diagnoses(run)
 
 
 def recommendations(run: Run) -> Iterator[Section]:
     yield _preface(run)
-    yield from _picks(run, cases_of(run))
+    yield from _picks(run)
+    yield from _warnings(run)
 
 
 def _preface(run: Run) -> Section:
@@ -54,28 +52,58 @@ def _preface(run: Run) -> Section:
     return Section(paragraphs=(machine, *sentences.caveats(run)))
 
 
-def _picks(run: Run, cases: list[CaseView]) -> Iterator[Section]:
-    for pick in run.recommendations:
-        case = next((case for case in cases if case.recommendation is pick), None)
-        trial = case.recommended if case else None
-        name = case.title if case else case_name(run, pick.dataset, pick.world_size)
+def _measured_cases(run: Run) -> Iterator[Section]:
+    cases = cases_of(run)
+    last = next((case for case in reversed(cases) if case.ranked), None)
+    for case in cases:
         yield Section(
-            f"Recommended for {name}",
-            code=sentences.loader_call(pick),
-            paragraphs=(sentences.gains(pick, trial.interval if trial else None),),
+            case.title,
+            tables.ranking(case) if case.ranked else None,
+            paragraphs=(tables.legend(cases),) if case is last else (),
+            bullets=tuple(sentences.failures(case)),
         )
+
+
+def _watched_loaders(run: Run) -> Iterator[Section]:
+    for view in watched.loaders_of(run):
+        facts, changes = tuple(watched.facts(view)), tuple(watched.changes(view))
+        yield Section(view.title, watched.table(view), paragraphs=facts, bullets=changes)
+    yield Section(paragraphs=(watched.LEGEND,))
+
+
+def _picks(run: Run) -> Iterator[Section]:
+    titles = {id(case.recommendation): case.title for case in cases_of(run)}
+    for pick in run.recommendations:
+        name = _subject(run, pick) if pick.loader else titles.get(id(pick), _subject(run, pick))
+        said = advice(run, pick)
+        paragraphs = tuple(filter(None, ("; ".join(said.gains), *said.usage)))
+        yield Section(f"Recommended for {name}", arguments=said.arguments, paragraphs=paragraphs)
+
+
+def _warnings(run: Run) -> Iterator[Section]:
+    if warnings := sentences.warnings(run):
+        yield Section("Warnings", bullets=tuple(warnings))
 
 
 def _diagnoses(run: Run) -> Iterator[Section]:
     previous: tuple[str, ...] = ()
-    for found in run.diagnoses:
-        if not (found.findings or found.remedies):
+    code_shown: set[str] = set()
+    for diagnosis in run.diagnoses:
+        if not (diagnosis.findings or diagnosis.remedies or diagnosis.what_ifs):
             continue
-        repeated = bool(previous) and found.remedies == previous
-        mark = " (emulated)" if dataset_is_emulated(run, found.dataset) else ""
+        repeated = bool(previous) and diagnosis.remedies == previous
+        emulated = dataset_is_emulated(run, diagnosis.dataset)
         yield Section(
-            f"Diagnosis for {case_name(run, found.dataset, found.world_size)}{mark}",
-            paragraphs=(" ".join([*found.findings, *["The same remedies apply."] * repeated]),),
-            bullets=() if repeated else found.remedies,
+            f"Diagnosis for {_subject(run, diagnosis)}{' (emulated)' * emulated}",
+            paragraphs=(" ".join([*diagnosis.findings, *["The same remedies apply."] * repeated]),),
+            bullets=() if repeated else diagnosis.remedies,
         )
-        previous = found.remedies
+        previous = diagnosis.remedies
+        for change in diagnosis.what_ifs:
+            code = change.code if change.code and change.code not in code_shown else ""
+            code_shown.add(code)
+            yield Section(paragraphs=(f"What if: {what_if(change, emulated)}",), code=code)
+
+
+def _subject(run: Run, about: Recommendation | Diagnosis) -> str:
+    return about.loader or case_name(run, about.dataset, about.world_size)

@@ -65,7 +65,7 @@ def _throughput(case: CaseView, axes: Axes) -> None:
         x, colour = [place[t.settings.num_workers] for t in best], COLOURS[persistent + 2 * pinned]
         label = ("persistent" if persistent else "not persistent") + ", pinned" * pinned
         axes.plot(x, _rates(best), "o-", color=colour, markersize=4, label=label)
-        low, high = zip(*(t.interval or (math.nan, math.nan) for t in best), strict=True)
+        low, high = zip(*(_error_bar(t) for t in best), strict=True)
         axes.vlines(x, low, high, color=colour, linewidth=4, alpha=0.35)
     top = _rates(case.ranked)[0]
     if ceiling := case.diagnosis and case.diagnosis.ceiling_samples_per_s:
@@ -76,7 +76,7 @@ def _throughput(case: CaseView, axes: Axes) -> None:
     if pick := case.recommended:
         _ring(axes, place[pick.settings.num_workers], pick)
     axes.set_xlim(-0.4, len(place) - 0.6)
-    _rate_axis(axes, top)
+    rate_axis(axes, top)
 
 
 def _heatmap(case: CaseView, axes: Axes) -> None:
@@ -101,7 +101,7 @@ def _utilization(case: CaseView, axes: Axes) -> None:
     place = _categories(axes.xaxis, (t.settings.num_workers for t in best), "workers")
     for colour, (label, shares) in zip(COLOURS, _shares(best).items(), strict=False):
         axes.plot(list(place.values()), shares, "o-", color=colour, markersize=4, label=label)
-    axes.set(xlim=(-0.4, len(place) - 0.6), ylim=(-3, 104), ylabel="% of the time")
+    axes.set(xlim=(-0.4, len(place) - 0.6), ylim=(-3, 104), ylabel="%")
     axes.grid(axis="y")
 
 
@@ -113,7 +113,7 @@ def _memory(case: CaseView, axes: Axes) -> None:
         _ring(axes, pick.peak_memory_bytes / 2**30, pick)
     axes.set(xlabel="peak memory, GiB", xlim=(0, max(gib) * 1.1))
     axes.xaxis.set_major_locator(MaxNLocator(5))
-    _rate_axis(axes, max(_rates(trials)))
+    rate_axis(axes, max(_rates(trials)))
 
 
 def _timeline(trial: Trial, axes: Axes) -> None:
@@ -153,7 +153,7 @@ def _scaling(curve: Scaling, noun: str, axes: Axes) -> None:
     axes.plot(sizes, rates, "o-", color=BLUE, markersize=4, label="recommended setting")
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
     axes.set_xlabel(f"{noun}s")
-    _rate_axis(axes, max(*ideal, *rates))
+    rate_axis(axes, max(*ideal, *rates))
 
 
 def _categories(axis: Axis, values: Iterable[int], label: str) -> dict[int, int]:
@@ -165,7 +165,7 @@ def _categories(axis: Axis, values: Iterable[int], label: str) -> dict[int, int]
     return {value: place for place, value in enumerate(ordered)}
 
 
-def _rate_axis(axes: Axes, top: float) -> None:
+def rate_axis(axes: Axes, top: float) -> None:
     axes.set(ylabel="samples/s", ylim=(0, top * 1.15 or 1))
     axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
     axes.yaxis.set_major_formatter(EngFormatter(sep="") if top >= 5000 else "{x:,g}")
@@ -174,6 +174,11 @@ def _rate_axis(axes: Axes, top: float) -> None:
 
 def _ring(axes: Axes, x: float, pick: Trial) -> None:
     axes.plot([x], _rates([pick]), "o", markersize=11, mfc="none", mec=INK, label="recommended")
+
+
+def _error_bar(trial: Trial) -> tuple[float, float]:
+    informative = units.span(trial.samples_per_s, trial.interval)
+    return trial.interval if informative and trial.interval else (math.nan, math.nan)
 
 
 def _rates(trials: Iterable[Trial]) -> list[float]:
@@ -198,6 +203,7 @@ def _shares(trials: Sequence[Trial]) -> dict[str, list[float]]:
     """In percent, for each figure that was measured at all."""
     series = {
         "GPU utilization": [trial.gpu_utilization for trial in trials],
+        "share of ceiling": [trial.ceiling_share for trial in trials],
         "waiting for data": [trial.data_wait for trial in trials],
         "NVML": [trial.nvml_utilization for trial in trials],
     }

@@ -5,7 +5,7 @@ from collections import Counter
 from ddp_bench import units
 from ddp_bench.reports.cases import CaseView, dataset_is_emulated, is_emulated, rank_noun
 from ddp_bench.schema.machine import Machine
-from ddp_bench.schema.run import Recommendation, Run, Scaling
+from ddp_bench.schema.run import Run, Scaling
 from ddp_bench.schema.settings import Settings
 
 
@@ -27,37 +27,16 @@ def caveats(run: Run) -> list[str]:
             "The step is emulated, so pin_memory is not measured and a gain over zero workers is "
             "an upper bound."
         )
-    elif not run.machine.gpus:
+    elif not run.machine.gpus and run.command != "run":
         said.append("With no GPU, pin_memory is not measured.")
-    if not run.complete:
+    if not run.complete and run.command == "run":
+        said.append("These are the figures so far: the job is still running, or was killed.")
+    elif not run.complete:
         remedy = "sweep --resume finishes it" if run.command == "sweep" else "run tune again"
         said.append(f"This run is incomplete: {remedy}.")
     if not any(trial.status == "ok" and trial.samples_per_s for trial in run.trials):
         said.append("No trial worked." if run.trials and run.complete else "No trial has finished.")
     return said
-
-
-def loader_call(pick: Recommendation) -> str:
-    # With no fixed batch size, the user's own batching arguments stay as they are.
-    batching = f"batch_size={pick.batch_size}, " if pick.batch_size else ""
-    return f"DataLoader(dataset, {batching}{pick.settings})"
-
-
-def gains(pick: Recommendation, interval: tuple[float, float] | None = None) -> str:
-    emulated = is_emulated(pick.step)
-    parts = []
-    if pick.samples_per_s is not None:
-        rate = units.rate(pick.samples_per_s, interval)
-        parts.append(f"{rate} samples/s{' (emulated)' if emulated else ''}")
-    if pick.settings == Settings():
-        parts.append("PyTorch's defaults are enough")
-    elif pick.gain_over_default is not None:
-        bound = "up to " if emulated and pick.settings.num_workers else ""
-        parts.append(f"{bound}{units.ratio(pick.gain_over_default)} PyTorch's defaults")
-    if pick.gain_over_rule is not None:
-        bound = "up to " if emulated and pick.rule_workers == 0 < pick.settings.num_workers else ""
-        parts.append(f"{bound}{units.ratio(pick.gain_over_rule)} the rule min(cores // gpus, 4)")
-    return "; ".join(parts)
 
 
 def failures(case: CaseView) -> list[str]:

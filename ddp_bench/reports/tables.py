@@ -8,11 +8,15 @@ from ddp_bench.reports import sentences
 from ddp_bench.reports.cases import CaseView, is_emulated, rank_noun
 from ddp_bench.schema.machine import Machine
 from ddp_bench.schema.run import Breakdown, Run, Strategy
+from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trial import Trial
 
-LEGEND = (
-    "* recommended; b added as a baseline; wait: time waiting for data; util: time the GPU is fed"
-)
+_LEGEND = {
+    "wait": "share of the time spent waiting for data",
+    "ceiling": "the rate, as a share of the step's rate with no loader running",
+    "util": "share of the time in which the device runs the step's own work",
+    "NVML": "what nvidia-smi shows, which counts waiting for another rank as busy",
+}
 
 
 @dataclass(frozen=True)
@@ -32,19 +36,13 @@ class Table:
 def ranking(case: CaseView, *, wide: bool = False) -> Table:
     """Without `wide`, it fits 100 columns."""
     trials, recommended = case.ranked, case.recommended
-    settings = [trial.settings for trial in trials]
     columns = {
         "": ["*" if t is recommended else "b" if t.role == "baseline" else "" for t in trials],
-        "workers": [str(s.num_workers) for s in settings],
-        "prefetch": [str(s.prefetch_factor or "") for s in settings],
-        "persist": [_yes(s.persistent_workers) if s.num_workers else "" for s in settings],
-    }
-    if case.pinning_measured or len({s.pin_memory for s in settings}) > 1:
-        columns["pin"] = [_yes(s.pin_memory) for s in settings]
-    columns |= {
+        **settings_columns([trial.settings for trial in trials], case.pinning_measured),
         "samples/s": [units.rate(t.samples_per_s, t.interval) for t in trials],
         "95% CI": [units.margin(t.samples_per_s, t.interval) for t in trials],
         "wait": [units.share(t.data_wait) for t in trials],
+        "ceiling": [units.share(t.ceiling_share) for t in trials],
         "emulated util" if case.emulated else "util": [
             units.share(t.gpu_utilization) for t in trials
         ],
@@ -61,7 +59,25 @@ def ranking(case: CaseView, *, wide: bool = False) -> Table:
                 units.NOT_MEASURED if t.cpu_cores is None else f"{t.cpu_cores:.1f}" for t in trials
             ],
         }
-    return Table.of(columns | {"bottleneck": [_bottleneck(t) for t in trials]}, ["bottleneck"])
+    return Table.of(columns | {"bottleneck": [bottleneck_cell(t) for t in trials]}, ["bottleneck"])
+
+
+def legend(cases: Sequence[CaseView]) -> str:
+    """Explains those columns of the cases' tables that need it."""
+    shown = {name.split()[-1] for case in cases for name in ranking(case).header if name}
+    parts = [f"{name}: {meaning}" for name, meaning in _LEGEND.items() if name in shown]
+    return "; ".join(["* recommended", "b added as a baseline", *parts])
+
+
+def settings_columns(settings: Sequence[Settings], pinning: bool) -> dict[str, list[str]]:
+    columns = {
+        "workers": [str(s.num_workers) for s in settings],
+        "prefetch": [str(s.prefetch_factor or "") for s in settings],
+        "persist": [_yes(s.persistent_workers) if s.num_workers else "" for s in settings],
+    }
+    if pinning or len({s.pin_memory for s in settings}) > 1:
+        columns["pin"] = [_yes(s.pin_memory) for s in settings]
+    return columns
 
 
 def strategies(run: Run) -> dict[str, Table]:
@@ -76,6 +92,7 @@ def stages(breakdown: Breakdown) -> Table:
     columns = {
         "stage": [stage.name for stage in breakdown.stages],
         "per sample": [units.duration(stage.seconds_per_sample) for stage in breakdown.stages],
+        "of it CPU": [units.duration(stage.cpu_seconds_per_sample) for stage in breakdown.stages],
         "share": [units.share(stage.share) for stage in breakdown.stages],
     }
     return Table.of(columns, ["stage"])
@@ -103,8 +120,8 @@ def side_by_side(runs: dict[str, Run]) -> Table:
     """Each run's recommendation for each dataset and GPU count."""
     cells = {
         name: {
-            f"{pick.dataset}, {units.count(pick.world_size, 'rank')}": (
-                f"{units.rate(pick.samples_per_s)} samples/s "
+            f"{pick.loader or pick.dataset}, {units.count(pick.world_size, 'rank')}": (
+                f"{units.rate(pick.samples_per_s)} samples/s{' predicted' * pick.predicted} "
                 f"({pick.step if is_emulated(pick.step) else f'step: {pick.step}'}, "
                 f"batch {pick.batch_size or 'not fixed'}) with {pick.settings}"
             )
@@ -140,7 +157,7 @@ def _strategies(rows: list[Strategy], noun: str) -> Table:
     return Table.of(columns, ["variant"])
 
 
-def _bottleneck(trial: Trial) -> str:
+def bottleneck_cell(trial: Trial) -> str:
     if trial.bottleneck == "straggler" and trial.straggler_rank is not None:
         return f"straggler {trial.straggler_rank}"
     return trial.bottleneck or units.NOT_MEASURED

@@ -30,11 +30,13 @@ def _lines(section: Section) -> Iterator[str]:
     yield from _wrap(section.title, "", "")
     if section.table:
         yield from _table(section.table)
-    yield from _wrap(section.code, indent, indent + "    ")
+    yield from _wrap(section.arguments, indent, indent + "    ")
     for paragraph in section.paragraphs:
         yield from _wrap(paragraph, indent, indent)
     for bullet in section.bullets:
         yield from _wrap(bullet, indent + "- ", indent + "  ")
+    for line in escape.lines(section.code).splitlines():
+        yield f"    {line}".rstrip()
 
 
 def _wrap(text: str, first: str, rest: str) -> list[str]:

@@ -4,6 +4,8 @@ It waits for `import torch`, and then calls the entry point named in the environ
 standard library only, since this Python may not be the one that has ddp_bench.
 """
 
+# mypy: ignore-errors
+# It has no annotations, so that any Python on the user's PATH can run it.
 import os
 import sys
 

@@ -1,0 +1,90 @@
+"""A recommendation and a diagnosis in words that every format shares. Nothing here is escaped."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ddp_bench import units
+from ddp_bench.reports.cases import is_emulated
+from ddp_bench.schema.run import Recommendation, Run, WhatIf
+from ddp_bench.schema.settings import Settings
+from ddp_bench.schema.trial import Trial
+
+_SMALL_WAIT = 0.05
+
+
+@dataclass(frozen=True)
+class Advice:
+    """How to apply a recommendation, and what it gains."""
+
+    arguments: str  # to add to the user's own DataLoader call; empty if nothing changes
+    usage: tuple[str, ...]  # sentences
+    gains: tuple[str, ...]  # phrases, the rate first
+
+
+def advice(run: Run, pick: Recommendation) -> Advice:
+    key = pick.dataset, pick.world_size, pick.loader
+    trials = [t for t in run.trials if (t.dataset, t.world_size, t.loader) == key]
+    trial = next((trial for trial in trials if trial.settings == pick.settings), None)
+    # A stored run lists a watched loader's first setting first.
+    start = trials[0].settings if pick.loader and run.loaders else None
+    changed = _arguments(pick.settings, start)
+    if not changed:
+        return Advice("", ("Keep its settings: no other is expected to be faster.",), ())
+    flags = " ".join(f"--dataloader_{k} {v}" for k, v in changed.items() if v is not None)
+    where = f"the DataLoader at {pick.loader}" if pick.loader else "your DataLoader"
+    return Advice(
+        arguments=", ".join(f"{name}={value}" for name, value in changed.items()),
+        usage=(
+            f"Set these in {where} and keep its other arguments. Workers are per rank.",
+            f"With Hugging Face's Trainer: {flags}",
+        ),
+        gains=_gains(pick, trial),
+    )
+
+
+def what_if(change: WhatIf, emulated: bool) -> str:
+    basis = "measured" if change.measured else "predicted"
+    figures = f"{units.ratio(change.gain)} the rate"
+    if change.cores_freed and change.cores_freed >= 0.05:
+        figures += f", or {units.significant(change.cores_freed, 2)} cores freed on each rank"
+    return f"{change.change} {figures} ({basis}{', emulated' * emulated})."
+
+
+def _arguments(settings: Settings, start: Settings | None) -> dict[str, Any]:
+    """Those that differ from the job's own, or where these are unknown, those that matter."""
+    names = ["num_workers", "prefetch_factor", "persistent_workers", "pin_memory"]
+    if start is not None:
+        return {name: settings[name] for name in names if settings[name] != start[name]}
+    matters = True, settings.num_workers, settings.num_workers, settings.pin_memory
+    return {name: settings[name] for name, shown in zip(names, matters, strict=True) if shown}
+
+
+def _gains(pick: Recommendation, trial: Trial | None) -> tuple[str, ...]:
+    emulated, parts = is_emulated(pick.step), []
+    if pick.samples_per_s is not None:
+        interval = pick.interval or (trial.interval if trial else None)
+        span = units.span(pick.samples_per_s, interval)
+        marks = ["emulated"] * emulated + ["predicted"] * pick.predicted
+        marks += [f"95% CI {span}"] if span else []
+        rate = units.rate(pick.samples_per_s, interval)
+        parts.append(f"{rate} samples/s" + f" ({', '.join(marks)})" * bool(marks))
+    if pick.gain_over_start is not None:
+        basis = "predicted" if pick.predicted else "measured"
+        parts.append(f"{units.ratio(pick.gain_over_start)} the job's own settings ({basis})")
+    elif pick.settings == Settings():
+        parts.append(_about_defaults(trial))
+    elif pick.gain_over_default is not None:
+        bound = "up to " if emulated and pick.settings.num_workers else ""
+        parts.append(f"{bound}{units.ratio(pick.gain_over_default)} PyTorch's defaults")
+    if pick.gain_over_rule is not None:
+        bound = "up to " if emulated and pick.rule_workers == 0 < pick.settings.num_workers else ""
+        parts.append(f"{bound}{units.ratio(pick.gain_over_rule)} the rule min(cores // gpus, 4)")
+    return tuple(parts)
+
+
+def _about_defaults(trial: Trial | None) -> str:
+    wait = trial.data_wait if trial and trial.step != "none" else None
+    if trial and wait is not None and wait < _SMALL_WAIT and trial.bottleneck in (None, "step"):
+        return "PyTorch's defaults are enough"
+    waiting = f", though the step waits for data {units.share(wait)} of the time" if wait else ""
+    return f"no other setting that was tried is faster{waiting}"
