@@ -1,11 +1,14 @@
 """The program: its commands, and the one place where errors become exit statuses."""
 
+import copy
+import functools
+import logging
 import os
 import shlex
 import signal
 import sys
 from types import FrameType
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -39,10 +42,22 @@ app.command("audit", cls=WithCommand)(audit_command)
 app.command("report")(report_command)
 
 
+def _log_verbosely(wanted: bool) -> None:
+    logger = logging.getLogger("ddp_bench")
+    if wanted and logger.level != logging.DEBUG:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(logging.DEBUG)
+
+
 @app.callback(invoke_without_command=True)
 def _program(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Log each step to stderr.", callback=_log_verbosely)
+    ] = False,
 ) -> None:
     """Measure and tune PyTorch DataLoader settings inside real DDP jobs."""
     if version:
@@ -80,7 +95,7 @@ def run(arguments: list[str]) -> int:
     except BrokenPipeError:
         # Python flushes stdout once more as it exits, and would complain of that too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return 141  # 128 + SIGPIPE, which Windows lacks
     except (UserError, OSError) as error:
         say(f"error: {error}")
         return 2
@@ -88,13 +103,32 @@ def run(arguments: list[str]) -> int:
 
 def _invoke(arguments: list[str]) -> int:
     # Calling the app itself would swallow the KeyboardInterrupt that names the run's folder.
-    command = typer.main.get_command(app)
+    command = _command_line()
     try:
         with command.make_context(_program_name(), list(arguments)) as context:
             command.invoke(context)
     except typer.Exit as ended:
         return ended.exit_code
     return 0
+
+
+def _command_line() -> Any:
+    """The app, with `--verbose` on every command, and the check of the platform."""
+    program: Any = typer.main.get_command(app)
+    verbose = copy.copy(next(option for option in program.params if option.name == "verbose"))
+    verbose.expose_value = False
+    for name, command in program.commands.items():
+        command.params.append(verbose)
+        if sys.platform != "linux" and name != "report":
+            command.callback = functools.partial(_needs_linux, name)
+    return program
+
+
+def _needs_linux(name: str, /, **flags: object) -> NoReturn:
+    raise UserError(
+        f"{name} needs Linux, since it reads /proc and cgroups, and this is {sys.platform}. Run it "
+        "on the training machine, in WSL or in a container. report works here, on a stored run."
+    )
 
 
 def _interrupted(command: str, folder: object = None) -> str:

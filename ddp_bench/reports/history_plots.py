@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import pairwise
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
@@ -43,7 +44,7 @@ def _over_time(history: LoaderHistory, values: list[float], colour: str, axes: A
     unit_s, unit = (
         (3600, "hours") if end_s > 10800 else (60, "minutes") if end_s > 300 else (1, "seconds")
     )
-    spacings_s = [later - earlier for earlier, later in zip(times_s, times_s[1:], strict=False)]
+    spacings_s = [later - earlier for earlier, later in pairwise(times_s)]
     usual_s = sorted(spacings_s)[len(spacings_s) // 2] if spacings_s else 1.0
     line: list[tuple[float, float]] = []
     for at_s, value, spacing_s in zip(times_s, values, [0.0, *spacings_s], strict=True):

@@ -2,7 +2,6 @@
 under trials/. docs/results.md describes the format."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -24,9 +23,11 @@ _RUN, _TRIALS = "run.json", "trials"
 
 
 class RunFolder:
-    """Held by one writer at a time."""
+    """A run's folder, locked so that only one process writes to it."""
 
     def __init__(self, path: Path) -> None:
+        import fcntl  # not on Windows, where stored runs can still be read
+
         self.path = path
         self._lock = os.open(path, os.O_RDONLY)
         try:
@@ -51,10 +52,10 @@ class RunFolder:
             ) from error
         return cls(path)
 
-    def save_trial(self, place: int, trial: Trial) -> None:
+    def save_trial(self, index: int, trial: Trial) -> None:
         with self._explained():
             (self.path / _TRIALS).mkdir(exist_ok=True)
-            write_whole(self.path / _TRIALS / f"{place:05}.json", _text(trial))
+            write_whole(self.path / _TRIALS / f"{index:05}.json", _text(trial))
 
     def save(self, run: Run) -> None:
         with self._explained():
@@ -87,7 +88,7 @@ class RunFolder:
         return None
 
     def discard(self) -> None:
-        """For a run that bad input stopped before its first trial."""
+        """Removes a run that bad input stopped before its first trial."""
         self.clear_running()
         (self.path / _RUN).unlink(missing_ok=True)
         with contextlib.suppress(OSError):
@@ -140,16 +141,16 @@ def read_run(path: str | Path) -> Run:
     with _damage_named(file):
         run = Run.model_validate(document)
     trials = dict(enumerate(run.trials))
-    for place, (source, text) in loose.items():
+    for index, (source, text) in loose.items():
         with _damage_named(source):
-            trials[place] = Trial.model_validate(json.loads(text))
+            trials[index] = Trial.model_validate(json.loads(text))
     folder = str(file.parent) if file.name == _RUN else run.run_dir
-    ordered = tuple(trials[place] for place in sorted(trials))
+    ordered = tuple(trials[index] for index in sorted(trials))
     return run.model_copy(update={"trials": ordered, "run_dir": folder})
 
 
 def runs_in(folder: Path) -> list[Path]:
-    """Those of a results folder or a machine's folder, oldest first."""
+    """The runs in a results folder or a machine's folder, oldest first."""
     files = [*folder.glob(f"*/{_RUN}"), *folder.glob(f"*/*/{_RUN}")]
     return sorted((file.parent for file in files), key=lambda run: run.name)
 

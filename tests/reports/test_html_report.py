@@ -43,7 +43,7 @@ def test_the_page_needs_nothing_else(page):
 
 
 def test_the_answer_comes_first_and_the_machine_last(page):
-    order = ["DataLoader(dataset", "What would help", "Samples/s against workers", "ceiling 1,000"]
+    order = ["num_workers=", "What would help", "Samples/s against workers", "ceiling 1,000"]
     order += ["by workers and prefetch", "Utilization", "Memory against speed", "first batches"]
     order += ["Scaling by rank count", "a worker died", "OMP_NUM_THREADS"]
     assert sorted(order, key=page.text.index) == order

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import re
+import textwrap
 
 import pytest
 from markdown_it import MarkdownIt
@@ -12,7 +13,8 @@ from ddp_bench.reports.json import render_json
 from ddp_bench.reports.markdown import render_markdown
 from ddp_bench.reports.text import render_recommendations, render_run
 from ddp_bench.schema.case import Variant
-from ddp_bench.schema.run import Run
+from ddp_bench.schema.run import Notice, Run, WhatIf
+from ddp_bench.schema.settings import Settings
 from tests.reports.made_runs import CPU, EMPTY, GPU, made_run
 
 AWKWARD = "=1+1 <b>a</b> *b* _c_ `d` [e](f) | &amp; \x1b[31m\n# g"
@@ -33,18 +35,63 @@ def test_trials_are_ranked_and_the_pick_is_marked():
     assert "  - failed at num_workers=8, prefetch_factor=2: a worker died in decode" in lines
 
 
-def test_the_line_to_paste_is_python_even_when_wrapped():
+def test_the_line_to_paste_has_only_the_settings():
     run = made_run(sizes=[1], gpu=True)
-    call = re.search(r"DataLoader\(.*?\)", render_recommendations(run), re.S)[0]
-    arguments = eval(call, {"DataLoader": lambda data, **kwargs: kwargs, "dataset": None})
-    assert "\n" in call
-    assert arguments == {"batch_size": 64, **run.recommendations[0].settings}
+    text = render_recommendations(run)
+    arguments = eval(f"dict({re.search('num_workers=.*', text)[0]})")
+    assert Settings(**arguments) == run.recommendations[0].settings
+    assert "DataLoader(" not in text and "batch_size" not in text and "per rank" in text
+    assert f"--dataloader_num_workers {arguments['num_workers']}" in text
+
+
+def test_recommend_shows_the_interval_and_the_warnings():
+    run = made_run(sizes=[1])
+    update = {"interval": (380.0, 402.0), "gain_over_default": None, "gain_over_rule": None}
+    pick = run.recommendations[0].model_copy(update=update)
+    warning = Notice(kind="noisy", message="Another program was running.")
+    run = run.model_copy(update={"recommendations": (pick,), "warnings": (warning,)})
+    text = render_recommendations(run)
+    assert "95% CI 380 to 402" in text and warning.message in text and "×" not in text
+
+
+@pytest.mark.parametrize(("wait", "enough"), [(0.01, True), (0.68, False)])
+def test_the_defaults_are_not_called_enough_beside_a_large_wait(wait, enough):
+    run = made_run(sizes=[1])
+    update = {"settings": Settings(), "data_wait": wait, "bottleneck": None}
+    trial = run.trials[1].model_copy(update=update)
+    pick = run.recommendations[0].model_copy(update={"settings": Settings()})
+    text = render_run(run.model_copy(update={"trials": (trial,), "recommendations": (pick,)}))
+    assert ("defaults are enough" in " ".join(text.split())) == enough
+
+
+def test_the_share_of_the_ceiling_has_a_column_and_a_legend():
+    run = made_run(sizes=[1], gpu=True, scale=30)
+    trials = tuple(trial.model_copy(update={"ceiling_share": 0.77}) for trial in run.trials)
+    text = render_run(run.model_copy(update={"trials": trials}))
+    assert "77%" in text and "ceiling: the rate" in " ".join(text.split())
+    assert max(map(len, text.splitlines())) <= 100
+
+
+def test_a_what_if_shows_its_gain_its_basis_and_its_code():
+    code = 'def f(x):\n    return "```" + x'
+    changes = (
+        WhatIf(change="Send uint8.", code=code, gain=1.5, measured=True, cores_freed=2.0),
+        WhatIf(change="Add cores.", gain=1.9, measured=False),
+    )
+    run = made_run(sizes=[1])
+    diagnosis = run.diagnoses[0].model_copy(update={"what_ifs": changes})
+    run = run.model_copy(update={"diagnoses": (diagnosis,)})
+    text = " ".join(render_run(run).split())
+    assert "1.5× the rate, or 2.0 cores freed on each rank (measured, emulated)" in text
+    assert "1.9× the rate (predicted, emulated)" in text
+    assert textwrap.indent(code, "    ") in render_run(run)
+    assert f"{code}\n" in [token.content for token in MarkdownIt().parse(render_markdown(run))]
 
 
 def test_only_an_emulated_run_says_so():
     emulated, real = render_run(made_run()), render_run(made_run(gpu=True))
     assert "pin_memory is not measured" in emulated and " pin " not in emulated
-    assert "391 samples/s (emulated); up to 2.0× PyTorch's defaults; 1.05× the rule" in emulated
+    assert "391 samples/s (emulated, 95% CI" in emulated and "up to 2.0× PyTorch's" in emulated
     assert "emulated" not in real and "up to" not in real and " pin " in real
 
 
@@ -73,6 +120,7 @@ def test_digits_follow_the_noise():
     shown = [units.rate(1234.5, (1234.5 - half, 1234.5 + half)) for half in (0.01, 5, 50, 500)]
     assert shown == ["1,234", "1,234", "1,230", "1,200"]
     assert units.margin(100, (90, 125)) == "±25%"
+    assert (units.margin(100, (2, 5000)), units.span(100, (2, 5000))) == ("wide", None)
     assert {units.rate(None), units.share(None), units.size(None)} == {"-"}
 
 
