@@ -9,13 +9,14 @@ import re
 import statistics
 import threading
 import time
-from collections.abc import Sequence
+import types
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from ddp_bench.data import attributes, loaders, mutability
-from ddp_bench.data.probe_worker import SAMPLE, ProbeWorker, Read, is_generator
+from ddp_bench.data.probe_worker import SAMPLE, ProbeWorker, Read, generator_states, is_generator
 from ddp_bench.data.references import CACHED_FUNCTION, Named, reachable
 from ddp_bench.data.shared_pages import copied_bytes
 from ddp_bench.process.deadlock import waits_for_own_threads
@@ -43,7 +44,7 @@ def probe(loader: loaders.Loader, patience_s: float = PATIENCE_S) -> DatasetFact
     """What a slow dataset does not show within `patience_s` keeps its default in the record."""
     roots = [("dataset", loader.dataset), ("collate_fn", loader.collate_fn)]
     objects = list(reachable(roots))
-    generators = [(path, part) for path, part in objects if is_generator(part)]
+    generators = _numbered((path, part) for path, part in objects if is_generator(part))
     facts = DatasetFacts(
         handles=attributes.shared_handles(objects, loaders.is_stream(loader)),
         fork_problem=_gpu_tensor(objects, loader),
@@ -93,7 +94,7 @@ def _with_second_reads(
     cheaper = len(pairs) > 1 and first_s > _COSTLY_S and second_s < _CHEAPER * first_s
     facts = replace(
         facts,
-        unverified_generator=None,
+        unverified_generator=_not_drawn_from(worker.generators, outcome, objects),
         reread_s=tuple(read.seconds for read in outcome.second),
         retained_bytes=_retained(outcome, objects, _NOISE_BYTES),
     )
@@ -140,6 +141,14 @@ def _run(worker: ProbeWorker, patience_s: float, has_threads: bool = False) -> _
     return outcome
 
 
+def _numbered(generators: Iterable[Named]) -> list[Named]:
+    """With distinct names: the transforms in one list have the same."""
+    named: dict[str, object] = {}
+    for path, generator in generators:
+        named[f"{path} #{len(named)}" if path in named else path] = generator
+    return list(named.items())
+
+
 def _typical_s(reads: Sequence[Read]) -> float:
     return statistics.median(read.seconds for read in reads[1:] or reads)
 
@@ -150,6 +159,19 @@ def _same_in_both(names: Sequence[str], ours: _Outcome, theirs: _Outcome) -> str
     for name in names if theirs.second else ():
         if all(one.states[name] == other.states[name] for one, other in pairs):
             return "state that changes as it is read" if name == SAMPLE else name
+    return None
+
+
+def _not_drawn_from(
+    generators: Sequence[Named], outcome: _Outcome, objects: Sequence[Named]
+) -> str | None:
+    """A generator that the user's reading code names, but that was neither seeded nor used in
+    these few reads. Rarer samples may draw from it."""
+    codes = (part for _, part in objects if type(part) is types.CodeType)
+    named = {name for code in codes if code.co_name != "__init__" for name in code.co_names}
+    for name, state in generator_states(generators).items():
+        if state == outcome.second[-1].states[name] and name.rpartition(".")[2] in named:
+            return name
     return None
 
 

@@ -92,7 +92,7 @@ class ProbeWorker:
                 size, content = batch_bytes(sample), digest(sample)
                 del sample
                 retained = _heap_bytes() - heap
-                states = {name: digest(_state(part)) for name, part in self.generators}
+                states = generator_states(self.generators)
                 states[SAMPLE] = content
                 opened = None if again or number else min(_open_things() - was_open, default=None)
                 moved = moved_since(positions)
@@ -104,14 +104,13 @@ class ProbeWorker:
 
     def _keys(self) -> list[Any]:
         loader = self.loader
-        batch_sampler = loader.batch_sampler
-        sampler = getattr(batch_sampler, "sampler", None if batch_sampler else loader.sampler)
+        drawn = loaders.index_sampler(loader)
+        sampler = drawn.sampler if type(drawn) is torch_data.BatchSampler else drawn
         self._fix_global_seeds(0)
-        if type(sampler) in _SAMPLE_ANY_INDEX:  # starting one takes as long as the dataset is
+        if type(sampler) in _SAMPLE_ANY_INDEX:  # starting one would list every index
             length = len(loader.dataset)  # type: ignore[arg-type]
             return random.sample(range(length), min(length, _SAMPLES))
-        drawn = loaders.index_sampler(loader)
-        keys = drawn if batch_sampler is None else itertools.chain.from_iterable(drawn)
+        keys = drawn if loader.batch_sampler is None else itertools.chain.from_iterable(drawn)
         return list(itertools.islice(keys, _SAMPLES))
 
     def _start_worker(self, stream: bool) -> None:
@@ -132,25 +131,22 @@ class ProbeWorker:
         torch.set_rng_state(state)
 
     def _fetcher(self, keys: list[Any]) -> Callable[[int], Any]:
+        """A function that reads a sample by its number, and applies the user's collate function."""
         loader, dataset = self.loader, self.loader.dataset
-        batched, stream = loader.batch_sampler is not None, []
-
-        def read(number: int) -> Any:
-            if loaders.is_stream(loader):
-                stream.extend([] if number else [iter(dataset)])
-                return next(stream[0])
-            if batched and (read_many := getattr(dataset, "__getitems__", None)):
-                return read_many([keys[number]])
-            return dataset[keys[number]]
+        batched, is_stream = loader.batch_sampler is not None, loaders.is_stream(loader)
+        read_many = getattr(dataset, "__getitems__", None) if batched and not is_stream else None
+        stream = itertools.chain.from_iterable([dataset])  # started by the first read
 
         def fetch(number: int) -> Any:
-            sample = read(number)
+            if read_many:
+                batch = read_many([keys[number]])
+            else:
+                sample = next(stream) if is_stream else dataset[keys[number]]
+                batch = [sample] if batched else sample
             if loader.collate_fn not in (torch_data.default_collate, torch_data.default_convert):
-                many = getattr(dataset, "__getitems__", None) and not loaders.is_stream(loader)
                 with contextlib.suppress(Exception):  # it may insist on a full batch
-                    batch = (sample if many else [sample]) * 2 if batched else sample
-                    return loader.collate_fn(batch)
-            return sample
+                    return loader.collate_fn(batch * 2 if batched else batch)  # mixup needs two
+            return batch
 
         return fetch
 
@@ -163,6 +159,10 @@ def is_generator(part: Any) -> bool:
         return False
     on_cpu = not isinstance(part, torch.Generator) or part.device.type == "cpu"
     return on_cpu and all(part is not other for other in seeded)
+
+
+def generator_states(generators: Sequence[Named]) -> dict[str, bytes]:
+    return {name: digest(_state(generator)) for name, generator in generators}
 
 
 def _state(generator: Any) -> Any:

@@ -90,5 +90,7 @@ def _is_loader(part: Any) -> bool:
 def _parts(owner: Any) -> list[Any]:
     if issubclass(type(owner), type | types.ModuleType | types.FunctionType):
         return []
-    items = entries(owner)
-    return [*itertools.islice(items or (), 16), *attributes(owner).values()]
+    parts = attributes(owner)
+    if issubclass(type(owner), DataLoader):  # a loader inside its dataset is not one that it wraps
+        return [part for part in parts.values() if _is_loader(part)]
+    return [*itertools.islice(entries(owner) or (), 16), *parts.values()]

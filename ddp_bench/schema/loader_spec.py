@@ -35,7 +35,7 @@ class DatasetFacts:
     worker_state: str | None = None  # makes a sample depend on what its worker has read before
     opens: str | None = None  # a file, socket, mapping or thread that reading left in the process
     sample_bytes: int = 0
-    unverified_generator: str | None = None  # one that it holds, where it was not read twice
+    unverified_generator: str | None = None  # one that it holds, and that the reads told nothing of
     mutator: str | None = None  # the user's code that can change it between epochs
     switch: str | None = None  # a weaker sign of that, such as a public flag
     copied_bytes: int = 0  # of the parent's pages, that a forked worker copies over an epoch

@@ -159,6 +159,18 @@ def test_draws_that_workers_would_repeat(read, start, each_epoch, in_workers):
     assert bool(facts.repeats_in_workers) == in_workers
 
 
+def test_each_of_several_generators_is_followed():
+    transforms = [random.Random(), random.Random()]
+    assert facts_of(lambda data, index: transforms[0].random() < 0).repeats_in_workers
+
+
+def test_a_generator_that_only_rare_samples_use_is_left_in_doubt():
+    rng = random.Random()
+    facts = facts_of(lambda data, index: index < 0 and data.rng.random(), rng=rng)
+    assert facts.unverified_generator == "dataset.rng"
+    assert facts_of(lambda data, index: index, rng=rng).unverified_generator is None
+
+
 def test_a_collate_function_that_owns_a_generator():
     generator = torch.Generator()
     collate = {"collate_fn": lambda samples: torch.rand(len(samples), generator=generator)}
