@@ -46,11 +46,13 @@ def cases_of(run: Run) -> list[CaseView]:
         pick = picks.pop(key[:2], None) if ranked else None
         if pick is None and key in compared and len(trials) == 1:
             continue  # its one figure is a row of the strategies' table
-        emulated = is_emulated(trials[0].step)
+        # With autotune(step=), only the trial with no workers has an emulated step.
+        typical = min(ranked or trials, key=lambda trial: is_emulated(trial.step))
+        emulated = is_emulated(typical.step)
         views.append(
             CaseView(
                 name=case_name(run, *key[:2]),
-                conditions=_conditions(ranked[0] if ranked else trials[0]),
+                conditions=_conditions(typical),
                 emulated=emulated,
                 pinning_measured=bool(run.machine.gpus) and not emulated,
                 ranked=tuple(ranked),
@@ -67,7 +69,8 @@ def is_emulated(step: str) -> bool:
 
 
 def dataset_is_emulated(run: Run, dataset: str) -> bool:
-    return any(is_emulated(trial.step) for trial in run.trials if trial.dataset == dataset)
+    steps = [trial.step for trial in run.trials if trial.dataset == dataset]
+    return bool(steps) and all(map(is_emulated, steps))
 
 
 def rank_noun(run: Run) -> str:

@@ -20,6 +20,7 @@ class Section:
     paragraphs: tuple[str, ...] = ()
     bullets: tuple[str, ...] = ()
     code: str = ""  # shown as it is
+    continues: bool = False  # it is a further part of the section before
 
 
 def whole_run(run: Run) -> Iterator[Section]:
@@ -102,7 +103,7 @@ def _diagnoses(run: Run) -> Iterator[Section]:
         for change in diagnosis.what_ifs:
             code = change.code if change.code and change.code not in code_shown else ""
             code_shown.add(code)
-            yield Section(paragraphs=(f"What if: {what_if(change, emulated)}",), code=code)
+            yield Section(paragraphs=(what_if(change, emulated),), code=code, continues=True)
 
 
 def _subject(run: Run, about: Recommendation | Diagnosis) -> str:

@@ -25,8 +25,7 @@ def advice(run: Run, pick: Recommendation) -> Advice:
     key = pick.dataset, pick.world_size, pick.loader
     trials = [t for t in run.trials if (t.dataset, t.world_size, t.loader) == key]
     trial = next((trial for trial in trials if trial.settings == pick.settings), None)
-    # A stored run lists a watched loader's first setting first.
-    start = trials[0].settings if pick.loader and run.loaders else None
+    start = next((h.initial_settings for h in run.loaders if h.loader == pick.loader), None)
     changed = _arguments(pick.settings, start)
     if not changed:
         return Advice("", ("Keep its settings: no other is expected to be faster.",), ())
@@ -38,7 +37,7 @@ def advice(run: Run, pick: Recommendation) -> Advice:
             f"Set these in {where} and keep its other arguments. Workers are per rank.",
             f"With Hugging Face's Trainer: {flags}",
         ),
-        gains=_gains(pick, trial),
+        gains=_gains(pick, trial, trials),
     )
 
 
@@ -47,7 +46,7 @@ def what_if(change: WhatIf, emulated: bool) -> str:
     figures = f"{units.ratio(change.gain)} the rate"
     if change.cores_freed and change.cores_freed >= 0.05:
         figures += f", or {units.significant(change.cores_freed, 2)} cores freed on each rank"
-    return f"{change.change} {figures} ({basis}{', emulated' * emulated})."
+    return f"{change.change} That gives {figures} ({basis}{', emulated' * emulated})."
 
 
 def _arguments(settings: Settings, start: Settings | None) -> dict[str, Any]:
@@ -59,7 +58,7 @@ def _arguments(settings: Settings, start: Settings | None) -> dict[str, Any]:
     return {name: settings[name] for name, shown in zip(names, matters, strict=True) if shown}
 
 
-def _gains(pick: Recommendation, trial: Trial | None) -> tuple[str, ...]:
+def _gains(pick: Recommendation, trial: Trial | None, trials: list[Trial]) -> tuple[str, ...]:
     emulated, parts = is_emulated(pick.step), []
     if pick.samples_per_s is not None:
         interval = pick.interval or (trial.interval if trial else None)
@@ -69,13 +68,14 @@ def _gains(pick: Recommendation, trial: Trial | None) -> tuple[str, ...]:
         rate = units.rate(pick.samples_per_s, interval)
         parts.append(f"{rate} samples/s" + f" ({', '.join(marks)})" * bool(marks))
     if pick.gain_over_start is not None:
-        basis = "predicted" if pick.predicted else "measured"
-        parts.append(f"{units.ratio(pick.gain_over_start)} the job's own settings ({basis})")
+        parts.append(f"{units.ratio(pick.gain_over_start)} the settings that the job began with")
     elif pick.settings == Settings():
         parts.append(_about_defaults(trial))
     elif pick.gain_over_default is not None:
         bound = "up to " if emulated and pick.settings.num_workers else ""
-        parts.append(f"{bound}{units.ratio(pick.gain_over_default)} PyTorch's defaults")
+        mixed = not emulated and any(is_emulated(other.step) for other in trials)
+        note = " (timed with an emulated step)" * mixed
+        parts.append(f"{bound}{units.ratio(pick.gain_over_default)} PyTorch's defaults{note}")
     if pick.gain_over_rule is not None:
         bound = "up to " if emulated and pick.rule_workers == 0 < pick.settings.num_workers else ""
         parts.append(f"{bound}{units.ratio(pick.gain_over_rule)} the rule min(cores // gpus, 4)")

@@ -22,7 +22,8 @@ def hardware(machine: Machine) -> str:
 def caveats(run: Run) -> list[str]:
     """What to know before reading any figure."""
     said = []
-    if any(is_emulated(item.step) for item in run.trials or run.recommendations):
+    emulated = any(dataset_is_emulated(run, trial.dataset) for trial in run.trials)
+    if emulated or any(is_emulated(pick.step) for pick in run.recommendations):
         said.append(
             "The step is emulated, so pin_memory is not measured and a gain over zero workers is "
             "an upper bound."

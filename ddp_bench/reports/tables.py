@@ -35,9 +35,9 @@ class Table:
 
 def ranking(case: CaseView, *, wide: bool = False) -> Table:
     """Without `wide`, it fits 100 columns."""
-    trials, recommended = case.ranked, case.recommended
+    trials = case.ranked
     columns = {
-        "": ["*" if t is recommended else "b" if t.role == "baseline" else "" for t in trials],
+        "": [_marks(case, trial) for trial in trials],
         **settings_columns([trial.settings for trial in trials], case.pinning_measured),
         "samples/s": [units.rate(t.samples_per_s, t.interval) for t in trials],
         "95% CI": [units.margin(t.samples_per_s, t.interval) for t in trials],
@@ -66,7 +66,9 @@ def legend(cases: Sequence[CaseView]) -> str:
     """Explains those columns of the cases' tables that need it."""
     shown = {name.split()[-1] for case in cases for name in ranking(case).header if name}
     parts = [f"{name}: {meaning}" for name, meaning in _LEGEND.items() if name in shown]
-    return "; ".join(["* recommended", "b added as a baseline", *parts])
+    mixed = any("e" in _marks(case, trial) for case in cases for trial in case.ranked)
+    marks = ["* recommended", "b added as a baseline", *["e with an emulated step"] * mixed]
+    return "; ".join([*marks, *parts])
 
 
 def settings_columns(settings: Sequence[Settings], pinning: bool) -> dict[str, list[str]]:
@@ -155,6 +157,11 @@ def _strategies(rows: list[Strategy], noun: str) -> Table:
         "lr": [f"{row.learning_rate:.3g}" if row.learning_rate else missing for row in rows],
     }
     return Table.of(columns, ["variant"])
+
+
+def _marks(case: CaseView, trial: Trial) -> str:
+    role = "*" if trial is case.recommended else "b" if trial.role == "baseline" else ""
+    return role + "e" * (is_emulated(trial.step) and not case.emulated)
 
 
 def bottleneck_cell(trial: Trial) -> str:

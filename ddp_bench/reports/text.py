@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from tabulate import tabulate
+from tabulate import simple_separated_format, tabulate
 
 from ddp_bench.reports import escape, outline
 from ddp_bench.reports.outline import Section
@@ -22,11 +22,12 @@ def render_recommendations(run: Run) -> str:
 
 
 def _render(sections: Iterable[Section]) -> str:
-    return "\n\n".join("\n".join(_lines(section)) for section in sections)
+    parts = ("\n" * (not part.continues) + "\n".join(_lines(part)) for part in sections)
+    return "\n".join(parts).removeprefix("\n")
 
 
 def _lines(section: Section) -> Iterator[str]:
-    indent = "  " if section.title else ""
+    indent = "  " if section.title or section.continues else ""
     yield from _wrap(section.title, "", "")
     if section.table:
         yield from _table(section.table)
@@ -50,10 +51,12 @@ def _wrap(text: str, first: str, rest: str) -> list[str]:
 
 
 def _table(table: Table) -> Iterator[str]:
-    lines = _aligned([table.header, *table.rows], table.aligns)
-    if max(map(len, lines)) <= WIDTH:
-        yield from lines
-        return
+    # Only the labels in a first column can be moved to lines of their own.
+    for gap in ("  ",) if table.header[0] else ("  ", " "):
+        lines = _aligned([table.header, *table.rows], table.aligns, gap)
+        if max(map(len, lines)) <= WIDTH:
+            yield from lines
+            return
     # The first column's long labels get lines of their own, above their figures.
     header, *rest = _aligned([row[1:] for row in (table.header, *table.rows)], table.aligns[1:])
     yield header
@@ -65,7 +68,8 @@ def _table(table: Table) -> Iterator[str]:
         yield from lines
 
 
-def _aligned(rows: Sequence[Sequence[str]], aligns: Sequence[str]) -> list[str]:
+def _aligned(rows: Sequence[Sequence[str]], aligns: Sequence[str], gap: str = "  ") -> list[str]:
     # The header goes in as a row, since tabulate would pad a real one by two more columns.
     cells = [[escape.line(cell) for cell in row] for row in rows]
-    return tabulate(cells, tablefmt="plain", colalign=aligns, disable_numparse=True).split("\n")
+    form = simple_separated_format(gap)
+    return tabulate(cells, tablefmt=form, colalign=aligns, disable_numparse=True).split("\n")

@@ -21,6 +21,7 @@ class SettingsChange(Record):
 class LoaderHistory(Record):
     loader: str  # where it was built, such as train.py:88
     purpose: Literal["training", "validation"]
+    initial_settings: Settings  # the script's own
     batches: int  # on each rank
     paused_s: float  # checkpoints, validation and compiling within epochs, which are not counted
     step_core_wait: float  # the share of the step in which its threads waited for a core

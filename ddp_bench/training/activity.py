@@ -49,7 +49,10 @@ ACTIVITY = Activity()
 
 class CpuClocks:
     """Reads the CPU time of the process and of the calling thread, and the run-queue delay of the
-    threads that run a step: the caller, and those that run backward passes on a GPU."""
+    threads that run a step: the caller, and those that run backward passes on a GPU.
+
+    It is read twice a batch, so unlike `scheduler_seconds` it keeps the kernel's files open.
+    """
 
     def __init__(self) -> None:
         self._files: list[Any] = []

@@ -5,6 +5,7 @@ from dataclasses import replace
 from ddp_bench import units
 from ddp_bench.diagnosis.advice import diagnose
 from ddp_bench.diagnosis.bottleneck import with_bottleneck
+from ddp_bench.diagnosis.findings import slowed_step
 from ddp_bench.measure.summary import summarize
 from ddp_bench.model.simulate import predict
 from ddp_bench.schema.profile import Profile, Resources
@@ -36,7 +37,6 @@ def trial_of(record: LoaderRecord, tally: SettingTally) -> Trial:
     )
     trial = summarize(trial, [observation])
     figures = {
-        "step_s": observation.step_s / observation.batches,
         "epoch_start_s": observation.start_s or None,
         "data_wait_by_rank": trial.data_wait_by_rank if len(tally.ranks) == world_size else None,
     }
@@ -54,7 +54,12 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
         straggler = sorted(tally.ranks)[trial.straggler_rank]
         trial = trial.model_copy(update={"straggler_rank": straggler})
     diagnosis = diagnose(trial, profile, resources, None, Breakdown())
-    findings = (*diagnosis.findings, *_slowed_step(tally))
+    # That finding compares with a measured ceiling. Here the run-queue delay is what was measured.
+    replaced = list(slowed_step(trial, resources))
+    findings = (
+        *(text for text in diagnosis.findings if text not in replaced),
+        *_slowed_step(tally),
+    )
     diagnosis = diagnosis.model_copy(update={"loader": record.name, "findings": findings})
     model = (profile, resources) if profile else None
     return diagnosis, _recommend(record, tally, model), trial.straggler_rank
@@ -87,8 +92,9 @@ def _recommend(
     rate = trial.samples_per_s
     if predicted:
         rate = rate and model and rate * _predicted_gain(*model, tally.settings, settings)
-    start = next(iter(record.tallies.values()))
-    start_rate = trial_of(record, start).samples_per_s if settings != start.settings else None
+    start = record.tallies.get(record.first_facts.settings)
+    changed = start is not None and settings != start.settings
+    start_rate = trial_of(record, start).samples_per_s if start and changed else None
     return Recommendation(
         dataset=trial.dataset,
         loader=record.name,

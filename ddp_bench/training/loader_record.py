@@ -86,6 +86,7 @@ class LoaderRecord:
         return LoaderHistory(
             loader=self.name,
             purpose="training" if self.trains else "validation",
+            initial_settings=self.first_facts.settings,
             batches=round(sum(rank.batches for rank in ranks) / len(self.latest)),
             paused_s=max(0.0, sum(rank.paused_s for rank in ranks) / len(self.latest)),
             step_core_wait=min(

@@ -22,6 +22,7 @@ class LoaderFacts:
     place: RankInfo
     gpu_uuid: str | None
     dataset: str  # its class
+    settings: Settings  # the script's own
     batch_size: int | None
     stream: bool
     in_background: bool  # a thread other than the main one reads it

@@ -17,7 +17,7 @@ from ddp_bench.process.injection import exchange_folder
 from ddp_bench.schema.settings import Settings
 from ddp_bench.telemetry.usage import this_rank
 from ddp_bench.training import hook, messages
-from ddp_bench.training.monitor import LoaderMonitor, batch_size_of
+from ddp_bench.training.monitor import LoaderMonitor, batch_size_of, settings_of
 from ddp_bench.training.periods import Period
 
 
@@ -64,8 +64,9 @@ class ReportingMonitor(LoaderMonitor):
             rank=dist.get_rank() if joined else int(os.environ.get("RANK") or 0),
             world_size=dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE") or 1),
             place=self._place,
-            gpu_uuid=None,
+            gpu_uuid=self._sent_facts.gpu_uuid if self._sent_facts else None,
             dataset=type(dataset).__name__,
+            settings=self._sent_facts.settings if self._sent_facts else settings_of(loader),
             batch_size=batch_size_of(loader),
             stream=isinstance(dataset, IterableDataset),
             in_background=False,
@@ -77,9 +78,10 @@ class ReportingMonitor(LoaderMonitor):
             self.on = False  # `run` has said why
             return
         facts = self._facts
-        if isinstance(content, Period) and not facts.gpu_uuid:
+        if isinstance(content, Period):
             in_background = threading.current_thread() is not threading.main_thread()
-            facts = dataclasses.replace(facts, gpu_uuid=_gpu_uuid(), in_background=in_background)
+            uuid = facts.gpu_uuid or _gpu_uuid()
+            facts = dataclasses.replace(facts, gpu_uuid=uuid, in_background=in_background)
         if facts != self._sent_facts:
             messages.send(self._folder, self.name, facts)
         self._facts = self._sent_facts = facts

@@ -133,7 +133,7 @@ class SettingTally:
         return Observation(
             whole=all(rank.ended_an_epoch for rank in ranks),
             batches=batches,
-            samples=sum(rank.samples for rank in ranks),
+            samples=max(1, round(sum(rank.samples for rank in ranks) * world_size / len(ranks))),
             seconds=max(rank.wait_s + rank.step_s for rank in ranks),
             steady_batch_s=mean_s / batches,
             start_s=max(rank.start_s or 0.0 for rank in ranks),

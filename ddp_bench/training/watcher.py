@@ -1,10 +1,12 @@
 """The entry points of `ddp-bench run` in each process of the job.
 
-A loader's spawned workers come here too, so the monitor is imported only once a loader is used.
+A loader's spawned workers come here too, so the monitor is imported only once a loader is built.
 """
 
+import contextlib
 import os
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 from ddp_bench import _compat_watch
@@ -21,7 +23,7 @@ def start_watching() -> None:
     _watching = True
     os.register_at_fork(after_in_child=_MONITORS.clear)
     ACTIVITY.count_optimizer_steps_and_saves()
-    hook.install(_on_iter)
+    hook.install(_on_iter, on_build=_import_monitor)
     _compat_watch.observe_iterators(_costs_of)
 
 
@@ -44,6 +46,14 @@ def monitor_named(name: str) -> Any:
     return _MONITORS.get(name)
 
 
+def _import_monitor(loader: hook.Loader, frame: object) -> None:
+    """Now, so that the script's own timing of its first epoch does not include the import."""
+    with contextlib.suppress(Exception):  # reported when the loader is used
+        import_module("ddp_bench.training.reporting")
+        if _tuning:
+            _import_tuner()
+
+
 def _on_iter(loader: hook.Loader, start: hook.StartIterator) -> Iterator[Any]:
     monitor = monitor_named(hook.loader_name(loader) or "")
     if monitor is None:
@@ -56,8 +66,6 @@ def _on_iter(loader: hook.Loader, start: hook.StartIterator) -> Iterator[Any]:
 
 
 def _import_tuner() -> Any:
-    from importlib import import_module
-
     return import_module("ddp_bench.training.adaptive").iterate
 
 

@@ -30,7 +30,7 @@ def holds(whole, part):
 def test_a_run_of_format_1_opens_whole():
     run = load_run(FORMAT_1)
     assert holds(run.model_dump(mode="json"), STORED)
-    assert "DataLoader(" in render_run(run)
+    assert "Recommended for" in render_run(run)
     assert "<svg" in render_html([run])
 
 
