@@ -16,9 +16,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from ddp_bench.engine.answers import Report, as_given, with_notices
-from ddp_bench.engine.request import TuningRequest, with_fixed
+from ddp_bench.engine.request import TuningRequest
 from ddp_bench.schema.run import Notice
-from ddp_bench.schema.settings import Settings
+from ddp_bench.schema.settings import Settings, with_fixed
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -94,6 +94,3 @@ def batches_in(loader: Loader) -> int | None:
         return len(altered(loader))  # len() leaves a mark on the loader of a stream
     except (TypeError, NotImplementedError):
         return None
-
-
-stop_workers = _compat.stop_persistent_workers

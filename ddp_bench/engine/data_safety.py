@@ -69,18 +69,12 @@ class DataSafety:
             )
         if self._shared_file:
             found["shared_file"] = self._shared_with_workers() or ""
-        found.update(("unchecked", message) for message in self.unchecked(settings))
-        return [Notice(kind=kind, message=message) for kind, message in found.items()]
-
-    def unchecked(self, settings: Settings) -> list[str]:
-        """The checks that could not be made."""
-        workers = settings.num_workers
         if self._stream and workers and not {0, workers} <= self._whole.keys():
-            return [
+            found["unchecked"] = (
                 "The stream was not read to its end with and without workers, so it was not "
                 "checked that they keep the epoch's length. The audit command looks further."
-            ]
-        return []
+            )
+        return [Notice(kind=kind, message=message) for kind, message in found.items()]
 
     def _fact(self, name: str) -> Any:
         """From the first rank whose probe found it."""

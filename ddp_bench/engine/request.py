@@ -18,7 +18,7 @@ from ddp_bench.data import loaders, wrappers
 from ddp_bench.data.fingerprint import fingerprint
 from ddp_bench.errors import UserError
 from ddp_bench.schema import parsing
-from ddp_bench.schema.settings import TUNABLE, Settings
+from ddp_bench.schema.settings import TUNABLE, Settings, with_fixed
 from ddp_bench.telemetry.machine import this_machine
 
 _NOT_IN_KEY = ("generator", _compat.LOADER_ITERATOR, "tuning_report")  # of a loader's attributes
@@ -117,18 +117,6 @@ class TuningRequest:
     @staticmethod
     def joint_key(keys: Sequence[str | None]) -> str | None:
         return None if None in keys else fingerprint(*keys)
-
-
-def with_fixed(settings: Settings, fixed: Mapping[str, Any]) -> Settings:
-    """The settings with the fixed arguments put in, and with a worker where those need one."""
-    values = {**settings, **fixed}
-    needs_workers = fixed.get("prefetch_factor") or fixed.get("persistent_workers")
-    return Settings.of(
-        fixed.get("num_workers", max(values["num_workers"], int(bool(needs_workers)))),
-        values["prefetch_factor"],
-        values["persistent_workers"],
-        values["pin_memory"],
-    )
 
 
 def _step_cpu_s(step_cpu: float | str, step_s: float | None) -> float:

@@ -1,7 +1,5 @@
-import io
-import logging
+import gc
 import os
-import pickle
 import random
 import signal
 import time
@@ -22,11 +20,11 @@ QUICK = {"batch_size": 4, "step_time": 0.01, "cache": False}
 class Noisy(Dataset):
     """Waits, so that workers help on any machine, and draws on every generator."""
 
-    def __init__(self, wait=0.005):
+    def __init__(self, wait=0.01):
         self.wait, self.reads, self.transform = wait, 0, lambda x: x + random.random()
 
     def __len__(self):
-        return 96
+        return 64
 
     def __getitem__(self, index):
         self.reads += 1
@@ -35,6 +33,7 @@ class Noisy(Dataset):
 
 
 def process_state():
+    gc.collect()  # what earlier tests left
     here, handlers = psutil.Process(), list(map(signal.getsignal, signal.Signals))
     shm = {region.path for region in here.memory_maps() if region.path.startswith("/dev/shm")}
     return here.num_fds(), here.children(), shm, handlers, torch.get_num_threads(), dict(os.environ)
@@ -75,35 +74,6 @@ def test_it_leaves_no_process_descriptor_or_shared_memory():
     assert process_state() == before
 
 
-def test_the_answer_is_cached_until_the_pipeline_changes(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-
-    def tuned(wait=0.005):
-        caplog.clear()
-        with caplog.at_level(logging.INFO):
-            found = autotune(Noisy(wait), batch_size=4, step_time=0.01)
-        (line,) = caplog.messages
-        return found, "from the cache" in line
-
-    first, hit = tuned()
-    again, hit_again = tuned()
-    assert (again, again.report, hit, hit_again) == (first, first.report, False, True)
-    assert "DataLoader(" in str(again.report)
-    next(tmp_path.rglob("*.json")).write_text('{"format": 1, "settings": ')
-    assert not tuned()[1]
-    assert not tuned(0.004)[1]
-
-    assert type(pickle.loads(pickle.dumps(first))) is dict
-    torch.save({"loader": first}, checkpoint := io.BytesIO())
-    assert torch.load(io.BytesIO(checkpoint.getvalue()), weights_only=True)["loader"] == first
-
-
-def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    assert autotune(Items(), batch_size=4, num_workers=0)["num_workers"] == 0
-
-
 def test_held_and_other_arguments_stay_valid():
     found = autotune(Items(), timeout=30, prefetch_factor=3, **QUICK)
     assert found["prefetch_factor"] == 3
@@ -141,18 +111,6 @@ def test_workers_that_would_share_a_file_position_are_unsafe(tmp_path):
         found = autotune(data, **QUICK)
         assert file.tell() == 0
     assert found["num_workers"] == 0
-
-
-def test_workers_do_not_persist_where_set_epoch_would_miss_them():
-    class Seasonal(Noisy):
-        epoch = 0
-
-        def set_epoch(self, epoch):
-            self.epoch = epoch
-
-    found = autotune(Seasonal(), **QUICK)
-    assert found["num_workers"] > 0
-    assert not found["persistent_workers"]
 
 
 def test_when_nothing_arrives_within_the_budget_it_says_so():

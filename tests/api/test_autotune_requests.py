@@ -1,13 +1,17 @@
 """What `autotune` does before and after it measures. A recorder stands in for the measuring."""
 
+import io
 import json
+import logging
 import multiprocessing
 import os
+import pickle
 import sys
 import time
 from datetime import timedelta
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -59,6 +63,34 @@ def test_a_cached_answer_is_used_only_while_it_holds(tunings, monkeypatch, chang
             monkeypatch.setenv(name, value)
         autotune(Rows(), batch_size=4, step_time=0.01)
     assert len(tunings) == tuned
+
+
+def test_the_answer_is_cached_until_the_pipeline_changes(tunings, tmp_path, caplog):
+    def tuned(samples=64):
+        caplog.clear()
+        with caplog.at_level(logging.INFO):
+            found = autotune(Items(samples, lambda index: time.sleep(0.02)), step_time=0.01)
+        (line,) = caplog.messages
+        return found, "from the cache" in line
+
+    (first, hit), (again, hit_again) = tuned(), tuned()
+    assert (again, again.report, hit, hit_again) == (first, first.report, False, True)
+    next(tmp_path.rglob("*.json")).write_text('{"format": 1, "settings": ')
+    assert not tuned()[1]
+    assert not tuned(65)[1]
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(tunings, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert autotune(Items())["num_workers"] == 4
+
+
+def test_the_answer_pickles_as_a_plain_dict(tunings):
+    found = autotune(Items())
+    assert type(pickle.loads(pickle.dumps(found))) is dict
+    torch.save({"loader": found}, checkpoint := io.BytesIO())
+    assert torch.load(io.BytesIO(checkpoint.getvalue()), weights_only=True)["loader"] == found
 
 
 def test_step_cpu_reaches_the_engine_and_the_key(tunings):

@@ -24,7 +24,7 @@ class Waiting(Dataset):
         return 64
 
     def __getitem__(self, index):
-        time.sleep(0.005)
+        time.sleep(0.015)
         return {"x": torch.tensor([float(index)])}
 
 

@@ -47,7 +47,7 @@ def test_the_trainers_accumulation_window_reaches_the_engine(ranks):
 
 
 def slowly(sample):
-    time.sleep(0.005)
+    time.sleep(0.015)
     return sample
 
 

@@ -1,11 +1,14 @@
 from dataclasses import replace
 
 import pytest
+from torch.utils.data import DataLoader, Subset
 
+from ddp_bench.data.describe import describe
 from ddp_bench.engine.data_safety import DataSafety
 from ddp_bench.engine.memory_budget import MemoryBudget
 from ddp_bench.schema.loader_spec import DatasetFacts, LoaderSpec, RankInfo
 from ddp_bench.schema.settings import Settings
+from tests.e2e.faults import Items
 
 MB = 2**20
 PLACE = RankInfo("here", 0, frozenset({0}), 1, 10_000 * MB, 10_000 * MB)
@@ -74,3 +77,13 @@ def test_what_a_pick_implies_is_said(own, facts, pick, kinds):
 def test_memory_counts_how_a_worker_grows(facts, fitting):
     budget = MemoryBudget([replace(PLAIN, facts=DatasetFacts(**facts))], 500 * MB)
     assert [name for name in SETTINGS if not budget.lacks(SETTINGS[name])] == fitting.split()
+
+
+def test_workers_do_not_persist_where_set_epoch_would_miss_them():
+    class Seasonal(Items):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+    check = DataSafety([describe(DataLoader(Subset(Seasonal(), [0])), True)], lambda: None)
+    assert "set_epoch" in check.objection(SETTINGS["4p"])
+    assert not check.objection(SETTINGS["4"])
