@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_bench.api.runs import options_to_resume
-from ddp_bench.engine import cases
+from ddp_bench.engine import cases, what_ifs
 from ddp_bench.engine.grid_search import GridSearch
 from ddp_bench.engine.run_writer import RunWriter, recording
 from ddp_bench.executors.launcher import open_launcher
@@ -13,8 +13,8 @@ from ddp_bench.schema.case import Case
 from ddp_bench.schema.options import Options, split_flags
 from ddp_bench.schema.progress import Listener
 from ddp_bench.schema.run import Notice, Run
+from ddp_bench.schema.synthetic import is_synthetic
 from ddp_bench.schema.trial import Trial
-from ddp_bench.search.pick import choose
 from ddp_bench.telemetry.limits import usable_cores
 
 _CASE_S = 38.0, 68.0  # what a case may take on 2 cores, and on 16 or more
@@ -46,40 +46,42 @@ def run_sweep(
         if resume is not None:
             options = options_to_resume(resume, options)
         todo = cases.plan(options, launcher)
-        with recording("sweep", options, launcher, out, resume, listener) as record:
-            if not record.run.complete:
-                record.store(complete=_sweep(record, todo))
+        with recording("sweep", options, launcher, out, resume, listener) as writer:
+            if not writer.run.complete:
+                writer.store(complete=_sweep(writer, todo))
             launcher.end_job()
-            record.write_page()
-            return record.run
+            writer.write_page()
+            return writer.run
 
 
-def _sweep(record: RunWriter, todo: list[Case]) -> bool:
-    """Whether all that was planned was run."""
-    options, complete = record.options, True
+def _sweep(writer: RunWriter, todo: list[Case]) -> bool:
+    """Measures each case in its share of the time. Returns whether all of them were finished."""
+    options, complete = writer.options, True
     if True in options.pin_memory and not cases.use_cuda(options):
         message = "pin_memory was not measured: it needs a GPU and a step that is not emulated."
-        record.warn([Notice(kind="pin_memory", message=message)])
+        writer.warn([Notice(kind="pin_memory", message=message)])
     case_s = _CASE_S[0] + (_CASE_S[1] - _CASE_S[0]) * min(1.0, max(0.0, usable_cores() - 2) / 14)
-    ends = record.began + min(_ALL_S, case_s * len(todo))
+    ends = writer.began + min(_ALL_S, case_s * len(todo))
     if options.budget:
-        ends = record.deadline = record.began + max(options.budget - _PAGE_S, options.budget / 2)
-    fatal_error: set[str] = set()
+        ends = writer.deadline = writer.began + max(options.budget - _PAGE_S, options.budget / 2)
+    broken_datasets: set[str] = set()
     for place, case in enumerate(todo):
-        if case.dataset not in fatal_error:
+        if case.dataset not in broken_datasets:
             left_s = max(0.0, ends - time.monotonic())
             share_s = left_s / (len(todo) - place)
-            heat = GridSearch(record, case, _tuned(record, case), share_s, after_s=left_s - share_s)
-            complete &= heat.run()
-            if heat.fatal_error and not case.variant.asked():
-                fatal_error.add(case.dataset)
+            if options.budget:
+                writer.case_deadline = time.monotonic() + share_s
+            tuned = _tuned(writer, case)
+            if not (tuned or is_synthetic(case.dataset) or len(options.pipeline) > 1):
+                share_s -= min(what_ifs.TRY_S, share_s / 3)
+            search = GridSearch(writer, case, tuned, share_s, after_s=left_s - share_s)
+            complete &= search.run()
+            if search.fatal_error and not case.variant.asked():
+                broken_datasets.add(case.dataset)
     return complete
 
 
-def _tuned(record: RunWriter, case: Case) -> Trial | None:
-    """The pick of the first variant that worked, unless that is this one."""
-    for trial in record.run.trials:
-        if (trial.dataset, trial.world_size, trial.status) == (case.dataset, case.world_size, "ok"):
-            first = case.model_copy(update={"variant": trial.variant})
-            return None if first == case else choose(record.trials_of(first))
-    return None
+def _tuned(writer: RunWriter, case: Case) -> Trial | None:
+    """The pick of an earlier variant with the case's pipeline. None gives the case its own grid."""
+    pick = writer.first_pick(case, same_pipeline=True)
+    return pick if pick and pick.variant != case.variant else None

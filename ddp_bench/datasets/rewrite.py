@@ -5,7 +5,9 @@ The user's objects are never changed. `uint8` drops the conversion to floats fro
 """
 
 import copy
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,15 +18,17 @@ from torchvision.datasets import folder
 from torchvision.transforms import v2
 
 from ddp_bench.data import loaders
-from ddp_bench.datasets.pipelines import tensor
+from ddp_bench.data.batches import leaves
+from ddp_bench.datasets.pipelines import source_code, tensor
 from ddp_bench.datasets.v2_transforms import class_name, v2_call
+from ddp_bench.schema.pipelines import PipelineChange
 
+_REWRITES: tuple[Literal["tensor", "uint8"], ...] = ("tensor", "uint8")
 _DEPTH = 4  # of datasets within datasets
 _COMPOSE = (transforms.Compose, v2.Compose)
 _TO_TENSOR = ("ToTensor", "PILToTensor", "ToImage", "ToPureTensor")
 _TO_FLOAT = ("ToDtype", "ConvertImageDtype")
-_IMPORTS = "import torch\nfrom torchvision import transforms\nfrom torchvision.transforms import v2"
-_DECODER = "from ddp_bench.datasets.pipelines.tensor import load  # or copy that short file"
+_IMPORTS = "from torchvision import transforms\nfrom torchvision.transforms import v2"
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,32 @@ def rewrite(source: Any, pipeline: Literal["uint8", "tensor"]) -> Rewrite | None
     else:
         changed = _changed(source, change, found, _DEPTH)
     return Rewrite(changed, found[0].code, found[0].sends_uint8) if found else None
+
+
+def working_changes(dataset: Any) -> list[PipelineChange]:
+    """The rewrites under which a sample keeps its shapes, and its image comes out as uint8 where
+    it should. It reads the dataset, so call it in a disposable process."""
+    changes = []
+    for pipeline in _REWRITES:
+        with suppress(Exception):  # the dataset may do anything with what its transform gives
+            if changed := rewrite(dataset, pipeline):
+                before, after = _tensors(dataset), _tensors(changed.source)
+                same_shapes = [old.shape for old in before] == [new.shape for new in after]
+                narrowed = any(
+                    old.dtype != new.dtype == torch.uint8
+                    for old, new in zip(before, after, strict=False)
+                )
+                if after and same_shapes and narrowed == changed.sends_uint8:
+                    code, sends_uint8 = changed.code, changed.sends_uint8
+                    changes.append(
+                        PipelineChange(pipeline=pipeline, code=code, sends_uint8=sends_uint8)
+                    )
+    return changes
+
+
+def _tensors(dataset: Any) -> list[torch.Tensor]:
+    torch.default_generator.manual_seed(0)
+    return [leaf for leaf in leaves(dataset[0]) if isinstance(leaf, torch.Tensor)]
 
 
 def _changed(
@@ -83,7 +113,10 @@ def _send_uint8(dataset: Any) -> Rewrite | None:
                 *["transforms.PILToTensor()"] * len(added),
             ]
             listed = ", ".join(parts)
-            code = f"{_IMPORTS}\n\ndataset.{name} = transforms.Compose([{listed}])\n{on_device}"
+            code = (
+                f"{_IMPORTS}\n\n# dataset: your {type(dataset).__name__}\n"
+                f"dataset.{name} = transforms.Compose([{listed}])\n{on_device}"
+            )
             return Rewrite(_copy(dataset, **{name: transforms.Compose(kept + added)}), code, True)
     return None
 
@@ -104,13 +137,19 @@ def _decode_to_tensors(dataset: Any) -> Rewrite | None:
         return None
     listed = "".join(f"    {call.code},\n" for call in calls)
     code = (
-        f"{_DECODER}\n{_IMPORTS}\n\ndataset.loader = load\n"
+        f"{_loader_code()}\n\n\ndataset.loader = load  # dataset: your {type(dataset).__name__}\n"
         f"dataset.transform = v2.Compose([\n{listed}])\n{on_device}"
     )
     changed = _copy(
         dataset, loader=tensor.load, transform=v2.Compose([call.value for call in calls])
     )
     return Rewrite(changed, code.strip(), bool(on_device))
+
+
+def _loader_code() -> str:
+    """The `tensor` pipeline's imports and its `load`."""
+    head = source_code("tensor").partition("def transform")[0]
+    return re.sub(r"\nMEAN, STD = .*\n", "", head).strip()
 
 
 def _split_conversion(steps: list[Any]) -> tuple[list[Any], str] | None:

@@ -1,6 +1,5 @@
 """Tensors that cost what the user says."""
 
-import hashlib
 import time
 from typing import Any
 
@@ -9,17 +8,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, default_collate
 
+from ddp_bench.process.cpu_load import spend_cpu
 from ddp_bench.schema.synthetic import Recipe
 
 _CLASSES = 10
-_BLOCK = bytes(8192)  # long enough for hashlib to release the GIL, as image decoders do
-
-
-def spend_cpu(seconds: float) -> None:
-    """Counted in CPU time, so that it takes longer when it has to share a core."""
-    until = time.thread_time() + seconds
-    while seconds and time.thread_time() < until:
-        hashlib.md5(_BLOCK, usedforsecurity=False)
 
 
 class Synthetic(Dataset[tuple[torch.Tensor, int]]):

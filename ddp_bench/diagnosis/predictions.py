@@ -32,6 +32,14 @@ def best_first(what_ifs: Iterable[WhatIf]) -> tuple[WhatIf, ...]:
     return tuple(sorted(worthwhile, key=lambda what_if: -what_if.gain))
 
 
+def with_uint8_note(change: str, trial: Trial) -> str:
+    """A change that sends uint8 moves work to the device, which an emulated step leaves out."""
+    if not trial.step.startswith("emulated"):
+        return change
+    note = "the emulated step does not convert uint8, as a GPU would in well under a millisecond"
+    return f"{change.removesuffix('.')} ({note})."
+
+
 def cores_per_gpu(batch_cpu_s: float, resources: Resources) -> float | None:
     """The cores that keep the step fed, with at least one for the step itself."""
     if not resources.step_s:
@@ -54,7 +62,8 @@ class Predictor:
         """All but more cores keep the loader's settings as they are."""
         profile, costs = self._profile, StageCosts(self._profile, breakdown)
         if costs.float_stages:
-            yield self._with(costs.sent_as_uint8(), SEND_UINT8, _UINT8_CODE)
+            change = with_uint8_note(SEND_UINT8, self._trial)
+            yield self._with(costs.sent_as_uint8(), change, _UINT8_CODE)
         costliest = sorted(costs.cpu, key=costs.cpu.__getitem__, reverse=True)
         for stage in costliest[:_MOST_STAGES]:
             if stage not in (OTHER, READING, *costs.float_stages) and not costs.mostly_waits(stage):

@@ -1,5 +1,6 @@
 """Stores a command's run while it is being measured."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -8,23 +9,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from ddp_bench.engine import cases, findings
+from ddp_bench.engine import cases, findings, pipelines, what_ifs
 from ddp_bench.engine.evaluator import Evaluator
 from ddp_bench.engine.trial_runner import TrialRunner
 from ddp_bench.engine.trials import TrialSet
 from ddp_bench.errors import JobFailure, UserError
 from ddp_bench.executors.failures import OutOfTime
 from ddp_bench.executors.launcher import Launcher
-from ddp_bench.schema.case import Case
+from ddp_bench.schema.case import Case, Variant
 from ddp_bench.schema.options import Options
+from ddp_bench.schema.pipelines import PipelineChange
 from ddp_bench.schema.progress import Listener, Progress
 from ddp_bench.schema.run import Notice, Run
+from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trial import Trial
 from ddp_bench.search.conclusions import conclude
+from ddp_bench.search.pick import choose
 from ddp_bench.store.runs import RunFolder, read_run
 from ddp_bench.telemetry.machine import this_machine, this_software
 
 _NAMED_IMAGES = 10
+_QUICK_WRITE_S = 0.05
+_CHECKPOINT_SHARE = 0.02  # of the time, for writes that take longer than that
 _COLD = Notice(
     kind="cold",
     message="The dataset's files are dropped from the page cache before each observation, so "
@@ -42,16 +48,30 @@ class RunWriter:
         self._folder, self._listener = folder, listener
         self.began = time.monotonic()
         self.deadline = self.began + options.budget if options.budget else None
+        self.case_deadline = self.deadline  # so that what-ifs leave later cases their time
         self._earlier_s = run.seconds or 0.0
         self._prepared: set[str] = set()
-        self._places = {_key(trial): place for place, trial in enumerate(run.trials)}
+        self._next_checkpoint = 0.0
+        self._places: dict[tuple[str, int, Variant], dict[Settings, int]] = {}  # in run.trials
+        for place, trial in enumerate(run.trials):
+            self._place(trial, place)
 
     def tell(self, doing: str, seconds_left: float | None = None, notable: bool = False) -> None:
         self._listener(Progress(doing=doing, seconds_left=seconds_left, notable=notable))
 
     def trials_of(self, case: Case) -> list[Trial]:
-        wanted = case.dataset, case.world_size, case.variant
-        return [trial for trial in self.run.trials if _key(trial)[:3] == wanted]
+        places = self._places.get((case.dataset, case.world_size, case.variant), {})
+        return [self.run.trials[place] for place in places.values()]
+
+    def first_pick(self, case: Case, same_pipeline: bool = False) -> Trial | None:
+        """The pick of the first variant that worked, for the case's dataset and GPU count."""
+        picks = (
+            choose([self.run.trials[place] for place in places.values()])
+            for (dataset, world_size, variant), places in self._places.items()
+            if (dataset, world_size) == (case.dataset, case.world_size)
+            and (variant.pipeline == case.variant.pipeline or not same_pipeline)
+        )
+        return next(filter(None, picks), None)
 
     def trial_set(self, case: Case) -> TrialSet:
         """The case's trials, which are stored with the run as they change."""
@@ -71,7 +91,7 @@ class RunWriter:
         return Evaluator.open(trials, connect)
 
     def save(self, trial: Trial) -> None:
-        place = self._places.setdefault(_key(trial), len(self._places))
+        place = self._place(trial, len(self.run.trials))
         self.change(trials=(*self.run.trials[:place], trial, *self.run.trials[place + 1 :]))
         self._folder.save_trial(place, trial)
         if trial.status != "ok" and trial.finished:
@@ -95,21 +115,58 @@ class RunWriter:
             self.warn(findings.notices(evaluator, pick))
             self._name_slowest_node(runner)
             if diagnosed:
-                key = case.dataset, case.world_size
-                others = (d for d in self.run.diagnoses if (d.dataset, d.world_size) != key)
-                self.change(diagnoses=(*others, findings.diagnosis(evaluator, pick)))
+                self._conclude_case(evaluator, pick)
         self.warn(_bad_images(case.dataset))
 
     def store(self, **fields: Any) -> None:
-        self.change(seconds=self._earlier_s + time.monotonic() - self.began, **fields)
-        self.run = conclude(self.run)
-        self._folder.save(self.run)
+        """Writes the whole run. With no `fields` it is only a checkpoint, which is skipped if the
+        last was recent: each trial is already on disk, and a large run is slow to write."""
+        began = time.monotonic()
+        if fields or began >= self._next_checkpoint:
+            self.change(seconds=self._earlier_s + began - self.began, **fields)
+            self.run = conclude(self.run)
+            self._folder.save(self.run)
+            if (took_s := time.monotonic() - began) > _QUICK_WRITE_S:
+                self._next_checkpoint = began + took_s / _CHECKPOINT_SHARE
 
     def write_page(self) -> None:
         from ddp_bench.reports.html import render_html  # matplotlib takes a second to load
 
         self.tell("writing the report")
         self._folder.save_page(render_html([self.run]))
+
+    def _place(self, trial: Trial, if_new: int) -> int:
+        places = self._places.setdefault((trial.dataset, trial.world_size, trial.variant), {})
+        return places.setdefault(trial.settings, if_new)
+
+    def _conclude_case(self, evaluator: Evaluator, pick: Trial) -> None:
+        """The first pipeline is diagnosed, and each later one is a what-if of that diagnosis."""
+        case, pipeline = evaluator.runner.case, pick.variant.pipeline
+        first = self.first_pick(case) or pick
+        diagnoses = {(found.dataset, found.world_size): found for found in self.run.diagnoses}
+        key = case.dataset, case.world_size
+        if pipeline:
+            results = {(r.dataset, r.world_size, r.pipeline): r for r in self.run.pipelines}
+            results[(*key, pipeline)] = pipelines.result_of(pipeline, evaluator, pick)
+            self.change(pipelines=tuple(results.values()))
+        if first.variant.pipeline == pipeline:
+            diagnoses[key] = findings.diagnosis(evaluator, pick)
+            self.change(diagnoses=tuple(diagnoses.values()))  # in case a try is interrupted
+            if not pipeline or len(self.options.pipeline) == 1:
+                diagnoses[key] = what_ifs.try_changes(
+                    diagnoses[key], evaluator.runner, pick, self._open_what_if, self._case_time_left
+                )
+        elif pipeline and first.variant.pipeline == "pillow" and key in diagnoses:
+            change = PipelineChange(pipeline=pipeline)  # the report shows its code elsewhere
+            diagnoses[key] = what_ifs.with_result(diagnoses[key], change, first, pick)
+        self.change(diagnoses=tuple(diagnoses.values()))
+
+    def _open_what_if(self, trials: TrialSet) -> Evaluator | None:
+        self.tell(f"{trials.case.dataset}: trying the {trials.case.variant.pipeline} pipeline")
+        return self.open_case(trials)
+
+    def _case_time_left(self) -> float:
+        return math.inf if self.case_deadline is None else self.case_deadline - time.monotonic()
 
     def _running(self, trial: Trial) -> None:
         if self.launcher.restart_key:
@@ -168,16 +225,12 @@ def recording(
             folder.clear_running()
         except KeyboardInterrupt:
             with suppress(UserError):
-                writer.store()
+                writer.store(complete=writer.run.complete)
             raise KeyboardInterrupt(str(folder.path)) from None
         except UserError:
             if not writer.run.trials:
                 folder.discard()
             raise
-
-
-def _key(trial: Trial) -> tuple[Any, ...]:
-    return trial.dataset, trial.world_size, trial.variant, trial.settings
 
 
 def _bad_images(dataset: str) -> Iterator[Notice]:

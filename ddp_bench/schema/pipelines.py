@@ -1,4 +1,4 @@
-"""What `sweep --pipeline` found for each image pipeline."""
+"""Image pipelines: what `sweep --pipeline` found for each, and a change that can be tried."""
 
 from ddp_bench.schema.base import Record
 from ddp_bench.schema.case import PipelineName
@@ -19,3 +19,11 @@ class PipelineResult(Record):
     peak_memory_bytes: int | None = None
     predicted_cores_per_gpu: float | None = None  # to keep the step fed, with one for the step
     predicted_disk_bytes: int | None = None  # for `resized`: copies of the whole dataset
+
+
+class PipelineChange(Record):
+    """A change to a pipeline that can be tried, by running its case with `pipeline`."""
+
+    pipeline: PipelineName
+    code: str | None = None  # the change, to paste
+    sends_uint8: bool = True

@@ -1,9 +1,10 @@
 """What a run's trials add up to: recommendations, scaling and strategies."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
+from ddp_bench.schema.case import PipelineName, Variant
 from ddp_bench.schema.run import Run, Scaling, ScalingPoint, Strategy
 from ddp_bench.schema.trial import Trial
 from ddp_bench.search.pick import choose, recommendation, rule_workers
@@ -13,17 +14,21 @@ _REFERENCE_BATCH = 256
 
 
 def conclude(run: Run) -> Run:
-    """A tune's recommendations are its search's own, so they are kept."""
-    cases: dict[tuple[str, int], dict[str, list[Trial]]] = defaultdict(lambda: defaultdict(list))
+    """The run with its recommendations, scaling and strategies worked out from its trials. A
+    tune's recommendations are its search's own, so they are kept."""
+    cases: dict[tuple[str, int], dict[Variant, list[Trial]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for trial in run.trials:
-        cases[trial.dataset, trial.world_size][str(trial.variant)].append(trial)
-    kept = {(one.dataset, one.world_size): one for one in run.recommendations}
-    recommendations, picks = [], {}
+        cases[trial.dataset, trial.world_size][trial.variant].append(trial)
+    kept = {(found.dataset, found.world_size): found for found in run.recommendations}
+    recommendations, picks, compared = [], {}, []
     for key, by_variant in cases.items():
-        trials = next((group for group in by_variant.values() if choose(group)), [])
-        pick = choose(trials)
+        pipeline_picks = _pipeline_picks(by_variant.values())
+        pick = next(iter(pipeline_picks.values()), None)
+        trials = by_variant[pick.variant] if pick else []
         if run.command == "tune" and key in kept:
-            pick = next((one for one in trials if one.settings == kept[key].settings), None)
+            pick = next((trial for trial in trials if trial.settings == kept[key].settings), None)
             recommendations.append(kept[key])
         elif pick and run.command == "sweep":
             per_node = -(-key[1] // max(1, len(run.nodes)))
@@ -31,12 +36,29 @@ def conclude(run: Run) -> Run:
             recommendations.append(recommendation(pick, trials, rule))
         if pick and pick.samples_per_s:
             picks[key] = pick
+            pipeline_picks[pick.variant.pipeline] = pick
+            compared += [
+                trial
+                for variant, own in by_variant.items()
+                if variant.asked().keys() - {"pipeline"} and variant.pipeline in pipeline_picks
+                for trial in own
+                if trial.settings == pipeline_picks[variant.pipeline].settings
+            ]
     found = {
         "recommendations": tuple(recommendations),
         "scaling": _scaling(list(picks.values())),
-        "strategies": _strategies(run, picks),
+        "strategies": _strategies(run, compared, picks),
     }
     return run.model_copy(update=found)
+
+
+def _pipeline_picks(by_variant: Iterable[list[Trial]]) -> dict[PipelineName | None, Trial]:
+    """For each pipeline, the pick of its first variant that worked."""
+    picks: dict[PipelineName | None, Trial] = {}
+    for trials in by_variant:
+        if trials[0].variant.pipeline not in picks and (pick := choose(trials)):
+            picks[pick.variant.pipeline] = pick
+    return picks
 
 
 def _rate(trial: Trial) -> float:
@@ -45,16 +67,18 @@ def _rate(trial: Trial) -> float:
 
 def _scaling(picks: Sequence[Trial]) -> tuple[Scaling, ...]:
     found = []
-    for dataset in dict.fromkeys(one.dataset for one in picks):
-        own = sorted((one for one in picks if one.dataset == dataset), key=lambda t: t.world_size)
+    for dataset in dict.fromkeys(trial.dataset for trial in picks):
+        own = sorted(
+            (trial for trial in picks if trial.dataset == dataset), key=lambda t: t.world_size
+        )
         points = tuple(
             ScalingPoint(
-                world_size=one.world_size,
-                samples_per_s=_rate(one),
-                speedup=(speedup := _rate(one) / _rate(own[0])),
-                efficiency=speedup * own[0].world_size / one.world_size,
+                world_size=trial.world_size,
+                samples_per_s=_rate(trial),
+                speedup=(speedup := _rate(trial) / _rate(own[0])),
+                efficiency=speedup * own[0].world_size / trial.world_size,
             )
-            for one in own
+            for trial in own
         )
         stalled = [
             (few, many)
@@ -73,33 +97,35 @@ def _scaling(picks: Sequence[Trial]) -> tuple[Scaling, ...]:
     return tuple(found)
 
 
-def _strategies(run: Run, picks: dict[tuple[str, int], Trial]) -> tuple[Strategy, ...]:
+def _strategies(
+    run: Run, compared: Sequence[Trial], picks: dict[tuple[str, int], Trial]
+) -> tuple[Strategy, ...]:
+    """`compared` has each variant's trial at the recommended settings."""
     shown = {
-        (one.dataset, one.world_size, one.variant): one
-        for one in run.trials
-        if one.variant.asked() and one.status == "ok" and one.samples_per_s
-        if (pick := picks.get((one.dataset, one.world_size))) and one.settings == pick.settings
+        (trial.dataset, trial.world_size, trial.variant): trial
+        for trial in compared
+        if trial.status == "ok" and trial.samples_per_s
     }
     found = []
-    for (dataset, ranks, variant), one in shown.items():
+    for (dataset, ranks, variant), trial in shown.items():
         alone = shown.get((dataset, 1, variant))
-        speedup = _rate(one) / _rate(alone) if alone else None
-        total = one.batch_size and one.batch_size * ranks * (variant.accumulation or 1)
+        speedup = _rate(trial) / _rate(alone) if alone else None
+        total = trial.batch_size and trial.batch_size * ranks * (variant.accumulation or 1)
         base_rate = run.options.get("learning_rate")
         found.append(
             Strategy(
                 dataset=dataset,
                 world_size=ranks,
-                step=one.step,
+                step=trial.step,
                 variant=variant,
-                samples_per_s=_rate(one),
-                interval=one.interval,
-                relative=_rate(one) / _rate(picks[dataset, ranks]),
+                samples_per_s=_rate(trial),
+                interval=trial.interval,
+                relative=_rate(trial) / _rate(picks[dataset, ranks]),
                 speedup=speedup,
                 efficiency=speedup and speedup / ranks,
-                all_reduce_s=one.all_reduce_s,
-                peak_memory_bytes=one.peak_memory_bytes,
-                gpu_memory_bytes=one.gpu_memory_bytes,
+                all_reduce_s=trial.all_reduce_s,
+                peak_memory_bytes=trial.peak_memory_bytes,
+                gpu_memory_bytes=trial.gpu_memory_bytes,
                 global_batch_size=total,
                 learning_rate=base_rate * total / _REFERENCE_BATCH if base_rate and total else None,
             )

@@ -1,0 +1,116 @@
+"""Measures what-ifs: a changed copy of the case's pipeline, run at the picked settings."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from statistics import median
+from typing import TYPE_CHECKING
+
+from ddp_bench.datasets.names import is_image_dataset
+from ddp_bench.datasets.pipelines import source_code
+from ddp_bench.diagnosis.predictions import SEND_UINT8, WORTH_SAYING, best_first, with_uint8_note
+from ddp_bench.engine.evaluator import Evaluator
+from ddp_bench.engine.trial_runner import TrialRunner
+from ddp_bench.engine.trials import TrialSet
+from ddp_bench.errors import JobFailure, UserError
+from ddp_bench.schema.case import Case, PipelineName
+from ddp_bench.schema.pipelines import PipelineChange
+from ddp_bench.schema.run import Diagnosis, WhatIf
+from ddp_bench.schema.trial import Trial
+
+if TYPE_CHECKING:
+    from ddp_bench.measure.rank import Rank
+
+TRY_S = 6.0  # about what one try takes
+_WINDOW_S, _OBSERVATIONS = 1.0, 2
+_CHECK_S = 10.0
+_SENTENCES: dict[PipelineName, str] = {
+    "uint8": SEND_UINT8,
+    "tensor": "Decode the images to tensors, and transform them as uint8 with torchvision's v2.",
+    "resized": "Store the images with a short side of 256, which changes the pixels, and decode "
+    "them to tensors.",
+    "spdl": "Decode the images to tensors in SPDL's threads, in place of a DataLoader's workers.",
+}
+_USAGE = "# Use ImageFolder(root, transform, loader=load), and call to_device in the step."
+
+
+def try_changes(
+    diagnosis: Diagnosis,
+    runner: TrialRunner,
+    pick: Trial,
+    open_case: Callable[[TrialSet], Evaluator | None],
+    time_left: Callable[[], float],
+) -> Diagnosis:
+    """Adds the changes that we know for this pipeline and that prove to gain something. One that
+    fails, or for which there is no time, is left out."""
+    case, settings = runner.case, pick.settings
+    headroom = (diagnosis.ceiling_samples_per_s or float("inf")) / (pick.samples_per_s or 1.0)
+    if pick.bottleneck not in ("cpu", "handoff") or headroom < WORTH_SAYING:
+        return diagnosis
+    needs_s = _OBSERVATIONS * runner.expected_s(settings, _WINDOW_S)
+    with suppress(JobFailure, UserError):
+        for change in _changes(runner) if time_left() > needs_s else ():
+            variant = case.variant.model_copy(update={"pipeline": change.pipeline})
+            trials = TrialSet(case.model_copy(update={"variant": variant}))
+            if time_left() > needs_s and (evaluator := open_case(trials)):
+                evaluator.pilot()
+                if all(evaluator.observe(settings, _WINDOW_S) for _ in range(_OBSERVATIONS)):
+                    diagnosis = with_result(diagnosis, change, pick, trials.by_settings[settings])
+    return diagnosis
+
+
+def with_result(
+    diagnosis: Diagnosis, change: PipelineChange, before: Trial, after: Trial
+) -> Diagnosis:
+    """The measurement replaces any prediction for the same change, even if it shows no gain."""
+    sentence = _SENTENCES[change.pipeline]
+    sentence = with_uint8_note(sentence, after) if change.sends_uint8 else sentence
+    what_ifs = [kept for kept in diagnosis.what_ifs if kept.change != sentence]
+    usual = median(observation.samples_per_s for observation in before.observations)
+    slowest = min(observation.samples_per_s for observation in after.observations)
+    if before.samples_per_s and after.samples_per_s and slowest > WORTH_SAYING * usual:
+        rate = min(after.samples_per_s, diagnosis.ceiling_samples_per_s or after.samples_per_s)
+        freed_s = _cpu_s_per_sample(before) - _cpu_s_per_sample(after)
+        what_ifs.append(
+            WhatIf(
+                change=sentence,
+                code=change.code,
+                gain=rate / before.samples_per_s,
+                measured=True,
+                cores_freed=freed_s * before.samples_per_s / before.world_size
+                if change.pipeline != "spdl"  # whose trials also count the batches read ahead
+                else None,
+            )
+        )
+    return diagnosis.model_copy(update={"what_ifs": best_first(what_ifs)})
+
+
+def _cpu_s_per_sample(trial: Trial) -> float:
+    """Of the ranks and their workers, the step included."""
+    observations = trial.observations
+    return sum(seen.cpu_s for seen in observations) / sum(seen.samples for seen in observations)
+
+
+def _changes(runner: TrialRunner) -> list[PipelineChange]:
+    case, spec = runner.case, runner.specs[0]
+    if is_image_dataset(case.dataset):
+        change = PipelineChange(pipeline="tensor", code=f"{source_code('tensor')}\n\n\n{_USAGE}")
+        return [change] if case.variant.pipeline in (None, "pillow") else []
+    if spec.stream or spec.asks_for_spawn or spec.fixed_settings:
+        return []
+    return runner.call(lambda rank: _recognized(rank, case), reads=True)[0]
+
+
+def _recognized(rank: Rank, case: Case) -> list[PipelineChange]:
+    """Runs on a rank, and reads the dataset only in a child."""
+    if rank.rank or "torchvision" not in sys.modules:
+        return []
+    from ddp_bench.datasets.rewrite import working_changes
+    from ddp_bench.process.isolate import run_isolated
+
+    dataset = rank.state(case).in_process.dataset
+    with suppress(RuntimeError, ValueError):
+        return run_isolated(lambda: working_changes(dataset), _CHECK_S)
+    return []
