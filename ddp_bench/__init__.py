@@ -8,12 +8,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ddp_bench.api.adaptive import adaptive
     from ddp_bench.api.audit import audit
     from ddp_bench.api.autotune import autotune
     from ddp_bench.api.compare import compare
     from ddp_bench.api.sweep import sweep
 
-__all__ = ["audit", "autotune", "compare", "sweep"]
+__all__ = ["adaptive", "audit", "autotune", "compare", "sweep"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,138 @@
+"""Drives the search inside a running job. It knows nothing of processes or clocks.
+
+The job is tuned in rounds. In a round, `Search` proposes settings, and each is kept or taken back
+by the job's rate. Between rounds nothing is changed until the job itself changes.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from ddp_bench.schema.settings import Settings
+from ddp_bench.search.online_reading import Reading, is_better, is_cheaper, merged
+from ddp_bench.search.online_round import Round, seconds_needed
+from ddp_bench.search.space import Space
+
+MOST_CHANGES = 5  # in a round, taking back included
+_LONGEST_TRIAL_S = 2.0  # and two readings
+_RATE_CHANGE, _WAIT_CHANGE, _COST_CHANGE = 0.05, 0.02, 0.25  # that begin a new round
+_ANCHOR_READINGS = 8
+_RETRY_AFTER_FAILURE_S = 300.0
+
+
+@dataclass(frozen=True)
+class Change:
+    settings: Settings
+    reason: str
+
+
+class OnlineSearch:
+    """Show it each `Reading` of the job, and make the change that it returns."""
+
+    def __init__(self) -> None:
+        self.settled = False  # between rounds
+        self.best: Reading | None = None  # of the setting that the round has kept
+        self._round: Round | None = None
+        self._readings: list[Reading] = []
+        self._changes = self._unusual = self._failures = 0
+        self._caution = 1.0  # a factor on the changes that begin a round
+        self._cap: Settings | None = None  # the most that may be asked for, after a failure
+        self._retry_in_s = math.inf
+        self._gave_back_at = self._regretted_at = 0.0  # the typical batch time then
+
+    def observe(self, reading: Reading, space: Space) -> Change | None:
+        self._retry_in_s -= reading.seconds
+        if self._retry_in_s < 0:
+            self._cap, self._retry_in_s = None, math.inf
+            self._begin_round()
+        if self._readings and self._readings[-1].settings != reading.settings:
+            self._readings = []
+        if self.settled:
+            self._watch(reading)
+            return None
+        self._readings.append(reading)
+        return self._tune(merged(self._readings), _capped(space, self._cap) if self._cap else space)
+
+    def failed(self, settings: Settings, fallback: Settings) -> None:
+        """The job has gone back to `fallback`. Half as many workers are tried, once."""
+        self._failures += 1
+        half = settings.num_workers // 2 if self._failures == 1 else 0
+        smaller = settings.model_copy(update={"num_workers": half})
+        self._cap = smaller if half > fallback.num_workers else fallback
+        self._retry_in_s = _RETRY_AFTER_FAILURE_S * 2 ** (self._failures - 1)
+        self._begin_round()
+
+    def _begin_round(self) -> None:
+        self.settled, self.best, self._round = False, None, None
+        self._readings, self._changes, self._unusual = [], 0, 0
+
+    def _tune(self, now: Reading, space: Space) -> Change | None:
+        verdict = ""
+        if self.best and self.best.settings != now.settings:
+            final = now.seconds >= _LONGEST_TRIAL_S and len(self._readings) > 1
+            if (better := is_better(now, self.best, final)) is None:
+                return None
+            if better:
+                self._note_kept(now, self.best)
+            else:
+                verdict = f"{now.settings} ran at {now.rate / self.best.rate:.2f} times the rate"
+                self._caution = min(4.0, 2 * self._caution)
+        if not verdict:
+            self.best = now
+            if now.seconds < seconds_needed(now):
+                return None
+        assert self.best
+        self._round = self._round or Round(space)
+        self._round.tell(now, self.best)
+        may_give_back = not _similar(self.best.typical_batch_s, self._regretted_at)
+        room = self._changes + 2 <= MOST_CHANGES  # for a trial, and for taking it back
+        if room and (proposal := self._round.propose(self.best, space, may_give_back)):
+            settings, reason = proposal
+            return self._change(settings, f"{verdict}; {reason}" if verdict else reason)
+        if not (room or self._round.taken_back) and now.wait > _RATE_CHANGE < now.headroom:
+            self._begin_round()  # every change so far has helped, and the job still waits
+            return None
+        self.settled, self._readings = True, []
+        return self._change(self.best.settings, f"taken back: {verdict}") if verdict else None
+
+    def _change(self, settings: Settings, reason: str) -> Change:
+        self._changes, self._readings = self._changes + 1, []
+        return Change(settings, reason)
+
+    def _note_kept(self, new: Reading, old: Reading) -> None:
+        """Workers that were given back and then missed are not given back again."""
+        if is_cheaper(new.settings, old.settings):
+            self._gave_back_at = new.typical_batch_s
+        elif _similar(new.typical_batch_s, self._gave_back_at):
+            self._regretted_at = new.typical_batch_s
+        if new.rate > (1 + 2 * _RATE_CHANGE) * old.rate:
+            self._caution = 1.0
+
+    def _watch(self, reading: Reading) -> None:
+        """Begins a round after two unusual readings in a row, or one that is far off."""
+        assert self.best
+        usual = merged(self._readings) if self._readings else None
+        anchor = usual if usual and len(self._readings) > 1 else self.best
+        noise = 3 * math.hypot(anchor.error, min(reading.error, 3 * anchor.error))
+        distance = max(
+            abs(math.log(reading.rate / anchor.rate)) / max(_RATE_CHANGE * self._caution, noise),
+            (reading.wait - anchor.wait) / max(_WAIT_CHANGE * self._caution, anchor.wait / 2),
+        )
+        if usual and not _similar(reading.typical_batch_s, usual.typical_batch_s):
+            distance = max(distance, 1.5 * bool(usual.typical_batch_s))
+        self._unusual = self._unusual + 1 if distance > 1 else 0
+        if self._unusual > 1 or distance > 4:
+            self._begin_round()
+        elif not self._unusual and len(self._readings) < _ANCHOR_READINGS:
+            self._readings.append(reading)
+
+
+def _capped(space: Space, cap: Settings) -> Space:
+    def allows(settings: Settings) -> bool:
+        fits = settings.num_workers <= cap.num_workers
+        return fits and settings.queued_batches <= cap.queued_batches and space.allows(settings)
+
+    return replace(space, allows=allows, pin=space.pin and cap.pin_memory)
+
+
+def _similar(batch_s: float, other_s: float) -> bool:
+    return bool(other_s) and abs(batch_s - other_s) < _COST_CHANGE * max(batch_s, other_s) + 2e-4

@@ -1,0 +1,128 @@
+"""Which of the search's proposals are worth a trial in a job that is training."""
+
+import math
+
+from ddp_bench.schema.settings import Settings
+from ddp_bench.search.evidence import Result
+from ddp_bench.search.online_reading import Reading, is_cheaper
+from ddp_bench.search.space import Space, best_guess, predicted_rates
+from ddp_bench.search.tune import Search
+
+_LOSS = 0.01  # of the rate: less is left alone
+_STARVED = 0.3
+_HINDERED = 0.05  # a step this much slower than it could be may be the workers' doing
+_GIVE_BACK = 0.8  # of the workers: giving back fewer is not worth a change
+_PREDICTED_LOSS, _PREDICTED_GAIN = 0.97, 1.03
+
+
+def seconds_needed(reading: Reading) -> float:
+    """How long to measure before choosing a change. A starved job needs no certainty, and one at
+    its best rate has time to meet its rare slow batches."""
+    if min(reading.wait, reading.headroom) > _STARVED:
+        return 0.0
+    return 0.6 if _is_slowed(reading) else 2.0
+
+
+class Round:
+    """The trials since the job last changed."""
+
+    def __init__(self, space: Space) -> None:
+        self._search = Search(space, live=True)
+        self._tried: set[Settings] = set()
+        self.taken_back = self._model_missed = self._too_few = False
+        self._promised = 0.0  # halfway to the rate predicted for the setting on trial
+
+    def tell(self, reading: Reading, best: Reading) -> None:
+        """`best` is `reading` itself if its setting was kept."""
+        kept = reading is best
+        self._too_few |= is_cheaper(reading.settings, best.settings)
+        self._tried.add(reading.settings)
+        self.taken_back |= not kept
+        self._model_missed |= not kept or reading.rate < self._promised
+        self._search.tell(Result(reading.settings, reading.rate, reading.profile))
+
+    def propose(
+        self, best: Reading, space: Space, may_give_back: bool
+    ) -> tuple[Settings, str] | None:
+        """The next setting to try against the best so far, and why."""
+        now, may_give_back = best.settings, may_give_back and not self._too_few
+        surplus = may_give_back and best.workers_needed <= _GIVE_BACK * now.num_workers
+        if not (surplus or _is_slowed(best) or space.pinned > now.pin_memory):
+            return None
+        proposal = self._search.ask(best.resources)
+        pick = proposal.settings if proposal else self._search.outcome(best.resources).settings
+        if pick and pick not in self._tried and space.allows(pick):
+            gain = _predicted_gain(best, pick)
+            if self._is_worth_trying(best, pick, gain, may_give_back):
+                self._promised = best.rate * math.sqrt(gain or 0.0) * (1 - _HINDERED)
+                return pick, _reason(best, pick, gain)
+        if now.num_workers and _is_waiting(best) and not self.taken_back:
+            for larger in _larger(best, space):
+                if larger not in self._tried and space.allows(larger):
+                    return larger, _reason(best, larger, None)
+        return None
+
+    def _is_worth_trying(
+        self, best: Reading, pick: Settings, gain: float | None, may_give_back: bool
+    ) -> bool:
+        now = best.settings
+        if not now.num_workers:
+            return (gain or math.inf) >= _PREDICTED_GAIN
+        if pick.pin_memory != now.pin_memory:
+            return True
+        if not is_cheaper(pick, now):
+            return _is_waiting(best)
+        harmless = self._model_missed or (gain or 1.0) >= _PREDICTED_LOSS
+        fewer = may_give_back and pick.num_workers <= _GIVE_BACK * now.num_workers
+        return harmless and (fewer or (gain or 1.0) >= _PREDICTED_GAIN)
+
+
+def advice(best: Reading, space: Space) -> tuple[Settings, float] | None:
+    """A setting that is predicted to be faster but may not be tried in this job, and its gain."""
+    if best.profile is None or not _is_slowed(best):
+        return None
+    options = [Settings.of(0, pin=best.settings.pin_memory)]
+    if "num_workers" in space.fixed or "prefetch_factor" in space.fixed:
+        fixed = {name: best.settings[name] for name in ("pin_memory", "persistent_workers")}
+        guess = best_guess(Space(space.cores, fixed), best.profile.with_handoff(), best.resources)
+        options += [guess] if guess else []
+    gain, _, pick = max((_predicted_gain(best, each) or 0.0, each.cost, each) for each in options)
+    return (pick, gain) if gain > 1.1 else None
+
+
+def _is_waiting(reading: Reading) -> bool:
+    return min(reading.wait, reading.headroom) > _LOSS
+
+
+def _is_slowed(reading: Reading) -> bool:
+    return _is_waiting(reading) or reading.rate * reading.resources.step_s < 1 - _HINDERED
+
+
+def _larger(best: Reading, space: Space) -> list[Settings]:
+    """For a wait that the model does not explain: more workers if they are busy, else a deeper
+    queue."""
+    now = best.settings
+    depth = now.prefetch_factor or 2
+    wanted = now.num_workers * max(1.2, 1 / max(0.5, 1 - best.wait))
+    counts = [count for count in space.workers() if count >= wanted] or space.workers()[-1:]
+    wider = space.at(counts[:1], [depth])
+    deeper = space.at([now.num_workers], [2 * depth]) if depth < 32 else []
+    options = wider if best.workers_needed >= now.num_workers else deeper + wider
+    return [each for each in options if each.queued_batches > now.queued_batches]
+
+
+def _predicted_gain(best: Reading, pick: Settings) -> float | None:
+    if best.profile is None:
+        return None
+    rates = predicted_rates(best.profile.with_handoff(), best.resources, [best.settings, pick])
+    return rates[pick] / (rates[best.settings] if best.settings.num_workers else best.rate)
+
+
+def _reason(best: Reading, pick: Settings, gain: float | None) -> str:
+    now = best.settings
+    if is_cheaper(pick, now):
+        return f"{now.num_workers} workers are more than the job needs"
+    cause = f"the job waits for data {best.wait:.0%} of the time"
+    if pick.pin_memory != now.pin_memory and not _is_waiting(best):
+        cause = f"to measure the job {'with' if pick.pin_memory else 'without'} pinning"
+    return f"{cause}; predicted {gain:.1f}x" if gain and gain >= 1.05 else cause

@@ -1,0 +1,113 @@
+"""How the ranks that share a loader talk: by notes in the process group's store.
+
+A note is only ever written, or read if it is there, so no rank waits for another.
+"""
+
+import collections
+import os
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from ddp_bench import _compat
+from ddp_bench.schema.settings import Settings
+from ddp_bench.training.adaptive.limits import RankLimits
+from ddp_bench.training.periods import Period
+
+_USES: collections.Counter[str] = collections.Counter()
+_MOST_READ = 64  # ranks
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The deciding rank's word to the others."""
+
+    settings: Settings
+    reason: str
+    number: int = 0
+    measuring: bool = True  # it wants their notes
+    notes: tuple[str, ...] = ()
+    recommended: Settings | None = None
+    gain: float | None = None
+
+
+@dataclass(frozen=True)
+class RankNote:
+    """One rank's word to the deciding rank."""
+
+    plan: int  # the number of the plan that it measured
+    limits: RankLimits | None  # None while its dataset is being checked
+    periods: list[Period]
+    wait: float
+
+
+@dataclass(frozen=True)
+class Failure:
+    failed: Settings
+    fallback: Settings
+    problem: str
+
+
+class Board:
+    """The first rank to use a loader decides for all that use it. Without a process group, or
+    once its store has gone, a rank decides for itself."""
+
+    def __init__(self, name: str) -> None:
+        _USES[name] += 1
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self._prefix = f"ddp_bench/adaptive/{attempt}/{name}/{_USES[name]}/"
+        self._joined = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        self._member: int = self._call("add", "members", 1) or 1
+        self._failures_seen = 0
+
+    @property
+    def decides(self) -> bool:
+        return self._member == 1 or not self._joined
+
+    @property
+    def alone(self) -> bool:
+        return not self._joined
+
+    def post_plan(self, plan: Plan) -> None:
+        self._write("plan", plan)
+
+    def plan(self) -> Plan | None:
+        plan: Plan | None = self._read("plan")
+        return plan
+
+    def post_note(self, note: RankNote) -> None:
+        self._write(f"note/{self._member}", note)
+
+    def notes(self) -> list[RankNote | None]:
+        """The latest of each other rank; None for one that has written none."""
+        members = min(self._call("add", "members", 0) or 1, _MOST_READ)
+        return [self._read(f"note/{member}") for member in range(2, members + 1)]
+
+    def post_failure(self, failure: Failure) -> None:
+        self._write("failure", (self._call("add", "failures", 1), failure))
+
+    def new_failure(self) -> Failure | None:
+        count, failure = self._read("failure") or (0, None)
+        seen, self._failures_seen = self._failures_seen, count
+        return failure if count != seen else None
+
+    def _write(self, key: str, value: object) -> None:
+        if self._joined:
+            self._call("set", key, pickle.dumps(value))
+
+    def _read(self, key: str) -> Any:
+        data = self._call("check", [key]) and self._call("get", key)
+        return pickle.loads(data) if data else None
+
+    def _call(self, method: str, key: str | list[str], *arguments: object) -> Any:
+        self._joined = self._joined and dist.is_initialized()
+        if not self._joined:
+            return None
+        keys = self._prefix + key if isinstance(key, str) else [self._prefix + key[0]]
+        try:
+            return getattr(_compat.default_store(), method)(keys, *arguments)
+        except RuntimeError:
+            self._joined = False
+            return None

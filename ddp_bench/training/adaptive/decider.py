@@ -1,0 +1,103 @@
+"""The deciding rank's part: turns all ranks' measurements into the next plan."""
+
+from dataclasses import replace
+
+from ddp_bench.schema.settings import Settings
+from ddp_bench.search.online import OnlineSearch
+from ddp_bench.search.online_reading import Reading
+from ddp_bench.search.online_round import advice
+from ddp_bench.search.space import Space
+from ddp_bench.training.adaptive.board import Board, Failure, Plan, RankNote
+from ddp_bench.training.adaptive.control import LoaderControl
+from ddp_bench.training.adaptive.limits import RankLimits, cores_of, space_of
+from ddp_bench.training.adaptive.window import Rate, RateWindow
+from ddp_bench.training.periods import profile_of_periods, resources_of
+
+_TUNING_S, _SETTLED_S = 0.3, 1.0  # of training in one reading, at least
+_PATIENCE_S = 2.0  # of training, after which ranks that have sent no measurements are left out
+
+
+class Decider:
+    def __init__(self, board: Board, max_memory: int | None) -> None:
+        self._board, self._max_memory = board, max_memory
+        self._search = OnlineSearch()
+        self._ranks: list[RankLimits] = []
+        self._first: Reading | None = None
+
+    def after_failure(self, plan: Plan, failure: Failure) -> Plan:
+        if failure.failed != plan.settings or failure.fallback == plan.settings:
+            return plan  # it is already dealt with, or the worker was only replaced
+        self._search.failed(failure.failed, failure.fallback)
+        reason = f"taken back: {failure.problem}"
+        return replace(_next(plan, True), settings=failure.fallback, reason=reason)
+
+    def decide(
+        self, plan: Plan, window: RateWindow, limits: RankLimits, control: LoaderControl
+    ) -> Plan | None:
+        """None while the window is too short. Else it has been used, whether the plan is new or
+        not."""
+        search, settled = self._search, self._search.settled
+        if not (rate := window.rate(_SETTLED_S if settled else _TUNING_S)):
+            return None
+        notes = [RankNote(plan.number, limits, window.periods, window.wait)]
+        if not settled:  # otherwise this rank's rate is enough, since it is the whole job's
+            others = self._board.notes()
+            if not all(note and note.limits for note in others):
+                return None
+            current = [n for n in others if n and n.plan == plan.number and n.periods]
+            if (
+                len(current) < len(others)
+                and window.seconds < _PATIENCE_S + 2 * rate.seconds / rate.batches
+            ):
+                return None
+            self._ranks = [limits, *(note.limits for note in others if note and note.limits)]
+            notes += current
+        reading = self._reading(window.settings, rate, notes, control)
+        alone, given = self._board.alone, control.given
+        space = space_of(self._ranks, alone, given, window.settings, self._max_memory)
+        self._first = self._first or reading
+        if change := search.observe(reading, space):
+            plan = replace(_next(plan, True), settings=change.settings, reason=change.reason)
+        if search.settled and not settled:
+            return self._concluded(plan, space, given)
+        return _next(plan, True) if settled and not search.settled else plan
+
+    def _reading(
+        self, settings: Settings, rate: Rate, notes: list[RankNote], control: LoaderControl
+    ) -> Reading:
+        by_rank = [note.periods for note in notes]
+        resources = resources_of(by_rank, *cores_of(self._ranks, self._board.alone))
+        if not rate.whole_epochs:
+            resources = replace(resources, epoch_batches=None)
+        profile = profile_of_periods(by_rank)
+        if profile and control.may_keep_workers:
+            profile = replace(profile, fork_s=0.0, boot_cpu_s=0.0, boot_wait_s=0.0, stop_s=0.0)
+        step_share = resources.step_s * rate.batches / rate.seconds
+        wait = max(notes[0].wait, min(sum(note.wait for note in notes), 1 - step_share))
+        return Reading(settings, rate.batches, rate.seconds, rate.error, wait, profile, resources)
+
+    def _concluded(self, plan: Plan, space: Space, given: Settings) -> Plan:
+        best, first = self._search.best, self._first
+        assert best and first
+        notes, recommended, gain = list(plan.notes), best.settings, plan.gain
+        if plan.recommended is None and first.settings == given != best.settings:
+            gain = best.rate / first.rate
+        held = next((rank.holds_workers for rank in self._ranks if rank.holds_workers), None)
+        depth = next((rank.holds_depth for rank in self._ranks if rank.holds_depth), None)
+        if held:
+            notes.append(f"num_workers stays at {given.num_workers}. {held}")
+        elif depth:
+            notes.append(f"It works no further ahead than the script asks, because {depth}.")
+        if (advised := advice(best, space)) and not any("redicted" in note for note in notes):
+            settings, predicted = advised
+            caveat = "once the data is known to stay the same" if held else "in the script"
+            notes.append(
+                f"Predicted: {settings} would be {predicted:.1f}x as fast. Set it {caveat}."
+            )
+            recommended = recommended if held else settings
+        notes = list(dict.fromkeys(notes))
+        return replace(_next(plan, False), notes=tuple(notes), recommended=recommended, gain=gain)
+
+
+def _next(plan: Plan, measuring: bool) -> Plan:
+    return replace(plan, number=plan.number + 1, measuring=measuring)

@@ -1,0 +1,100 @@
+"""A digest of what a dataset or a sampler holds now, to tell later whether it has changed."""
+
+import itertools
+import types
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ddp_bench.data.probe_worker import is_generator
+from ddp_bench.data.references import SMALL, entries, references
+
+_SCALARS = (type(None), bool, int, float, complex, str, bytes)
+_MOST_OBJECTS = 6000
+_MOST_ENTRIES = 200_000  # a longer container or array is sampled evenly
+
+
+class Snapshot(NamedTuple):
+    """Comparable within one process only."""
+
+    structure: int  # the kinds of object, which change when a file or a pool is opened
+    values: int
+
+
+def snapshot(*roots: Any, skip: Any = None) -> Snapshot:
+    """Covers attributes, containers, arrays, closures and the globals that the user's code
+    names, but not `skip`."""
+    seen = {id(thing): thing for thing in (*roots, skip)}  # kept alive, so that ids stay unique
+    queue, kinds, values = deque(roots), set(), 0
+    while queue:
+        owner = queue.popleft()
+        values = hash((values, id(type(owner)), *_contents(owner)))
+        for name, part in references(owner):
+            kinds.add((name, id(type(part))))
+            if type(part) in _SCALARS:
+                values = hash((values, name, _scalar(part)))
+            elif id(part) not in seen and len(seen) < _MOST_OBJECTS:
+                seen[id(part)] = part
+                queue.append(part)
+    return Snapshot(hash(frozenset(kinds)), values)
+
+
+def _scalar(value: Any) -> Any:
+    return value if type(value) in (str, bytes) else repr(value)  # hash(-1) equals hash(-2)
+
+
+def _contents(thing: Any) -> Iterator[Any]:
+    """What `references` does not show."""
+    kind = type(thing)
+    if issubclass(kind, torch.Tensor):
+        yield str(thing.shape)
+        # Workers see shared memory as it is now, so a change there needs no new workers.
+        if thing.is_cpu and thing.layout is torch.strided and not thing.is_shared():
+            yield from (thing.data_ptr(), _tensor_checksum(thing))
+    elif issubclass(kind, np.ndarray):
+        yield thing.shape
+        if _is_private(thing):
+            yield _checksum(thing)
+    elif issubclass(kind, np.generic | bytearray | range):
+        yield repr(thing)
+    elif kind is types.CodeType:
+        yield id(thing)
+    elif is_generator(thing):
+        yield _generator_state(thing)
+    elif (items := entries(thing)) is not None:
+        yield len(items)
+        if issubclass(kind, dict) and len(items) <= SMALL:
+            yield from dict.keys(thing)
+        if len(items) > SMALL:
+            stride = 1 + len(items) // _MOST_ENTRIES
+            yield hash(tuple(map(id, itertools.islice(items, 0, None, stride))))
+
+
+def _is_private(array: Any) -> bool:
+    """Whether the array's memory is this process's own, and not a mapped file or shared."""
+    while isinstance(array, np.ndarray) and array.base is not None:
+        array = array.base
+    return not array.is_shared() if torch.is_tensor(array) else isinstance(array, np.ndarray)
+
+
+def _checksum(array: Any) -> int:
+    stride = 1 + array.size // _MOST_ENTRIES
+    return zlib.crc32((array if stride == 1 else np.asarray(array).flat[::stride]).tobytes())
+
+
+def _tensor_checksum(tensor: torch.Tensor) -> int:
+    same_size = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # NumPy lacks some float types
+    plain = tensor.detach().as_subclass(torch.Tensor)
+    return _checksum(plain.view(same_size.get(plain.element_size(), plain.dtype)).numpy())
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return _checksum(generator.get_state().numpy())
+    if isinstance(generator, np.random.Generator):
+        return repr(generator.bit_generator.state)
+    return repr(generator.get_state()) if hasattr(generator, "get_state") else generator.getstate()

@@ -1,0 +1,60 @@
+"""For loaders that keep torch's own iterator: only their prefetching is changed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import IterDataPipe, MapDataPipe
+
+from ddp_bench import _compat_adapt
+from ddp_bench.data import loaders, wrappers
+from ddp_bench.training.adaptive.control import LoaderControl
+
+
+def why_untuned(loader: loaders.Loader) -> str | None:
+    """Why nothing about the loader can be changed, as a sentence."""
+    context = loader.multiprocessing_context
+    if _compat_adapt.has_own_iterator(loader) or hasattr(loader, "state_dict"):
+        return (
+            f"{type(loader).__name__} has an iterator or saved state of its own, which may fit "
+            "only these settings."
+        )
+    if context and not type(context).__module__.startswith("multiprocessing."):
+        return "Its workers are not ordinary processes."
+    return wrappers.why_fixed(loader)
+
+
+def why_stock(loader: loaders.Loader) -> str | None:
+    """Why the worker count must stay, as far as can be told without reading the dataset."""
+    if loaders.is_stream(loader):
+        return "A stream's samples and their order depend on the number of workers."
+    if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
+        return "A DataPipe is sharded by the number of workers."
+    if loader.num_workers and not getattr(loader, "in_order", True):
+        return "With in_order=False, the order of batches depends on the number of workers."
+    return None
+
+
+class StockIterator(_compat_adapt.Resettable):
+    """Passes torch's batches on, and has its queue follow the settings."""
+
+    def __init__(self, control: LoaderControl, iterator: Iterator[Any]) -> None:
+        self._control, self._iterator = control, iterator
+        self._prefetch = control.given.prefetch_factor
+
+    def restart(self) -> None:
+        _compat_adapt.restart_iterator(self._iterator, self._control.loader)
+
+    def __iter__(self) -> "StockIterator":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._iterator)  # type: ignore[arg-type]
+
+    def __next__(self) -> Any:
+        control = self._control
+        control.before_batch()
+        if self._prefetch and (wanted := control.settings.prefetch_factor or 1) != self._prefetch:
+            _compat_adapt.change_prefetch(self._iterator, self._prefetch, wanted)
+            self._prefetch = wanted
+        control.running = control.settings
+        return next(self._iterator)
