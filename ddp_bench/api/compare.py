@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ddp_bench.errors import UserError
+from ddp_bench.executors.command_spec import Command
 from ddp_bench.regression import compare_live, compare_stored
 from ddp_bench.regression.verdicts import worst
 from ddp_bench.schema import parsing
@@ -14,11 +15,14 @@ from ddp_bench.schema.options import parse_options
 from ddp_bench.schema.progress import Listener
 
 _ONE_VALUE = ("batch_size", "num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
+_SET_BY_COMMAND = {"gpus", "batch_size", "global_batch_size"}
 
 
 def compare(
     *targets: str | os.PathLike[str],
     dataset: str | Sequence[str] = (),
+    command: str | Sequence[str] | None = None,
+    loader: str | None = None,
     base_ref: str | None = None,
     gpus: int | str | Iterable[int] | None = None,
     margin: float | str = 0.05,
@@ -41,9 +45,13 @@ def compare(
     itself as it is at the commit `base_ref`.
 
         assert compare("data.py:train_loader", base_ref="main").passed
+        assert compare(command=["python", "train.py"], base_ref="main").passed
+
+    A `command` runs until it asks its training loader for a batch, and that loader is measured;
+    `loader` names it, as "train.py:88", where that is unclear.
 
     A DataLoader runs with its own settings, except those given here. With no step, the loader
-    is only drained. `budget` is a ceiling in seconds, by default 50 for each case.
+    is only drained. `budget` is the seconds to spend on measuring, by default 50 for each case.
     """
     flags = {
         "gpus": gpus,
@@ -62,12 +70,14 @@ def compare(
         "emulate": emulate,
     }
     named = [*targets, *parsing.as_list(dataset, "dataset")]
-    return run_compare(named, flags, base_ref=base_ref, margin=margin, strict=strict)
+    launch = Command.of(command, loader)
+    return run_compare(named, flags, launch, base_ref=base_ref, margin=margin, strict=strict)
 
 
 def run_compare(
     targets: Sequence[object],
     flags: Mapping[str, Any],
+    command: Command | None = None,
     *,
     base_ref: str | None,
     margin: object,
@@ -86,7 +96,17 @@ def run_compare(
             raise UserError(f"compare takes one value for {flag}: run once for each.")
     are_stored = [compare_stored.is_stored(name) for name in names]
 
-    if base_ref is not None and names and not any(are_stored):
+    if command:
+        if base_ref is None or names:
+            raise UserError(
+                "compare runs a command in the working tree and in a commit, and takes nothing "
+                "else to compare: for example, compare --base-ref main -- python train.py."
+            )
+        for key in sorted(options.model_fields_set & _SET_BY_COMMAND):
+            raise UserError(f"The command sets its own {parsing.flag_name(key)}: leave it out.")
+        base, new = base_ref, "working tree"
+        cases, notes = compare_live.against_commit([command], base_ref, options, share, listener)
+    elif base_ref is not None and names and not any(are_stored):
         base, new = base_ref, "working tree"
         cases, notes = compare_live.against_commit(names, base_ref, options, share, listener)
     elif base_ref is not None or len(names) != 2:

@@ -6,6 +6,7 @@ import typer
 
 from ddp_bench.cli import flags
 from ddp_bench.cli.streams import show, stdout_to_stderr
+from ddp_bench.cli.user_command import LoaderFlag, user_command
 from ddp_bench.errors import UserError
 from ddp_bench.schema.parsing import parse_choice
 
@@ -25,7 +26,7 @@ _BaseRef = Annotated[
 _Margin = Annotated[str, typer.Option(metavar="SHARE", help="How much worse is still fine.")]
 _Strict = Annotated[bool, typer.Option("--strict", help="Exit 2 if it is inconclusive.")]
 _Budget = Annotated[
-    flags.One, typer.Option(metavar="TIME", help="A ceiling. Default: 50 s for each case.")
+    flags.One, typer.Option(metavar="TIME", help="For measuring. Default: 50 s for each case.")
 ]
 _Number = Annotated[flags.One, typer.Option(metavar="N", help="In place of the loader's own.")]
 _Switch = Annotated[flags.One, typer.Option(metavar="BOOL", help="In place of the loader's own.")]
@@ -39,6 +40,7 @@ def compare_command(
     targets: _Targets = None,
     dataset: _Dataset = None,
     base_ref: _BaseRef = None,
+    loader: LoaderFlag = None,
     gpus: flags.Gpus = None,
     margin: _Margin = "5%",
     strict: _Strict = False,
@@ -58,9 +60,13 @@ def compare_command(
     form: _Format = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Did the input pipeline get slower? Exits 1 if so."""
+    """Did the input pipeline get slower? Exits 1 if so.
+
+    With `--base-ref REF -- COMMAND`, each version's set-up runs, and its training never begins.
+    """
     from ddp_bench.api.compare import run_compare
     from ddp_bench.cli.progress import watching
+    from ddp_bench.executors.command_spec import Command
     from ddp_bench.reports import comparison as report
     from ddp_bench.schema.options import Options
 
@@ -82,6 +88,7 @@ def compare_command(
         comparison = run_compare(
             [*(targets or ()), *(dataset or ())],
             given,
+            Command.of(user_command(context), loader),
             base_ref=base_ref,
             margin=margin,
             strict=strict,

@@ -18,7 +18,7 @@ _SWITCHED_OFF = (
     "sparseCheckout=false",
     "hooksPath=/dev/null",
 )
-_MOST_NEIGHBOURS = 1000
+_MOST_SIBLINGS = 1000
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,16 @@ def check_out(ref: str, inside: Path) -> Iterator[Checkout]:
         folder = scratch / "trees" / (repository.name or "root")
         _export(repository, commit, folder, scratch / "index")
         with suppress(OSError):  # so that a path like ../data still leads somewhere
-            for neighbour in islice(repository.parent.iterdir(), _MOST_NEIGHBOURS):
-                _link(neighbour, folder.parent / neighbour.name, folder.parent)
+            for sibling in islice(repository.parent.iterdir(), _MOST_SIBLINGS):
+                _link(sibling, folder.parent / sibling.name, folder.parent)
         yield Checkout(repository, folder, commit)
+
+
+def source_files(repository: Path, name: str) -> list[Path]:
+    """The tracked files with this name, those under the current folder first."""
+    tracked = (repository / path for path in _git(repository, "ls-files", "-z").split("\0"))
+    found = (path for path in tracked if path.name == name and path.is_file())
+    return sorted(found, key=lambda path: (not path.is_relative_to(Path.cwd()), len(path.parts)))
 
 
 def _resolve(repository: Path, ref: str) -> str:
@@ -78,7 +85,7 @@ def _export(repository: Path, commit: str, folder: Path, index: Path) -> None:
 
 
 def _untracked(repository: Path) -> Iterator[str]:
-    """Data and build products. Source that is not yet committed belongs to the new version."""
+    """Untracked data and build products. Uncommitted source belongs to the new version only."""
     listing = ("ls-files", "-z", "--others", "--directory", "--exclude-standard")
     for name in filter(None, _git(repository, *listing).split("\0")):
         if not name.endswith(".py") and not any((repository / name).glob("*.py")):
@@ -88,7 +95,7 @@ def _untracked(repository: Path) -> Iterator[str]:
 
 
 def _link(target: Path, link: Path, within: Path) -> None:
-    """Adds what the commit lacks, and never writes through another link."""
+    """Links in a file that the commit lacks. It never writes through another link."""
     if target.name == "__pycache__" or target.suffix == ".pyc":
         return
     if not link.parent.resolve().is_relative_to(within):
@@ -111,6 +118,6 @@ def _git(folder: Path, *arguments: str, index: Path | None = None) -> str:
     except FileNotFoundError as error:
         raise UserError("git is not on the PATH: install it.") from error
     if done.returncode:
-        said = os.fsdecode(done.stderr).strip().partition("\n")[0]
-        raise UserError(f"git {arguments[0]} failed ({said}): mend that first.")
+        message = os.fsdecode(done.stderr).strip().partition("\n")[0]
+        raise UserError(f"git {arguments[0]} failed ({message}): mend that first.")
     return os.fsdecode(done.stdout)

@@ -18,7 +18,7 @@ from ddp_bench.engine.trial_runner import TrialRunner
 from ddp_bench.errors import UserError
 from ddp_bench.executors.local import LocalExecutor
 from ddp_bench.measure.summary import summarize
-from ddp_bench.regression.one_setting import case_of, reading_of, settings_for
+from ddp_bench.regression.one_setting import case_of, measurable, reading_of, settings_for
 from ddp_bench.regression.read_stored import workload_of
 from ddp_bench.schema import parsing
 from ddp_bench.schema.case import Case
@@ -130,8 +130,8 @@ def _maker(data: Any, test_modules: Sequence[ModuleType | None]) -> Callable[[],
             cloudpickle.unregister_pickle_by_value(module)
     readable = hasattr(data, "__getitem__") or hasattr(data, "__iter__")
     if inspect.isclass(data) or (callable(data) and not readable):
-        return lambda: pickle.loads(payload)()
-    return lambda: pickle.loads(payload)
+        return lambda: measurable(pickle.loads(payload)())
+    return lambda: measurable(pickle.loads(payload))
 
 
 def _importable(module: ModuleType) -> bool:

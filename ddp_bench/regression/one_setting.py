@@ -1,5 +1,7 @@
 """One pipeline at one setting, as `compare` and the pytest fixture run it."""
 
+from typing import Any
+
 from ddp_bench import units
 from ddp_bench.engine.cases import step_spec
 from ddp_bench.schema.case import Case, StepSpec
@@ -12,7 +14,7 @@ _BATCH_SIZE = 32
 
 
 def case_of(dataset: str, ranks: int, options: Options) -> Case:
-    """Unless a step is named there is none: behind a step, a slower loader could hide."""
+    """The case to measure. It has no step unless one is named, as a step can hide a slow loader."""
     named = (
         options.model or options.step or options.step_time or options.emulate or options.step_cpu
     )
@@ -31,7 +33,7 @@ def case_name(dataset: str, ranks: int, step: str, *more: object) -> str:
 
 
 def settings_for(options: Options, own: Settings | None) -> Settings:
-    """The loader's own settings, or PyTorch's for a bare dataset, under those that were given."""
+    """The settings that were given, and otherwise the loader's own, or PyTorch's defaults."""
     own = own or Settings()
     return Settings.of(
         next(iter(options.num_workers), own.num_workers),
@@ -39,6 +41,17 @@ def settings_for(options: Options, own: Settings | None) -> Settings:
         next(iter(options.persistent_workers), own.persistent_workers),
         next(iter(options.pin_memory), own.pin_memory),
     )
+
+
+def measurable(source: Any) -> Any:
+    """On a rank: a dataset as it is, or the DataLoader inside a wrapper, in a form that can be
+    started again even if it keeps one endless iterator."""
+    from torch.utils.data import DataLoader
+
+    from ddp_bench.data.wrappers import restartable, unwrap
+
+    source = unwrap(source)
+    return restartable(source) if isinstance(source, DataLoader) else source
 
 
 def reading_of(observation: Observation) -> Reading:

@@ -1,10 +1,13 @@
-"""Making a rank import the user's project from one copy of it, however it was installed."""
+"""Makes a process import the user's project from one copy of it, however it was installed.
+
+A command's processes run this file's source as they start, so it uses the standard library only.
+"""
 
 import importlib
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
 from pathlib import Path
@@ -14,16 +17,17 @@ _HARNESS = ("ddp_bench", "__main__", "__mp_main__")  # the same on both sides
 
 
 @dataclass(frozen=True)
-class Tree:
-    """`folder` stands in for `repository`. For the new version they are the same."""
+class SourceTree:
+    """One version's files: `folder` replaces `repository`. For the new version they are equal."""
 
     repository: Path
     folder: Path
+    harness: Path = Path(__file__).parents[2]  # the folder that ddp_bench is imported from
 
     def holds(self, path: str | Path) -> bool:
-        """Whether it is the project's own, and not in an environment kept inside the project."""
+        """Whether a path is the project's own, and not in a virtual environment inside it."""
         path = Path(path).resolve()
-        if not path.is_relative_to(self.repository) or path.is_relative_to(self._elsewhere):
+        if not path.is_relative_to(self.repository) or path.is_relative_to(self._excluded):
             return False
         prefixes = {Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix)}
         inner = (prefix for prefix in prefixes if self.repository in prefix.parents)
@@ -31,17 +35,23 @@ class Tree:
         return not installed and not any(path.is_relative_to(prefix) for prefix in inner)
 
     @property
-    def _elsewhere(self) -> Path:
-        """The copy, which is inside the repository where TMPDIR is."""
+    def _excluded(self) -> Path:
+        """The base's copy, which lies inside the repository if TMPDIR does."""
         return self.repository / ".git" if self.folder == self.repository else self.folder
 
     def moved(self, path: str | Path) -> Path:
+        """This version's copy of a path in the repository. Any other path is unchanged."""
         if not self.holds(path):
             return Path(path)
         return self.folder / Path(path).resolve().relative_to(self.repository)
 
+    def start_script(self) -> str:
+        """Python source that calls `enter`, for a process that has not imported ddp_bench."""
+        paths = ", ".join(f"Path({str(path)!r})" for path in astuple(self))
+        return f"{Path(__file__).read_text()}\nSourceTree({paths}).enter()\n"
+
     def enter(self) -> None:
-        """Runs on a rank, before any of the user's code."""
+        """Points this process at the version. Call it before any of the user's code runs."""
         sys.dont_write_bytecode = True
         os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
         here = self.moved(Path.cwd())
@@ -62,19 +72,21 @@ class Tree:
 
 
 class _Redirect:
-    """Catches what still leads to the working tree: an editable install's import hook, or an
-    absolute path that the code itself put on sys.path."""
+    """An import finder for modules that would still come from the working tree: through an
+    editable install's import hook, or an absolute path that the code put on sys.path."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: SourceTree) -> None:
         self._tree = tree
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.partition(".")[0] in _HARNESS:
+        if name == "ddp_bench":  # the project may hold a copy of it
+            return PathFinder.find_spec(name, [str(self._tree.harness)])
+        if name == "torch" or name.partition(".")[0] in _HARNESS:  # torch's import is hooked
             return None
-        others = (one for one in sys.meta_path if one is not self and hasattr(one, "find_spec"))
-        spec = next(filter(None, (one.find_spec(name, path, target) for one in others)), None)
+        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if not (spec and spec.has_location and spec.origin and self._tree.holds(spec.origin)):
             return spec
         file = self._tree.moved(spec.origin)

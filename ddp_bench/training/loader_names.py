@@ -70,7 +70,7 @@ class LoaderNames:
 def call_site(frames: list[FrameType]) -> str:
     """`file.py:line` of the innermost frame in the user's code. If all of the program is
     installed as a package, that of the innermost frame."""
-    frame = next(filter(_is_user_code, frames), frames[0])
+    frame = next(filter(is_user_code, frames), frames[0])
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
@@ -81,7 +81,7 @@ def _replaces(new: _Origin, old: _Origin) -> bool:
     return old.used and (new.length == old.length or old.dataset() is None)
 
 
-def _is_user_code(frame: FrameType) -> bool:
+def is_user_code(frame: FrameType) -> bool:
     path = frame.f_code.co_filename
     installed = "site-packages" in path or "dist-packages" in path
     script = path.endswith(".py") or path.startswith("<") or "ipykernel" in path

@@ -80,7 +80,7 @@ def test_a_folder_outside_git_is_refused(tmp_path):
 
 RANK = """
 import importlib.machinery, pathlib, sys
-from ddp_bench.regression.source_tree import Tree
+from ddp_bench.regression.source_tree import SourceTree
 
 repository, folder, installed = map(pathlib.Path, sys.argv[1:])
 
@@ -91,7 +91,7 @@ class EditableHook:
 sys.meta_path.append(EditableHook)
 sys.path += [str(installed), str(repository / "lib")]
 import lib_pkg
-Tree(repository, folder).enter()
+SourceTree(repository, folder).enter()
 import hooked_pkg, lib_pkg, src_pkg
 print(src_pkg.AGE, lib_pkg.AGE, hooked_pkg.AGE)
 """

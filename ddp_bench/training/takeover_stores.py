@@ -1,0 +1,48 @@
+"""Moves a command's rendezvous to ports and files of its own.
+
+Two versions of a script run at once, and both may name one port: torchrun's and Accelerate's
+default, a MASTER_PORT in the code, or a `tcp://` or `file://` address. All of them end in a store.
+"""
+
+import hashlib
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+
+def use_private_stores(folder: Path) -> None:
+    """Every process of the command calls this with the same folder."""
+    stock_tcp, stock_file = dist.TCPStore.__init__, dist.FileStore.__init__
+
+    def open_tcp(store: Any, host_name: str, port: int, *args: Any, **kwargs: Any) -> None:
+        # With a socket that is already listening, the port is a fact and not a choice.
+        chosen = port and kwargs.get("master_listen_fd") is None
+        stock_tcp(
+            store, host_name, _private_port(folder, port) if chosen else port, *args, **kwargs
+        )
+        _agree(folder, store.port, store.port)  # others may now be told the real port
+
+    def open_file(store: Any, file_name: str, *args: Any, **kwargs: Any) -> None:
+        name = hashlib.sha256(os.fsencode(os.path.abspath(file_name))).hexdigest()[:16]
+        stock_file(store, str(folder / f"store-{name}"), *args, **kwargs)
+
+    dist.TCPStore.__init__ = open_tcp  # type: ignore[method-assign, assignment]
+    dist.FileStore.__init__ = open_file  # type: ignore[method-assign, assignment]
+
+
+def _private_port(folder: Path, port: int) -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        free = probe.getsockname()[1]
+    return _agree(folder, port, _agree(folder, free, free))
+
+
+def _agree(folder: Path, port: int, proposal: int) -> int:
+    """What `port` stands for: the first process's proposal. Creating a link is atomic."""
+    link = folder / f"port-{port}"
+    with suppress(FileExistsError):
+        link.symlink_to(str(proposal))
+    return int(os.readlink(link))
