@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from contextlib import closing
+from functools import partial
+from os.path import isdir
 from typing import TYPE_CHECKING, Any
 
+from ddp_bench.data.factories import call_factory
 from ddp_bench.engine import cases
 from ddp_bench.errors import UserError
+from ddp_bench.executors.command import CommandExecutor, taken_loader
+from ddp_bench.executors.command_spec import Command
 from ddp_bench.executors.launcher import open_launcher
 from ddp_bench.regression.one_setting import settings_for
 from ddp_bench.schema.audit import Audit
 from ddp_bench.schema.case import Case
 from ddp_bench.schema.options import Options, parse_options
+from ddp_bench.schema.parsing import flag_name
+from ddp_bench.schema.synthetic import is_synthetic
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-    from torch.utils.data import DataLoader
 
     from ddp_bench.measure.rank import Rank
 
@@ -23,10 +30,11 @@ _RANKS = 2  # the fewest on which a split can go wrong
 
 
 def audit(
-    loader: DataLoader[Any] | None = None,
+    loader: Iterable[Any] | str | None = None,
     *,
     group: ProcessGroup | None = None,
     dataset: str | None = None,
+    command: str | Sequence[str] | None = None,
     gpus: int | None = None,
     batch_size: int | None = None,
     num_workers: int | None = None,
@@ -37,22 +45,35 @@ def audit(
     Inside a job, pass the `loader` on every rank of `group` (default: all): each gets the same
     answer, and the loader is left untouched. Otherwise name a `dataset`, as on the command line,
     and `gpus` ranks are started; under `torchrun`, all ranks but 0 then get None.
+
+    Or give the job's `command`. It runs until it asks its training loader for a batch, and that
+    loader is checked; `loader` may then name it, as "train.py:88".
     """
     flags = {"dataset": dataset, "gpus": gpus, "batch_size": batch_size, "num_workers": num_workers}
     options = parse_options({**flags, "timeout": timeout})
-    if loader is None:
-        return run_audit(options)
+    if loader is None or isinstance(loader, str):
+        return run_audit(options, Command.of(command, loader))
+    flags["command"] = None if command is None else "given"
     if given := next((name for name, value in flags.items() if value is not None), None):
         raise UserError(f"audit(loader) checks the loader as it is in this job: drop {given}.")
     return _audit_here(loader, group, options.timeout)
 
 
-def run_audit(options: Options) -> Audit | None:
-    if "dataset" not in options.model_fields_set:
-        raise UserError("There is nothing to audit: give --dataset file.py:factory, or a loader.")
+def run_audit(options: Options, command: Command | None = None) -> Audit | None:
+    if not command and "dataset" not in options.model_fields_set:
+        raise UserError(
+            "There is nothing to audit: give -- and your command, --dataset file.py:factory, "
+            "or a loader."
+        )
     for name in ("dataset", "gpus", "batch_size", "num_workers"):
+        if name not in options.model_fields_set:
+            continue
+        if command and name != "num_workers":
+            raise UserError(f"The command sets its own {flag_name(name)}: leave it out.")
         if len(getattr(options, name)) > 1:
-            raise UserError(f"audit takes one --{name.replace('_', '-')}: run it once for each.")
+            raise UserError(f"audit takes one {flag_name(name)}: run it once for each.")
+    if command:
+        return _audit_command(command, options)
     with open_launcher() as launcher:
         if launcher is None:
             return None
@@ -61,35 +82,68 @@ def run_audit(options: Options) -> Audit | None:
         (case,) = cases.plan(
             options.model_copy(update={"gpus": ranks, "emulate": "a100"}), launcher
         )
-        job = launcher.job(case)
+        executor = launcher.job(case)
         cases.prepare_dataset(case.dataset)
-        return job.call(lambda rank: _audit_on(rank, case, options))[0]
+        return executor.call(lambda rank: _audit_factory(rank, case, options))[0]
 
 
-def _audit_on(rank: Rank, case: Case, options: Options) -> Audit | None:
+def _audit_command(command: Command, options: Options) -> Audit:
+    with closing(CommandExecutor(command, timeout_s=options.timeout)) as executor:
+        executor.start()
+        taken = executor.taken
+        found = executor.call(
+            lambda rank: _audit_on(
+                rank, taken_loader(), None, options, taken.name, taken.single_reader
+            )
+        )[0]
+    assert found is not None
+    notes = (
+        "The script's set-up ran, and its training did not.",
+        *taken.other_loaders(),
+        *found.notes,
+    )
+    return found.model_copy(update={"notes": notes})
+
+
+def _audit_factory(rank: Rank, case: Case, options: Options) -> Audit | None:
+    from ddp_bench.data.wrappers import single_reader, unwrap
+    from ddp_bench.datasets.sources import build_loader, open_source
+
+    is_factory = ":" in case.dataset and not is_synthetic(case.dataset) and not isdir(case.dataset)
+    outer = call_factory(case.dataset) if is_factory else open_source(case.dataset)
+    inner = unwrap(outer)
+    loader = build_loader(inner, case, rank.rank, rank.world_size)
+    wrapper = None if inner is outer else outer
+    return _audit_on(rank, loader, wrapper, options, case.dataset, bool(single_reader(outer)))
+
+
+def _audit_on(
+    rank: Rank, loader: Any, wrapper: Any, options: Options, name: str, single_reader: bool
+) -> Audit | None:
     from ddp_bench.auditing.collect import Collector
     from ddp_bench.auditing.judge import judge
     from ddp_bench.data import loaders
-    from ddp_bench.datasets.sources import build_loader, open_source
 
-    loader = build_loader(open_source(case.dataset), case, rank.rank, rank.world_size)
     loader = loaders.with_settings(loader, settings_for(options, loaders.settings_of(loader)))
-    # Each read gives up before the job's watcher would, so that the rest is still judged.
-    evidence = rank.gather(Collector(loader, 0.9 * options.timeout, tick=rank.tick).collect())
-    return None if rank.rank else judge(evidence, case.dataset)
+    # Each read gives up before the executor's hang detector would, so the rest is still judged.
+    collector = Collector(loader, 0.9 * options.timeout, wrapper=wrapper, tick=rank.tick)
+    evidence = collector.gather(rank.gather, single_reader)
+    return None if rank.rank else judge(evidence, name)
 
 
-def _audit_here(loader: DataLoader[Any], group: ProcessGroup | None, timeout_s: float) -> Audit:
+def _audit_here(outer: Any, group: ProcessGroup | None, timeout_s: float) -> Audit:
     from torch.utils.data import DataLoader
 
     from ddp_bench.auditing.collect import MAX_READS, Collector
     from ddp_bench.auditing.judge import judge
+    from ddp_bench.data.wrappers import single_reader, unwrap
     from ddp_bench.executors.control_group import ControlGroup
 
-    if not isinstance(loader, DataLoader):
+    if not isinstance(loader := unwrap(outer), DataLoader):
         raise UserError(
             f"audit takes a DataLoader, not {type(loader).__name__}: pass the job's own."
         )
-    with closing(ControlGroup.join(group, timeout_s, "audit")) as peers:
-        evidence = Collector(loader, timeout_s).collect()
-        return judge(peers.gather(evidence, MAX_READS * timeout_s))
+    with closing(ControlGroup.join(group, timeout_s, "audit")) as control:
+        collector = Collector(loader, timeout_s, wrapper=None if loader is outer else outer)
+        gather = partial(control.gather, timeout_s=MAX_READS * timeout_s)
+        return judge(collector.gather(gather, bool(single_reader(outer))))

@@ -1,66 +1,97 @@
-"""Putting a disposable copy of a loader into a known state, and fingerprinting what it yields."""
+"""Puts a disposable copy of a loader into a known state, and reads its dataset as it would."""
 
-import dataclasses
 import multiprocessing
-import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from multiprocessing.sharedctypes import Synchronized
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader, Dataset, Sampler, get_worker_info
 
-from ddp_bench.auditing.evidence import Ints
+from ddp_bench import _compat
+from ddp_bench.data import loaders
 from ddp_bench.data.attributes import nested_datasets
-from ddp_bench.data.digest import digest
-
-MAX_FIELDS = 8
+from ddp_bench.data.loaders import Loader
 
 
-def seed_globals(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-
-
-def samplers_of(loader: DataLoader[Any]) -> list[Any]:
+def samplers_of(loader: Loader) -> list[Any]:
     """The sampler that the loader iterates, then those that it wraps."""
-    found: list[Any] = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
+    found: list[Any] = [loaders.index_sampler(loader)]
     for sampler in found:
-        for name, value in getattr(sampler, "__dict__", {}).items():
-            wrapped = isinstance(value, Sampler) or (
-                name.endswith("sampler") and isinstance(value, Iterable)
-            )
-            if wrapped and all(value is not known for known in found):
+        for name, value in _attributes(sampler).items():
+            if _is_sampler(name, value) and all(value is not known for known in found):
                 found.append(value)
     return found
 
 
-def epoch_takers(loader: DataLoader[Any]) -> list[Any]:
+def set_epoch_targets(loader: Loader) -> list[Any]:
     """What a training script would call `set_epoch` on: the outermost sampler and dataset that
-    have it. One that fails to pass it on is a fault to find."""
+    have it. If one of them fails to pass it on, the audit should find that."""
     chains = [loader], samplers_of(loader), nested_datasets(loader.dataset)
     firsts = (next((x for x in chain if hasattr(x, "set_epoch")), None) for chain in chains)
-    return [taker for taker in firsts if taker is not None]
+    return [target for target in firsts if target is not None]
 
 
-def start_epoch(loader: DataLoader[Any], epoch: int) -> None:
-    for taker in epoch_takers(loader):
-        taker.set_epoch(epoch)
+def start_epoch(loader: Loader, epoch: int) -> None:
+    for target in set_epoch_targets(loader):
+        target.set_epoch(epoch)
 
 
-def unshare_counters(loader: DataLoader[Any]) -> None:
-    """A fork shares shared memory, where an epoch is often kept: gives this process its own."""
+def unshare_counters(loader: Loader) -> None:
+    """Gives this fork its own copy of counters in shared memory, where an epoch is often kept."""
     owners = [*samplers_of(loader), *nested_datasets(loader.dataset)]
     helpers = [value for owner in owners for value in _attributes(owner).values()]
-    copies: dict[int, tuple[Any, Any]] = {}  # holds the original, so that its id stays its own
+    context = multiprocessing.get_context(_start_method(loader))
+    copies: dict[int, tuple[Any, Any]] = {}  # keeps the original alive, so that its id stays unique
     for attributes in map(_attributes, owners + helpers):
         for name, value in attributes.items():
-            if id(value) not in copies and (own := _own_copy(value)) is not None:
+            if id(value) not in copies and (own := _own_copy(value, context)) is not None:
                 copies[id(value)] = value, own
             if id(value) in copies:
                 attributes[name] = copies[id(value)][1]
+
+
+def plain_loader(loader: Loader, workers: int, **arguments: Any) -> Loader:
+    """A loader of the same dataset, whose workers are started and seeded as the user's are. They
+    may be spawned, so `arguments` must be picklable."""
+    return DataLoader(
+        loader.dataset,
+        num_workers=workers,
+        worker_init_fn=loader.worker_init_fn,
+        generator=loader.generator,
+        multiprocessing_context=_start_method(loader) if workers else None,
+        persistent_workers=bool(workers and loader.persistent_workers),
+        **arguments,
+    )
+
+
+class DatasetReference:
+    """For a collate function: `get()` is the copy of the dataset that its own process reads."""
+
+    def __init__(self, dataset: Any = None) -> None:
+        self._dataset = dataset
+
+    def get(self) -> Any:
+        info = get_worker_info()
+        return info.dataset if info else self._dataset
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return DatasetReference, ()
+
+
+def _start_method(loader: Loader) -> str:
+    """Fork, which is far quicker, unless the user chose otherwise."""
+    return loaders.start_method(loader) if loaders.asks_for_spawn(loader) else "fork"
+
+
+def _is_sampler(name: str, value: Any) -> bool:
+    if isinstance(value, Sampler):
+        return True
+    if not isinstance(value, Iterable) or isinstance(value, Dataset):
+        return False
+    return name.endswith("sampler") or bool(
+        _attributes(value) and not hasattr(value, "__getitem__")
+    )
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
@@ -68,49 +99,11 @@ def _attributes(owner: Any) -> dict[str, Any]:
     return attributes if isinstance(attributes, dict) else {}
 
 
-def _own_copy(value: Any) -> Any:
+def _own_copy(value: Any, context: Any) -> Any:
     if isinstance(value, Synchronized):
-        return multiprocessing.Value(type(value.get_obj()), value.get_obj().value)
-    if hasattr(value, "_wrapper") and hasattr(value, "_type_") and hasattr(value, "value"):
-        return multiprocessing.RawValue(type(value), value.value)
+        return context.Value(type(value.get_obj()), value.get_obj().value)
+    if _compat.is_raw_value(value):
+        return context.RawValue(type(value), value.value)
     if isinstance(value, torch.Tensor) and value.is_cpu and value.numel() == 1:
         return value.clone().share_memory_() if value.is_shared() else None
     return None
-
-
-def plain_loader(loader: DataLoader[Any], workers: int, **arguments: Any) -> DataLoader[Any]:
-    """Over the same dataset, with workers that are seeded and set up as the loader's own are."""
-    return DataLoader(
-        loader.dataset,
-        num_workers=workers,
-        worker_init_fn=loader.worker_init_fn,
-        generator=loader.generator,
-        multiprocessing_context="fork" if workers else None,
-        **arguments,
-    )
-
-
-def fields_of(sample: Any) -> list[Any]:
-    if isinstance(sample, Mapping):
-        parts = list(sample.values())
-    elif dataclasses.is_dataclass(sample):
-        parts = [getattr(sample, field.name) for field in dataclasses.fields(sample)]
-    else:
-        parts = list(sample) if isinstance(sample, tuple) else [sample]
-    if len(parts) > MAX_FIELDS:
-        parts[MAX_FIELDS - 1 :] = [parts[MAX_FIELDS - 1 :]]
-    return parts
-
-
-def short_digest(item: Any) -> int:
-    return int.from_bytes(digest(item)[:8], "little", signed=True)
-
-
-def fingerprint(sample: Any) -> list[int]:
-    return [short_digest(field) for field in fields_of(sample)]
-
-
-def as_table(fingerprints: Sequence[list[int]]) -> Ints:
-    width = max(map(len, fingerprints), default=1)
-    rows = [row + [0] * (width - len(row)) for row in fingerprints]
-    return np.array(rows, dtype=np.int64).reshape(len(rows), width)

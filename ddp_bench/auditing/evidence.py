@@ -1,7 +1,7 @@
-"""What one rank saw of its loader. Content is held as 64-bit digests, one a field of a sample."""
+"""What one rank saw of its loader. A sample is kept as one 64-bit digest for each of its fields."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,9 @@ from ddp_bench.schema.audit import Finding, Kind, Unchecked
 
 Ints = NDArray[np.int64]
 Verdicts = Iterator[Finding | Unchecked]
+GeneratorStates = dict[int, dict[str, bytes]]  # by worker: the generators that it draws from
+
+LOCAL = "the local generator "  # begins the name of one that is a variable inside `__iter__`
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,8 @@ class Draws:
     complete: bool  # False: the sampler did not end
     positional: bool  # the indices count from 0 up to the dataset's length
     dataset_size: int | None
-    subset: Ints | None  # where each position of a Subset lies in the dataset beneath
-    next_epoch: Ints | None  # None: its order is that of every epoch tried
+    subset: Ints | None  # each position of a Subset, as an index into the underlying dataset
+    next_epoch: Ints | None  # None: every epoch tried had the same order
     has_set_epoch: bool
     shuffle: bool | None  # None: the sampler does not say
     resamples: bool  # it says that it draws with replacement
@@ -35,11 +38,16 @@ class Draws:
 
 @dataclass(frozen=True)
 class Rereads:
-    """The same few samples, read over and over by each worker: [worker, read, field]."""
+    """The same few samples of a map-style dataset, read several times by each worker.
 
+    Each table is [epoch, worker, sample, read, field], for epochs 0 and 1.
+    """
+
+    keys: tuple[int, ...] | None  # None: they are not positions in the dataset
     free: Ints
-    pinned: Ints  # with the global generators reset before every read
-    repeats: int  # consecutive reads of each sample
+    seeded: Ints  # with the global generators reset before every read
+    frozen: Ints  # with every generator reset, the dataset's own too
+    seeds_itself: bool  # reading a sample creates or seeds a generator
 
 
 @dataclass(frozen=True)
@@ -47,8 +55,11 @@ class Pass:
     """One run of the loader, or of its beginning."""
 
     fields: Ints  # [sample, field]
-    step_bytes: tuple[float, ...]
+    step_bytes: tuple[float, ...] = ()
     step_s: tuple[float, ...] = ()
+    workers: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # that made each sample
+    rows: "Pass | None" = None  # where a stream yields whole batches: the samples in them
+    complete: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,16 +67,24 @@ class Stream:
     """An iterable dataset as the job would read it, and under changed conditions."""
 
     natural: Pass
-    workers: Ints  # that made each sample
-    complete: bool
-    dropped: int  # by drop_last
+    dropped: int  # samples, by drop_last
     floating: frozenset[int]  # fields
-    generators: dict[int, dict[str, bytes]]  # by worker: the state of those that it drew from
+    generators: GeneratorStates
     declared_size: int | None
     shuffle: bool
     other_seed: Pass | None = None
     next_epoch: Pass | None = None
+    frozen: tuple[Pass, Pass] | None = None  # twice, with every generator reset after each sample
+    epoch_generators: tuple[GeneratorStates, GeneratorStates] | None = None  # of epochs 0 and 1
     one_worker_size: int | None = None
+
+    @property
+    def workers(self) -> Ints:
+        return self.natural.workers
+
+    @property
+    def complete(self) -> bool:
+        return self.natural.complete
 
 
 @dataclass(frozen=True)
@@ -74,11 +93,13 @@ class RankEvidence:
     num_workers: int
     failure: str | None = None  # the loader could not be run at all
     unchecked: tuple[Unchecked, ...] = ()
+    single_reader: bool = False  # Accelerate has rank 0 read for all ranks
     stale_epoch: bool = False
     out_of_order: bool = False
     seeded: tuple[Pass, Pass] | None = None  # two runs from one seed, the same on every rank
     draws: Draws | None = None
     rereads: Rereads | None = None
+    share: Pass | None = None  # its samples of epoch 0, read only if the ranks' datasets differ
     stream: Stream | None = None
 
     @property
@@ -95,7 +116,7 @@ def unchecked(reason: str, *kinds: Kind) -> list[Unchecked]:
 
 
 def differing(first: Ints, second: Ints) -> Ints:
-    """The places at which two sequences differ, as far as both go."""
+    """The positions at which two sequences differ, up to the end of the shorter."""
     length = min(len(first), len(second))
     if first.shape[1:] != second.shape[1:]:
         return np.arange(length)

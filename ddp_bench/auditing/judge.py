@@ -1,4 +1,4 @@
-"""From every rank's evidence to the audit."""
+"""Turns every rank's evidence into the audit."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,10 @@ from ddp_bench.schema.audit import Audit, Finding, Unchecked
 
 
 def judge(ranks: Sequence[RankEvidence], dataset: str | None = None) -> Audit:
+    world_size, notes = len(ranks), []
+    if ranks[0].single_reader:
+        ranks = ranks[:1]
+        notes.append("Accelerate has rank 0 read for all ranks, so only its loader was checked.")
     for number, rank in enumerate(ranks):
         if rank.failure:
             raise JobFailure(f"The loader could not be read on rank {number}: {rank.failure}")
@@ -19,11 +23,12 @@ def judge(ranks: Sequence[RankEvidence], dataset: str | None = None) -> Audit:
     found = {finding.kind for finding in findings}
     return Audit(
         dataset=dataset or ranks[0].dataset,
-        world_size=len(ranks),
+        world_size=world_size,
         num_workers=ranks[0].num_workers,
-        steps_by_rank=tuple(rank.steps for rank in ranks),
+        steps_by_rank=(None,) * world_size if notes else tuple(rank.steps for rank in ranks),
         findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
         unchecked=tuple(v for v in verdicts if isinstance(v, Unchecked) and v.kind not in found),
+        notes=tuple(notes),
     )
 
 
@@ -32,6 +37,8 @@ def _verdicts(ranks: Sequence[RankEvidence]) -> Verdicts:
         yield from rank.unchecked
     if len(ranks) == 1:
         reason = "there is one rank; audit with as many as the job will have."
+        if ranks[0].single_reader:
+            reason = "Accelerate's own split of rank 0's batches was not run."
         yield from unchecked(reason, "overlap", "padding", "uneven_steps", "imbalance")
     if all(rank.draws for rank in ranks):
         yield from judge_indices(ranks)

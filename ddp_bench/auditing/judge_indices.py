@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ddp_bench.auditing.evidence import Draws, Ints, RankEvidence, Verdicts, differing, unchecked
+from ddp_bench.auditing.judge_content import datasets_differ, judge_shares
 from ddp_bench.schema.audit import Finding
 
 SHARD = (
@@ -24,60 +25,42 @@ def judge_indices(ranks: Sequence[RankEvidence]) -> Verdicts:
         return
     subsets = [draw.subset for draw in draws if draw.subset is not None]
     wanted = np.arange(first.dataset_size or 0) if all(d.positional for d in draws) else None
+    differ = len(ranks) > 1 and datasets_differ(ranks)
     if len(subsets) == len(draws) and any(not np.array_equal(subsets[0], s) for s in subsets):
-        # Each rank has its own Subset, so only the indices beneath can be compared.
-        draws = [_beneath(draw, subset) for draw, subset in zip(draws, subsets, strict=True)]
-        wanted = np.unique(np.concatenate(subsets))
-    elif _own_datasets(ranks, draws):
-        reason = "each rank has a dataset of its own, so their indices cannot be compared."
-        yield from unchecked(reason, "overlap", "padding", "missing")
-        if len({draw.dataset_size for draw in draws}) == 1:
-            yield _unsharded_but_different(draws)
-        return
-    yield from _split(draws, wanted)
+        # Each rank has its own Subset, so only the underlying dataset's indices can be compared.
+        draws = [_underlying(draw, subset) for draw, subset in zip(draws, subsets, strict=True)]
+        verdicts = list(_split(draws, np.unique(np.concatenate(subsets))))
+        yield from verdicts
+        if not any(verdict.kind == "overlap" for verdict in verdicts):
+            found = judge_shares(ranks, sampler_splits=False) if differ else ()
+            yield from (v for v in found if isinstance(v, Finding) and v.severity == "error")
+    elif differ:
+        yield from judge_shares(ranks, sampler_splits=_sampler_splits(draws))
+        if _sampler_splits(draws) and len({draw.dataset_size for draw in draws}) == 1:
+            yield from _split(draws, wanted)
+    else:
+        if differ is None and wanted is not None:
+            reason = "it could not be shown that an index means the same sample on every rank."
+            yield from unchecked(reason, "overlap", "missing")
+        yield from _split(draws, wanted)
 
 
-def _beneath(draw: Draws, subset: Ints) -> Draws:
+def _underlying(draw: Draws, subset: Ints) -> Draws:
     later = None if draw.next_epoch is None else subset[draw.next_epoch]
     return replace(draw, indices=subset[draw.indices], next_epoch=later)
 
 
-def _own_datasets(ranks: Sequence[RankEvidence], draws: list[Draws]) -> bool:
-    """Whether the data was sharded before the sampler: an index means another sample on each."""
-    if len({draw.dataset_size for draw in draws}) > 1:
-        return True
+def _sampler_splits(draws: list[Draws]) -> bool:
+    """Whether the ranks take only part of their indices, as under a DistributedSampler."""
     if any(len(draw.indices) + draw.unit <= (draw.dataset_size or 0) for draw in draws):
-        return False
-    if sum(len(draw.indices) for draw in draws) < (draws[0].dataset_size or 0) + len(draws):
-        return False
-    rereads = [rank.rereads for rank in ranks if rank.rereads]
-    if len(rereads) < len(ranks) or not all(draw.positional for draw in draws):
-        return False
-    if len({reread.pinned.shape[1:] for reread in rereads}) > 1:
         return True
-    reads = np.stack([reread.pinned[0] for reread in rereads])
-    reads = reads.reshape(len(ranks), -1, rereads[0].repeats, reads.shape[-1])
-    steady = (reads == reads[:, :, :1]).all(axis=(0, 1, 2))  # fields free of augmentation
-    return bool((reads != reads[0])[..., steady].any())
-
-
-def _unsharded_but_different(draws: list[Draws]) -> Finding:
-    size = draws[0].dataset_size or 0
-    return Finding(
-        kind="overlap",
-        severity="warning",
-        count=size,
-        message=f"Every rank reads all {size:,} indices, though what it finds there differs.",
-        example="the same index gave different content on two ranks",
-        remedy="Nothing, if each rank's dataset is its own shard. Otherwise use a "
-        "DistributedSampler.",
-    )
+    return sum(len(draw.indices) for draw in draws) < (draws[0].dataset_size or 0) + len(draws)
 
 
 def _split(draws: list[Draws], wanted: Ints | None) -> Verdicts:
     first, complete = draws[0], all(draw.complete for draw in draws)
     shares = [draw.indices for draw in draws]
-    if not complete:  # what would be an epoch
+    if not complete:  # keep one epoch's worth
         shares = [share[: max((first.dataset_size or 0) // len(draws), 1)] for share in shares]
     ids, counts = np.unique(np.concatenate(shares), return_counts=True)
     repeats = int(counts.sum()) - len(ids)
@@ -181,7 +164,7 @@ def _same_order(draws: list[Draws]) -> Verdicts:
         return
     rises = [np.diff(draw.indices) for draw in draws]
     turns = [min((rise < 0).sum(), (rise > 0).sum()) for rise in rises]
-    if max(turns) < 2:  # in sequence, give or take the padding: nobody meant to shuffle it
+    if max(turns) < 2:  # in sequence, give or take the padding: it is not meant to be shuffled
         return
     count = sum(len(draw.indices) for draw in draws)
     yield Finding(

@@ -1,10 +1,10 @@
 """Randomness and cost, from the few samples that were read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ddp_bench.auditing.evidence import RankEvidence, Verdicts, differing, unchecked
+from ddp_bench.auditing.evidence import Ints, RankEvidence, Verdicts, differing, unchecked
 from ddp_bench.schema.audit import Finding
 
 SEED_APART = (
@@ -20,6 +20,7 @@ Place = tuple[int, int]  # a rank, and a worker of it
 
 def judge_samples(ranks: Sequence[RankEvidence]) -> Verdicts:
     yield from _same_augmentation(ranks)
+    yield from _same_each_epoch(ranks)
     yield from _nondeterministic(ranks)
     if len(ranks) > 1 and all(rank.seeded for rank in ranks):
         yield from _imbalance(ranks)
@@ -32,16 +33,46 @@ def name_places(ranks: Sequence[RankEvidence], *places: Place) -> str:
     )
 
 
+def repeats_each_epoch(ranks: Sequence[RankEvidence], places: Sequence[Place]) -> Finding:
+    return Finding(
+        kind="same_augmentation",
+        severity="error",
+        count=len(places),
+        message=f"{len(places)} of the loading processes tried draw the same random numbers in "
+        "every epoch.",
+        example=f"{name_places(ranks, places[0])} augmented alike in epochs 0 and 1",
+        remedy="Seed each worker's generators from torch.initial_seed(), which changes with every "
+        "epoch, and not from a constant or the worker's id. To evaluate, this is harmless.",
+    )
+
+
+def _random_reads(ranks: Sequence[RankEvidence]) -> Iterator[tuple[Place, Ints]]:
+    """The reads of each field that varies between reads of a sample: [epoch, sample, read]."""
+    for number, rank in enumerate(ranks):
+        for table in (rank.rereads.free, rank.rereads.seeded) if rank.rereads else ():
+            for worker, field in np.ndindex(table.shape[1], table.shape[-1]):
+                reads = table[:, worker, :, :, field]
+                if (reads[0] != reads[0, :, :1]).any(axis=1).sum() >= MIN_VARIED:
+                    yield (number, worker), reads
+
+
+def _same_each_epoch(ranks: Sequence[RankEvidence]) -> Verdicts:
+    stuck = {place for place, reads in _random_reads(ranks) if np.array_equal(*reads)}
+    if stuck:
+        yield repeats_each_epoch(ranks, sorted(stuck))
+    for rereads in filter(None, (rank.rereads for rank in ranks)):
+        if rereads.seeds_itself and (rereads.free == rereads.free[:1, :1, :, :1]).all():
+            reason = (
+                "reading a sample seeds a generator, and gives the same result in every epoch; if "
+                "that is an augmentation, add the epoch to its seed."
+            )
+            yield from unchecked(reason, "same_augmentation")
+
+
 def _same_augmentation(ranks: Sequence[RankEvidence]) -> Verdicts:
     alike: dict[bytes, set[Place]] = {}
-    for number, rank in enumerate(ranks):
-        if not rank.rereads:
-            continue
-        for table in rank.rereads.free, rank.rereads.pinned:
-            for worker, field in np.ndindex(table.shape[0], table.shape[2]):
-                reads = table[worker, :, field].reshape(-1, rank.rereads.repeats)
-                if (reads != reads[:, :1]).any(axis=1).sum() >= MIN_VARIED:
-                    alike.setdefault(reads.tobytes(), set()).add((number, worker))
+    for place, reads in _random_reads(ranks):
+        alike.setdefault(reads[0].tobytes(), set()).add(place)
     if groups := [sorted(places) for places in alike.values() if len(places) > 1]:
         count = len({place for group in groups for place in group})
         yield Finding(
@@ -84,7 +115,7 @@ def _nondeterministic(ranks: Sequence[RankEvidence]) -> Verdicts:
 def _imbalance(ranks: Sequence[RankEvidence]) -> Verdicts:
     runs = [rank.seeded for rank in ranks if rank.seeded]
     sizes = [first.step_bytes for first, _ in runs]
-    # Noise only adds time, so the quicker of two runs is the truer.
+    # Noise only adds time, so the quicker of two runs is the more accurate.
     times = [tuple(map(min, first.step_s, second.step_s)) for first, second in runs]
     if min(map(len, sizes)) < MIN_STEPS:
         yield from unchecked(f"a rank has fewer than {MIN_STEPS} steps.", "imbalance")
@@ -100,14 +131,14 @@ def _imbalance(ranks: Sequence[RankEvidence]) -> Verdicts:
         rank = int(table.sum(axis=1).argmax())
         others = np.delete(table, rank, axis=0).mean(axis=0)
         margin = least_ratio if steps >= MANY_STEPS else 1.25 * least_ratio
-        dearer = int((table[rank] > margin * others + least_gap).sum())
-        if dearer >= 0.85 * steps and others.sum():
+        costlier = int((table[rank] > margin * others + least_gap).sum())
+        if costlier >= 0.85 * steps and others.sum():
             ratio = table[rank].sum() / others.sum()
             yield Finding(
                 kind="imbalance",
                 severity="warning",
-                count=dearer,
-                message=f"One rank's batches cost more at {dearer} of the {steps} steps tried, "
+                count=costlier,
+                message=f"One rank's batches cost more at {costlier} of the {steps} steps tried, "
                 "and the others wait for it.",
                 example=f"rank {rank}'s {verb.format(ratio)} the others'",
                 remedy="Shuffle before sharding, or use "

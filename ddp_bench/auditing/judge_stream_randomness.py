@@ -1,16 +1,17 @@
-"""A stream's shuffling and augmentation. Its samples cannot be read twice at will, and a shuffle
-may rightly share a seed, so what is found here is mostly a warning."""
+"""A stream's shuffling and augmentation. A shuffle may rightly share a seed, so equal random
+draws are an error only where they are known to alter the samples."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from ddp_bench.auditing.evidence import RankEvidence, Stream, Verdicts, differing, unchecked
-from ddp_bench.auditing.judge_samples import SEED_APART, Place, name_places
+from ddp_bench.auditing.evidence import LOCAL, RankEvidence, Stream, Verdicts, differing, unchecked
+from ddp_bench.auditing.judge_samples import SEED_APART, Place, name_places, repeats_each_epoch
 from ddp_bench.auditing.repeats import identities
 from ddp_bench.schema.audit import Finding
 
 COMPARED = 8  # samples of each worker
+ALL_STATES = "the same state in every generator that they use"
 
 
 def same_order(ranks: Sequence[RankEvidence], streams: list[Stream]) -> Verdicts:
@@ -36,12 +37,17 @@ def same_order(ranks: Sequence[RankEvidence], streams: list[Stream]) -> Verdicts
         )
 
 
-def same_draws(ranks: Sequence[RankEvidence], streams: list[Stream], repeated: bool) -> Verdicts:
+def same_draws(
+    ranks: Sequence[RankEvidence], streams: list[Stream], repeated: bool, augmented: bool
+) -> Verdicts:
     """`repeated`: whole samples are known to repeat, which explains equal fields."""
     alike: dict[tuple[str, bytes], list[Place]] = {}
     for number, stream in enumerate(streams):
         for worker, states in stream.generators.items():
-            signs = [(f"the same state of {name}", state) for name, state in states.items()]
+            # If all of a worker's generators match another's, so does the one that augments.
+            signs = [(ALL_STATES, b"".join(sorted(states.values())))] * bool(augmented and states)
+            kept = (name for name in states if not name.startswith(LOCAL))  # often a shuffle buffer
+            signs += [(f"the same state of {name}", states[name]) for name in kept]
             for field in () if repeated else sorted(stream.floating):
                 values = stream.natural.fields[stream.workers == worker, field][:COMPARED]
                 if len(np.unique(values)) == COMPARED:
@@ -50,15 +56,34 @@ def same_draws(ranks: Sequence[RankEvidence], streams: list[Stream], repeated: b
                 alike.setdefault(sign, []).append((number, worker))
     groups = [(sign, places) for (sign, _), places in alike.items() if len(places) > 1]
     if not groups:
-        reason = "a generator local to a stream's __iter__ cannot be inspected."
+        reason = "a generator that a stream creates for each sample cannot be inspected."
         yield from unchecked(reason, "same_augmentation")
         return
-    count = len({place for _, places in groups for place in places})
+    sign, places = max(groups, key=lambda group: group[0] == ALL_STATES)
+    count, certain = len({place for _, group in groups for place in group}), sign == ALL_STATES
     yield Finding(
         kind="same_augmentation",
-        severity="warning",
+        severity="error" if certain else "warning",
         count=count,
-        message=f"{count} loading processes seem to draw the same random numbers as another.",
-        example=f"{name_places(ranks, *groups[0][1][:2])} have {groups[0][0]}",
-        remedy=f"Nothing, if those only shuffle or shard. Otherwise: {SEED_APART}",
+        message=f"{count} loading processes {'draw' if certain else 'seem to draw'} the same "
+        "random numbers as another.",
+        example=f"{name_places(ranks, *places[:2])} have {sign}",
+        remedy=("" if certain else "Nothing, if those only shuffle or shard. Otherwise: ")
+        + SEED_APART,
     )
+
+
+def same_draws_each_epoch(ranks: Sequence[RankEvidence], streams: list[Stream]) -> Verdicts:
+    """For a stream that is known to augment its samples."""
+    places = []
+    for number, stream in enumerate(streams):
+        first, second = stream.epoch_generators or ({}, {})
+        for worker, states in first.items():
+            same = [name for name in states if second.get(worker, {}).get(name) == states[name]]
+            if same and len(same) == len(states):
+                places.append((number, worker))
+            elif same:
+                reason = f"{same[0]} restarts in every epoch, and may or may not augment."
+                yield from unchecked(reason, "same_augmentation")
+    if places:
+        yield repeats_each_epoch(ranks, places)

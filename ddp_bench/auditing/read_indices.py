@@ -1,4 +1,4 @@
-"""Running a map-style loader's sampler, without reading a sample."""
+"""Runs a map-style loader's sampler, without reading a sample."""
 
 import operator
 from collections.abc import Iterator
@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, RandomSampler, Subset, SubsetRandomSampler
 
-from ddp_bench.auditing.conditions import samplers_of, short_digest, start_epoch
+from ddp_bench.auditing.conditions import samplers_of, start_epoch
 from ddp_bench.auditing.evidence import Draws, Ints
+from ddp_bench.auditing.fingerprints import short_digest
 from ddp_bench.samplers import DistributedExactSampler
 
 EPOCHS_TRIED = 4
@@ -72,20 +73,22 @@ def read_draws(loader: DataLoader[Any]) -> Draws:
 def _epoch(loader: DataLoader[Any], epoch: int) -> tuple[Ints, Ints, bool]:
     """The indices, the size of each batch, and whether that was all."""
     start_epoch(loader, epoch)
-    size, promised = size_of(loader.dataset) or 0, size_of(samplers_of(loader)[0])
+    size, declared_length = size_of(loader.dataset) or 0, size_of(samplers_of(loader)[0])
     keys: list[Any] = []
     sizes: list[int] = []
     complete = True
     for batch in key_batches(loader):
         keys += batch
         sizes.append(len(batch))
-        # A long epoch is followed to its promised end, but "sys.maxsize" promises none.
-        within_promise = len(sizes) <= (promised or 0) < 10**8
-        if max(len(keys), len(sizes)) > 2 * size + MIN_DRAWS and not within_promise:
+        # A long epoch is followed to its declared end, unless that is a stand-in for infinity.
+        within_length = len(sizes) <= (declared_length or 0) < 10**8
+        if max(len(keys), len(sizes)) > 2 * size + MIN_DRAWS and not within_length:
             complete = False
             break
-    if not complete and promised and promised < len(sizes):  # it goes on into the next epoch
-        sizes, complete = sizes[:promised], True
+    if (
+        not complete and declared_length and declared_length < len(sizes)
+    ):  # it goes on into the next epoch
+        sizes, complete = sizes[:declared_length], True
         del keys[sum(sizes) :]
     try:
         indices = np.fromiter(map(operator.index, keys), np.int64, len(keys))
@@ -97,7 +100,7 @@ def _epoch(loader: DataLoader[Any], epoch: int) -> tuple[Ints, Ints, bool]:
 def _subset(dataset: Any) -> Ints | None:
     if not isinstance(dataset, Subset):
         return None
-    indices, beneath = np.asarray(dataset.indices), _subset(dataset.dataset)
+    indices, underlying = np.asarray(dataset.indices), _subset(dataset.dataset)
     if indices.dtype.kind not in "iu" or len(indices) != len(dataset):
         return None
-    return (indices if beneath is None else beneath[indices]).astype(np.int64)
+    return (indices if underlying is None else underlying[indices]).astype(np.int64)

@@ -1,131 +1,155 @@
-"""Reading an iterable dataset, which may never end."""
+"""Reads an iterable dataset, which may never end."""
 
-import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from types import ModuleType
+from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import get_worker_info
 
-from ddp_bench.auditing.conditions import (
-    as_table,
-    fields_of,
-    fingerprint,
-    plain_loader,
-    start_epoch,
-)
-from ddp_bench.auditing.evidence import Pass, Stream
+from ddp_bench.auditing import generators
+from ddp_bench.auditing.conditions import DatasetReference, plain_loader, start_epoch
+from ddp_bench.auditing.evidence import GeneratorStates, Pass, Stream
+from ddp_bench.auditing.fingerprints import as_table, fields_of, fingerprint, rows_of
 from ddp_bench.auditing.read_indices import size_of
 from ddp_bench.data.batches import batch_bytes
-from ddp_bench.data.digest import digest
+from ddp_bench.data.loaders import Loader
 
-WATCHED_BATCHES = 3
-SEARCH_DEPTH, SEARCH_WIDTH = 5, 32
+WATCHED_BATCHES = 3  # of each worker, after which its generators are inspected
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Reading stops at either. The seconds count from the first batch."""
+
+    samples: int
+    seconds: float
 
 
 @dataclass(frozen=True)
 class _Batch:
     worker: int
     fingerprints: list[list[int]]
+    rows: list[list[int]]
     size_bytes: int
     floating: frozenset[int]
     generators: dict[str, bytes]
 
 
 class _DescribingCollate:
-    """A collate function that describes the batch where it was made."""
+    """A collate function that returns a `_Batch` in place of the batch."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.dataset, self.batched, self.batches = loader.dataset, loader.batch_size is not None, 0
+    def __init__(self, loader: Loader, *, frozen: bool = False, watch_all: bool = False) -> None:
+        self._dataset, self._frozen, self._watch_all = (
+            DatasetReference(loader.dataset),
+            frozen,
+            watch_all,
+        )
+        self._batched = loader.batch_size is not None and not frozen
+        self._has_rows = loader.batch_size in (None, 1)
+        self._batches = 0
+        self._generators: dict[str, Any] = {}
 
     def __call__(self, fetched: Any) -> _Batch:
-        samples, info = fetched if self.batched else [fetched], get_worker_info()
-        self.batches += 1
-        early = self.batches <= WATCHED_BATCHES
+        samples, info = fetched if self._batched else [fetched], get_worker_info()
+        self._batches += 1
+        if early := self._watch_all or self._batches <= WATCHED_BATCHES:
+            own = generators.own_generators(self._dataset.get())
+            local = generators.local_generators().items()
+            known = set(map(id, own.values()))
+            self._generators = own | {name: part for name, part in local if id(part) not in known}
+        if self._frozen:
+            generators.freeze(self._generators.values())
         fields = fields_of(samples[0]) if early else []
         return _Batch(
             worker=info.id if info else 0,
             fingerprints=[fingerprint(sample) for sample in samples],
+            rows=rows_of(samples[0]) if self._has_rows else [],
             size_bytes=batch_bytes(samples),
             floating=frozenset(i for i, field in enumerate(fields) if _is_floating(field)),
-            generators=_generator_states(self.dataset) if early else {},
+            generators=generators.states_of(self._generators) if early else {},
         )
 
 
-def read_stream(
-    loader: DataLoader[Any], workers: int, samples: int, seconds: float, epoch: int = 0
-) -> Stream:
-    """Until it ends, or it has given `samples`, or `seconds` have passed since its first batch."""
+def read_stream(loader: Loader, workers: int, limit: Limit, epoch: int = 0) -> Stream:
     start_epoch(loader, epoch)
-    recorder = _DescribingCollate(loader)
-    batches: list[_Batch] = []
-    count, deadline, complete = 0, None, True
-    for batch in plain_loader(loader, workers, batch_size=loader.batch_size, collate_fn=recorder):
-        batches.append(batch)
-        count += len(batch.fingerprints)
-        deadline = deadline or time.monotonic() + seconds
-        if len(batches) >= workers and (count > samples or time.monotonic() > deadline):
-            complete = False
-            break
-    sizes = [len(batch.fingerprints) for batch in batches]
+    collate = _DescribingCollate(loader)
+    reader = plain_loader(loader, workers, batch_size=loader.batch_size, collate_fn=collate)
+    batches, complete = _read(reader, workers, limit)
     kept = [b for b in batches if not loader.drop_last or len(b.fingerprints) == loader.batch_size]
+    natural = _as_pass(batches, complete, tuple(batch.size_bytes for batch in kept))
     return Stream(
-        natural=Pass(
-            fields=as_table([row for batch in batches for row in batch.fingerprints]),
-            step_bytes=tuple(batch.size_bytes for batch in kept),
-        ),
-        workers=np.repeat(np.array([batch.worker for batch in batches], dtype=np.int64), sizes),
-        complete=complete,
-        dropped=count - sum(len(batch.fingerprints) for batch in kept),
+        natural=natural,
+        dropped=len(natural.fields) - sum(len(batch.fingerprints) for batch in kept),
         floating=batches[0].floating if batches else frozenset(),
-        generators={worker: _drawn_from(batches, worker) for worker in range(max(workers, 1))},
-        declared_size=size_of(loader.dataset) if recorder.batched else None,
+        generators=_drawn_from(batches),
+        declared_size=size_of(loader.dataset) if loader.batch_size is not None else None,
         shuffle=getattr(loader.dataset, "shuffle", None) is True,
     )
 
 
-def _drawn_from(batches: list[_Batch], worker: int) -> dict[str, bytes]:
-    """The generators that moved with every batch. One that shuffles the shards moves once, and
-    is meant to be the same everywhere."""
-    states = [batch.generators for batch in batches if batch.worker == worker][:WATCHED_BATCHES]
-    if len(states) < 2:
-        return {}
-    moved = (name for name in states[1] if len({s.get(name) for s in states}) == len(states))
-    return {name: states[1][name] for name in moved}
+def read_frozen(loader: Loader, limit: Limit) -> Pass:
+    """With every generator reset after each sample. A worker's first sample comes before any reset,
+    and is left out."""
+    start_epoch(loader, 0)
+    collate, workers = _DescribingCollate(loader, frozen=True), loader.num_workers
+    reader = plain_loader(loader, workers, batch_size=None, collate_fn=collate)
+    batches, complete = _read(reader, workers, limit)
+    return _as_pass(batches[len({batch.worker for batch in batches}) :], complete)
+
+
+def read_epoch_generators(loader: Loader) -> tuple[GeneratorStates, GeneratorStates]:
+    """The generators' states near the start of two epochs, run one after the other."""
+    collate, workers = _DescribingCollate(loader, watch_all=True), loader.num_workers
+    reader = plain_loader(loader, workers, batch_size=loader.batch_size, collate_fn=collate)
+
+    def states(epoch: int) -> GeneratorStates:
+        start_epoch(loader, epoch)
+        return _drawn_from(list(islice(reader, WATCHED_BATCHES * max(workers, 1))))
+
+    return states(0), states(1)
+
+
+def _read(reader: Iterable[_Batch], workers: int, limit: Limit) -> tuple[list[_Batch], bool]:
+    """The batches, and whether the stream ended."""
+    batches: list[_Batch] = []
+    count, deadline = 0, None
+    for batch in reader:
+        batches.append(batch)
+        count += len(batch.fingerprints)
+        deadline = deadline or time.monotonic() + limit.seconds
+        if len(batches) >= workers and (count > limit.samples or time.monotonic() > deadline):
+            return batches, False
+    return batches, True
+
+
+def _as_pass(batches: list[_Batch], complete: bool, step_bytes: tuple[float, ...] = ()) -> Pass:
+    workers = np.array([batch.worker for batch in batches], dtype=np.int64)
+
+    def joined(parts: list[list[list[int]]], rows: Pass | None = None) -> Pass:
+        fields = as_table([row for part in parts for row in part])
+        made_by = np.repeat(workers, [len(part) for part in parts])
+        return Pass(fields, step_bytes, workers=made_by, rows=rows, complete=complete)
+
+    rows = [batch.rows for batch in batches]
+    return joined([b.fingerprints for b in batches], joined(rows) if rows and all(rows) else None)
+
+
+def _drawn_from(batches: list[_Batch]) -> GeneratorStates:
+    """The generators that moved with every batch. One that shuffles the shards moves only once,
+    and is meant to be the same everywhere."""
+    found = {}
+    for worker in {batch.worker for batch in batches}:
+        states = [batch.generators for batch in batches if batch.worker == worker][:WATCHED_BATCHES]
+        found[worker] = {
+            name: state
+            for name, state in (states[1] if len(states) > 1 else {}).items()
+            if len({each.get(name) for each in states}) == len(states)
+        }
+    return found
 
 
 def _is_floating(field: Any) -> bool:
     return isinstance(field, float) or "float" in str(getattr(field, "dtype", ""))
-
-
-def _generator_states(dataset: Any) -> dict[str, bytes]:
-    return {
-        "torch's global generator": digest(torch.get_rng_state()),
-        "NumPy's global generator": digest(np.random.get_state()),
-        "Python's global generator": digest(repr(random.getstate())),
-        **dict(_own_generators(dataset, "dataset", SEARCH_DEPTH, set())),
-    }
-
-
-def _own_generators(
-    item: Any, path: str, depth: int, seen: set[int]
-) -> Iterator[tuple[str, bytes]]:
-    if id(item) in seen or isinstance(item, type | ModuleType):
-        return
-    seen.add(id(item))
-    if isinstance(item, np.random.Generator):
-        yield path, digest(item.bit_generator.state)
-    elif isinstance(item, np.random.RandomState | torch.Generator):
-        yield path, digest(item.get_state())
-    elif type(item) is random.Random:
-        yield path, digest(repr(item.getstate()))
-    elif depth and isinstance(item, list | tuple):
-        for place, part in enumerate(item[:SEARCH_WIDTH]):
-            yield from _own_generators(part, f"{path}[{place}]", depth - 1, seen)
-    elif depth:
-        for name, part in getattr(item, "__dict__", {}).items():
-            yield from _own_generators(part, f"{path}.{name}", depth - 1, seen)

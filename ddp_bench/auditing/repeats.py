@@ -1,4 +1,4 @@
-"""Telling streams that share samples from data in which equal values are simply common."""
+"""Tells streams that share samples from data in which equal values are simply common."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from ddp_bench.auditing.evidence import Ints, differing
 
 OWN_REPEATS = 0.1  # a stream that repeats itself more has values that identify no sample
 MIN_DISTINCT, MIN_DISTINCT_IF_ENDLESS = 4, 16
+MIN_LOCKSTEP = 16
 CHANCE_PAIRS = 8
 
 
@@ -30,6 +31,28 @@ def identities(fields: Ints) -> Ints:
 
 def alike(streams: Sequence[Ints]) -> bool:
     return all(len(stream) and not len(differing(streams[0], stream)) for stream in streams)
+
+
+def is_identifying(values: Ints) -> bool:
+    """Whether the values are distinct enough to stand for samples."""
+    return len(np.unique(values)) >= max(MIN_DISTINCT, (1 - OWN_REPEATS) * len(values))
+
+
+def find_lockstep(streams: Sequence[Ints], distinct_too: bool) -> Repeats | None:
+    """Streams that are equal all along, in an irregular order: they draw with replacement from one
+    seed. Sorted or cyclic labels are equal all along too, and are not counted. With `distinct_too`,
+    streams of distinct values count as well."""
+    first_with: dict[bytes, int] = {}
+    for number, stream in enumerate(streams):
+        twin = first_with.setdefault(stream[:MIN_LOCKSTEP].tobytes(), number)
+        if twin == number or len(stream) < MIN_LOCKSTEP or len(differing(stream, streams[twin])):
+            continue
+        distinct, steps = len(np.unique(stream)), np.column_stack([stream[:-1], stream[1:]])
+        changes = len(np.unique(steps[steps[:, 0] != steps[:, 1]], axis=0))
+        if changes >= distinct + 4 or (distinct_too and is_identifying(stream)):
+            count = sum(len(other) for other in streams if alike([stream, other])) - len(stream)
+            return Repeats(count, distinct, len(stream) - distinct, True, True, (twin, number))
+    return None
 
 
 def find_repeats(streams: Sequence[Ints], complete: bool) -> Repeats | None:

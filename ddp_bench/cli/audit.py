@@ -6,9 +6,11 @@ import typer
 
 from ddp_bench.cli import flags
 from ddp_bench.cli.streams import show, stdout_to_stderr
+from ddp_bench.cli.user_command import LoaderFlag, user_command
 
 
 def audit_command(
+    context: typer.Context,
     dataset: Annotated[
         flags.Many,
         typer.Option(metavar="FILE.py:NAME", help="A function that returns the job's DataLoader."),
@@ -20,11 +22,16 @@ def audit_command(
     num_workers: Annotated[
         flags.Many, typer.Option(metavar="N", help="Workers for each rank. Default: the loader's.")
     ] = None,
+    loader: LoaderFlag = None,
     timeout: flags.Timeout = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Check that every rank gets the data it should."""
+    """Check that every rank gets the data it should.
+
+    With `-- COMMAND`, the script's set-up runs, and its training never begins.
+    """
     from ddp_bench.api.audit import run_audit
+    from ddp_bench.executors.command_spec import Command
     from ddp_bench.reports import escape
     from ddp_bench.reports.audit import audit_text
     from ddp_bench.schema.options import parse_options
@@ -32,7 +39,7 @@ def audit_command(
     sizes = {"gpus": gpus, "batch_size": batch_size, "num_workers": num_workers}
     options = parse_options({"dataset": dataset, "timeout": timeout, **sizes})
     with stdout_to_stderr():
-        found = run_audit(options)
+        found = run_audit(options, Command.of(user_command(context), loader))
     if found is None:  # under torchrun, only rank 0 speaks
         return
     text = "\n".join(map(escape.line, audit_text(found).splitlines()))

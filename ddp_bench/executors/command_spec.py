@@ -50,11 +50,9 @@ class TakenLoader:
     single_reader: bool  # Accelerate has rank 0 read for all, so only that rank is ours
     backend: str | None  # of the script's process group
 
-    def notes(self) -> Iterator[str]:
-        if self.others:
-            yield f"--loader can choose another: {', '.join(self.others)}."
-        if self.single_reader:
-            yield "Accelerate has rank 0 read for all ranks, so only its loader was run."
+    def other_loaders(self) -> list[str]:
+        """A note that names them, if there are any."""
+        return [f"--loader can choose another: {', '.join(self.others)}."] if self.others else []
 
 
 class CommandFolder:

@@ -146,7 +146,9 @@ def _notes(label: str, base: VersionRunner, new: VersionRunner) -> Iterator[str]
             f"The script's set-up ran in both versions, and its training in neither. Measured: "
             f"the loader built at {new.taken.name}{then}."
         )
-        yield from new.taken.notes()
+        yield from new.taken.other_loaders()
+        if new.taken.single_reader:
+            yield "Accelerate has rank 0 read for all ranks, so only its loader was measured."
     for what, before, after in (
         ("ranks", base.case.world_size, new.case.world_size),
         ("settings", base.settings, new.settings),

@@ -2,16 +2,18 @@
 
 from collections import defaultdict
 
+from ddp_bench import units
 from ddp_bench.schema.audit import Audit
 
 
 def audit_text(audit: Audit) -> str:
     steps = ["unknown" if count is None else str(count) for count in audit.steps_by_rank]
     lines = [
-        f"{audit.dataset}: {_several(audit.world_size, 'rank')}, "
-        f"{_several(audit.num_workers, 'worker')} a rank; "
+        f"{audit.dataset}: {units.count(audit.world_size, 'rank')}, "
+        f"{units.count(audit.num_workers, 'worker')} a rank; "
         f"steps an epoch: {', '.join(steps if len(set(steps)) > 1 else steps[:1])}"
     ]
+    lines += audit.notes
     for finding in audit.findings:
         lines += [
             "",
@@ -26,9 +28,7 @@ def audit_text(audit: Audit) -> str:
         lines += ["", "Not checked, or only in part:"]
         lines += [f"  {', '.join(kinds)}: {reason}" for reason, kinds in kinds_by_reason.items()]
     errors = sum(finding.severity == "error" for finding in audit.findings)
-    total = f"{_several(errors, 'error')}, {_several(len(audit.findings) - errors, 'warning')}."
+    total = (
+        f"{units.count(errors, 'error')}, {units.count(len(audit.findings) - errors, 'warning')}."
+    )
     return "\n".join([*lines, "", total])
-
-
-def _several(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -44,6 +44,7 @@ class Audit(Record):
     steps_by_rank: tuple[int | None, ...]  # None: it was not read to its end
     findings: tuple[Finding, ...] = ()  # errors first
     unchecked: tuple[Unchecked, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:

@@ -1,6 +1,7 @@
 """Inside a command given to `compare` or `audit`: lets the script set up, and then hands its
 training loader to `CommandExecutor`, before the first training batch."""
 
+import functools
 import os
 import sys
 import threading
@@ -28,9 +29,7 @@ def start() -> None:
         folder = CommandFolder(exchange_folder())
         use_private_stores(folder.path)
         takeover = _Takeover(folder)
-        hook.install(
-            lambda loader, start: _LazyIterator(takeover, loader, start), takeover.on_build
-        )
+        hook.install(functools.partial(_LazyIterator, takeover), takeover.on_build)
         register_optimizer_step_pre_hook(takeover.on_optimizer_step)
     elif "--multiprocessing-fork" in sys.orig_argv:
         threading.Thread(target=_skip_exit_handlers).start()
@@ -74,19 +73,17 @@ class _Takeover:
 
     def _stop(self, name: str | None, frames: list[FrameType]) -> NoReturn:
         os.environ[_TAKEN_VARIABLE] = "1"
-        from ddp_bench.executors import command_rank  # slow, and most processes never need it
+        # These are slow to import, and most processes never need them.
+        from ddp_bench.data.wrappers import single_reader, unwrap
+        from ddp_bench.executors import command_rank
 
         if name is None:
             command_rank.refuse(self._folder, self._choice.question(frames))
         loader = self._choice.loaders[name]
         others = tuple(other for other in self._choice.loaders if other != name)
-        wrappers = (frame.f_locals.get("self") for frame in frames)
-        single_reader = any(
-            type(wrapper).__name__ == "DataLoaderDispatcher"
-            and getattr(wrapper, "base_dataloader", None) is loader
-            for wrapper in wrappers
-        )
-        command_rank.hand_over(self._folder, hook.ignore(loader), name, others, single_reader)
+        owners = (frame.f_locals.get("self") for frame in frames)
+        alone = any(single_reader(owner) and unwrap(owner) is loader for owner in owners)
+        command_rank.hand_over(self._folder, hook.ignore(loader), name, others, alone)
 
 
 class _LazyIterator:

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, Wei
 from ddp_bench.training import takeover_source as source
 
 _RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_SAMPLER_NAMES = ("sampler", "batch_sampler")
 
 
 class LoaderChoice:
@@ -84,7 +85,7 @@ class LoaderChoice:
         if self._wanted:
             paths = (getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values()))
             file_name = self._wanted.rpartition(":")[0]
-            files |= {path for path in paths if os.path.basename(path or "") == file_name}
+            files |= {path for path in paths if path and os.path.basename(path) == file_name}
         calls = source.loader_calls(sorted(files))
         if self._wanted and (first := self._wanted.partition("#")[0]) in calls:
             calls[self._wanted] = calls[first]
@@ -93,11 +94,9 @@ class LoaderChoice:
 
 def _shuffles(loader: DataLoader[Any]) -> bool:
     attributes = vars(loader)  # its constructor may have raised half-way
-    samplers = [attributes.get("sampler"), attributes.get("batch_sampler")]
+    samplers = [attributes.get(name) for name in _SAMPLER_NAMES]
     for _ in range(3):  # Accelerate and Lightning wrap them
-        samplers += [
-            getattr(s, name, None) for s in samplers for name in ("sampler", "batch_sampler")
-        ]
+        samplers += [getattr(outer, name, None) for outer in samplers for name in _SAMPLER_NAMES]
     return any(
         isinstance(sampler, _RANDOM_SAMPLERS) or getattr(sampler, "shuffle", None) is True
         for sampler in samplers

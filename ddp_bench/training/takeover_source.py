@@ -18,6 +18,7 @@ _WORDS: dict[Purpose, re.Pattern[str]] = {
     "training": re.compile(r"train\w*|fit"),
     "evaluation": re.compile(r"val|valid(ate|ation)?|eval(uate|uation)?|test|dev|predict|sanity"),
 }
+_LOADER_CLASSES = ("DataLoader", "WebLoader")
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -69,9 +70,7 @@ def loader_calls(files: Iterable[str]) -> dict[str, str]:
     found = {}
     for file in files:
         for node in _nodes(file):
-            if isinstance(node, ast.Call) and re.search(
-                r"(Data|Web)Loader$", ast.unparse(node.func)
-            ):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(_LOADER_CLASSES):
                 lines = linecache.getlines(file)[node.lineno - 1 : node.end_lineno]
                 found[f"{os.path.basename(file)}:{node.lineno}"] = "".join(lines)
     return found

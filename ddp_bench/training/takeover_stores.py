@@ -19,11 +19,10 @@ def use_private_stores(folder: Path) -> None:
     stock_tcp, stock_file = dist.TCPStore.__init__, dist.FileStore.__init__
 
     def open_tcp(store: Any, host_name: str, port: int, *args: Any, **kwargs: Any) -> None:
-        # With a socket that is already listening, the port is a fact and not a choice.
-        chosen = port and kwargs.get("master_listen_fd") is None
-        stock_tcp(
-            store, host_name, _private_port(folder, port) if chosen else port, *args, **kwargs
-        )
+        # Port 0 picks a free one, and a socket that is already listening cannot be moved.
+        if port and kwargs.get("master_listen_fd") is None:
+            port = _private_port(folder, port)
+        stock_tcp(store, host_name, port, *args, **kwargs)
         _agree(folder, store.port, store.port)  # others may now be told the real port
 
     def open_file(store: Any, file_name: str, *args: Any, **kwargs: Any) -> None:

@@ -1,0 +1,120 @@
+"""Ways of giving each of a stream's samples an id, so that a repeat can be recognised.
+
+A digest of the whole sample is not enough. Augmentation makes two reads of a sample differ, and a
+dataset that makes its own batches groups the samples differently each time.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddp_bench.auditing.evidence import Ints, Pass, Stream
+from ddp_bench.auditing.repeats import identities, is_identifying
+
+Columns = list[int]
+
+
+@dataclass(frozen=True)
+class View:
+    ids: list[Ints]  # by rank
+    workers: list[Ints]  # that made each
+    whole: bool  # every field counts towards the id
+    repeatable: bool  # a sample gets the same id whenever it is read
+    frozen: bool = False  # it was read with the generators reset, which may change the sampling
+
+
+def views_of(streams: Sequence[Stream]) -> list[View]:
+    """Whole samples come first."""
+    views = []
+    frozen_is_needed = is_augmented(streams) or is_generated(streams)
+    for natural, again, frozen in _levels(streams):
+        # A generator of the dataset's own may differ by rank, and yet repeat in a second read.
+        views += _views(natural, again, trusted=not frozen_is_needed)
+        if frozen and _augmented_columns(natural, frozen[0]):
+            views += _views(*frozen, trusted=True, frozen=True)
+    return views
+
+
+def is_augmented(streams: Sequence[Stream]) -> bool:
+    """Whether random draws alter its samples, as opposed to ordering, choosing or making them."""
+    return any(
+        frozen and _augmented_columns(natural, frozen[0]) for natural, _, frozen in _levels(streams)
+    )
+
+
+def is_generated(streams: Sequence[Stream]) -> bool:
+    """Whether its samples are made or chosen at random: frozen, they all come out alike."""
+    return any(frozen and _collapses(natural, frozen[0]) for natural, _, frozen in _levels(streams))
+
+
+def _levels(
+    streams: Sequence[Stream],
+) -> Iterator[tuple[list[Pass], list[Pass] | None, tuple[list[Pass], list[Pass]] | None]]:
+    """Each rank's natural read, second read and frozen reads: of items, then of their rows."""
+    reads: list[list[Pass | None]] = [
+        [stream.natural, stream.other_seed, *(stream.frozen or (None, None))] for stream in streams
+    ]
+    for level in reads, [[read and read.rows for read in rank] for rank in reads]:
+        natural, again, frozen, frozen_again = map(_of_all_ranks, zip(*level, strict=True))
+        if natural:
+            yield natural, again, (frozen, frozen_again) if frozen and frozen_again else None
+
+
+def _of_all_ranks(reads: Sequence[Pass | None]) -> list[Pass] | None:
+    present = [read for read in reads if read]
+    return present if len(present) == len(reads) else None
+
+
+def _views(
+    reads: list[Pass], again: list[Pass] | None, trusted: bool, frozen: bool = False
+) -> Iterator[View]:
+    def view(columns: Columns | None) -> View:
+        repeatable = trusted and again is not None and _recurs(again, reads, columns)
+        ids, workers = [_ids(read, columns) for read in reads], [read.workers for read in reads]
+        return View(ids, workers, columns is None, repeatable, frozen)
+
+    yield view(None)
+    if again and (width := _width(reads, again)):
+        steady = [column for column in range(width) if _recurs(again, reads, [column])]
+        if 0 < len(steady) < width and _recurs(again, reads, steady):
+            yield view(steady)
+
+
+def _augmented_columns(natural: list[Pass], frozen: list[Pass]) -> Columns:
+    if _collapses(natural, frozen):
+        return []
+    columns = range(_width(natural, frozen))
+    return [column for column in columns if not _recurs(frozen, natural, [column])]
+
+
+def _collapses(natural: list[Pass], frozen: list[Pass]) -> bool:
+    """Whether a field that tells samples apart no longer does once the generators are frozen."""
+    return any(
+        _distinct(still, column) < 0.1 * min(_distinct(read, column), len(still.fields))
+        for column in range(_width(natural, frozen))
+        for read, still in zip(natural, frozen, strict=True)
+        if is_identifying(read.fields[read.workers == 0, column][:64])
+    )
+
+
+def _distinct(read: Pass, column: int) -> int:
+    return len(np.unique(read.fields[:, column]))
+
+
+def _recurs(again: list[Pass], first: list[Pass], columns: Columns | None) -> bool:
+    """Whether the values of a second read were in the first, on any rank. If the first did not
+    reach the stream's end, a shuffle leaves only some in common."""
+    known, seen = (np.concatenate([_ids(r, columns) for r in reads]) for reads in (first, again))
+    least = 0.9 if all(read.complete for read in first) else 0.05
+    return bool(len(seen) and np.isin(seen, known).mean() >= least)
+
+
+def _ids(read: Pass, columns: Columns | None) -> Ints:
+    return identities(read.fields if columns is None else read.fields[:, columns])
+
+
+def _width(*groups: list[Pass]) -> int:
+    """The number of fields that every read has; 0 if they differ."""
+    widths = {read.fields.shape[1] for reads in groups for read in reads}
+    return widths.pop() if len(widths) == 1 else 0
