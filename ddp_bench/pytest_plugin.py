@@ -19,7 +19,7 @@ _MEASURED = pytest.StashKey["list[tuple[str, Trial]]"]()
 _SHORTEST_ROUND_S = 0.5
 
 
-class _Recorded:
+class _WithPytestBenchmark:
     @pytest.fixture
     def loader_benchmark(
         self, request: pytest.FixtureRequest, benchmark: Any
@@ -29,7 +29,7 @@ class _Recorded:
         return partial(_measure, request, benchmark)
 
 
-class _Alone:
+class _WithoutPytestBenchmark:
     @pytest.fixture
     def loader_benchmark(self, request: pytest.FixtureRequest) -> Callable[..., Trial]:
         """Measures a dataset or a DataLoader. Install pytest-benchmark to save and compare."""
@@ -39,7 +39,7 @@ class _Alone:
 def pytest_configure(config: pytest.Config) -> None:
     # --benchmark-only and --benchmark-skip know a benchmark by its naming that fixture.
     present = hasattr(config.option, "benchmark_disable")
-    config.pluginmanager.register(_Recorded() if present else _Alone())
+    config.pluginmanager.register(_WithPytestBenchmark() if present else _WithoutPytestBenchmark())
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
@@ -53,19 +53,19 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
 def _measure(request: pytest.FixtureRequest, benchmark: Any, data: Any, **arguments: Any) -> Trial:
     __tracebackhide__ = True
     from ddp_bench.errors import JobFailure, UserError
-    from ddp_bench.regression.fixture_runner import extra_info, open_rounds
+    from ddp_bench.regression.fixture_runner import extra_info, open_fixture_runner
 
     plugins = request.config.pluginmanager.get_plugins()
-    conftests = [one for one in plugins if getattr(one, "__name__", "").endswith("conftest")]
-    count, round_s = _plan(request, benchmark)
+    conftests = [each for each in plugins if getattr(each, "__name__", "").endswith("conftest")]
+    count, round_s = _rounds(request, benchmark)
     try:
-        with open_rounds(data, arguments, [request.module, *conftests]) as rounds:
+        with open_fixture_runner(data, arguments, [request.module, *conftests]) as runner:
             if benchmark is None:
                 for _ in range(count):
-                    rounds.run(round_s)
+                    runner.run(round_s)
             else:
-                benchmark.pedantic(rounds.run, args=(round_s,), rounds=count)
-            trial = rounds.trial()
+                benchmark.pedantic(runner.run, args=(round_s,), rounds=count)
+            trial = runner.trial()
     except (JobFailure, UserError) as error:
         detail = getattr(error, "detail", None) or ""
         raise pytest.fail.Exception(f"{error}\n{detail}".strip(), pytrace=False) from None
@@ -74,14 +74,14 @@ def _measure(request: pytest.FixtureRequest, benchmark: Any, data: Any, **argume
         # It timed our whole call, messages to the ranks included. Put the ranks' own figure in
         # its place, in seconds per sample, which makes its OPS column samples/s.
         timed = trial.observations[:count]
-        benchmark.stats.stats.data[:] = [1 / one.samples_per_s for one in timed]
+        benchmark.stats.stats.data[:] = [1 / observation.samples_per_s for observation in timed]
         benchmark.extra_info.update(extra_info(trial))
     if benchmark is None or benchmark.enabled:
         request.config.stash.setdefault(_MEASURED, []).append((request.node.name, trial))
     return trial
 
 
-def _plan(request: pytest.FixtureRequest, benchmark: Any) -> tuple[int, float]:
+def _rounds(request: pytest.FixtureRequest, benchmark: Any) -> tuple[int, float]:
     """How many rounds, and how long each is, from pytest-benchmark's own options."""
     marker = request.node.get_closest_marker("benchmark")
     marked = marker.kwargs if marker else {}

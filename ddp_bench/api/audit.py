@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from functools import partial
-from os.path import isdir
 from typing import TYPE_CHECKING, Any
 
 from ddp_bench.data.factories import call_factory
+from ddp_bench.datasets.names import is_image_dataset
 from ddp_bench.engine import cases
 from ddp_bench.errors import UserError
 from ddp_bench.executors.command import CommandExecutor, taken_loader
@@ -109,7 +109,8 @@ def _audit_factory(rank: Rank, case: Case, options: Options) -> Audit | None:
     from ddp_bench.data.wrappers import single_reader, unwrap
     from ddp_bench.datasets.sources import build_loader, open_source
 
-    is_factory = ":" in case.dataset and not is_synthetic(case.dataset) and not isdir(case.dataset)
+    is_factory = not (is_synthetic(case.dataset) or is_image_dataset(case.dataset))
+    # `open_source` would unwrap a factory's result, and the audit needs the wrapper too.
     outer = call_factory(case.dataset) if is_factory else open_source(case.dataset)
     inner = unwrap(outer)
     loader = build_loader(inner, case, rank.rank, rank.world_size)

@@ -75,4 +75,4 @@ def _is_record(items: list[Any]) -> bool:
 
 
 def _length(column: Any) -> int:
-    return len(column) if isinstance(column, list) or getattr(column, "ndim", 0) else 0
+    return len(column) if isinstance(column, list) or getattr(column, "ndim", None) else 0

@@ -41,8 +41,8 @@ def repeats_each_epoch(ranks: Sequence[RankEvidence], places: Sequence[Place]) -
         message=f"{len(places)} of the loading processes tried draw the same random numbers in "
         "every epoch.",
         example=f"{name_places(ranks, places[0])} augmented alike in epochs 0 and 1",
-        remedy="Seed each worker's generators from torch.initial_seed(), which changes with every "
-        "epoch, and not from a constant or the worker's id. To evaluate, this is harmless.",
+        remedy="Seed from the epoch, or in a worker from torch.initial_seed(), and not from a "
+        "constant or the worker's id alone. To evaluate, this is harmless.",
     )
 
 

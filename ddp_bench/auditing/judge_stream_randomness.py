@@ -59,15 +59,15 @@ def same_draws(
         reason = "a generator that a stream creates for each sample cannot be inspected."
         yield from unchecked(reason, "same_augmentation")
         return
-    sign, places = max(groups, key=lambda group: group[0] == ALL_STATES)
-    count, certain = len({place for _, group in groups for place in group}), sign == ALL_STATES
+    cause, places = max(groups, key=lambda group: group[0] == ALL_STATES)
+    count, certain = len({place for _, group in groups for place in group}), cause == ALL_STATES
     yield Finding(
         kind="same_augmentation",
         severity="error" if certain else "warning",
         count=count,
         message=f"{count} loading processes {'draw' if certain else 'seem to draw'} the same "
         "random numbers as another.",
-        example=f"{name_places(ranks, *places[:2])} have {sign}",
+        example=f"{name_places(ranks, *places[:2])} have {cause}",
         remedy=("" if certain else "Nothing, if those only shuffle or shard. Otherwise: ")
         + SEED_APART,
     )

@@ -22,7 +22,7 @@ BY_WORKER = (
     "with replacement, give each worker its own seed."
 )
 BY_RANK = "In __iter__, keep only this rank's share; shuffle first only with one seed for all."
-UNRECOGNISABLE = "its samples are random, or too much alike, so a repeat cannot be recognised; add an id to each."
+UNRECOGNISABLE = "the samples are too random, or too alike, to show a repeat; give each an id."
 
 Parts = list[tuple[View, list[Ints]]]  # under each view: the ids of each worker, or of each rank
 

@@ -55,7 +55,7 @@ def _missing(streams: list[Stream]) -> Verdicts:
             severity="warning" if expected - read < rounding else "error",
             count=expected - read,
             message=f"{expected - read:,} of {expected:,} samples reach no rank in an epoch.",
-            example=f"the ranks got {read:,}; the stream's length, or a lone worker, has {expected:,}",
+            example=f"the ranks got {read:,}; len() or a lone worker gives {expected:,}",
             remedy="Shard by the real numbers of ranks and workers, and hand out the remainder.",
         )
     elif dropped := sum(stream.dropped for stream in streams):

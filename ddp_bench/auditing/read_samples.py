@@ -65,7 +65,8 @@ def read_repeatedly(loader: Loader, draws: Draws) -> Rereads:
 def _reread(keys: list[Any], read: _Reader) -> tuple[list[list[int]], bool]:
     generators, rows = own_generators(read.dataset.get()).values(), []
     seeds_itself = _seeds_a_generator(partial(read, keys[0]))
-    for reset in (lambda: None, partial(seed_globals, 0), partial(freeze, generators)):
+    resets: list[Callable[[], None]] = [lambda: None, partial(seed_globals, 0)]
+    for reset in (*resets, partial(freeze, generators)):
         for key in chain.from_iterable([key] * REREADS for key in keys):
             reset()
             rows.append(fingerprint(read(key)))
@@ -75,7 +76,7 @@ def _reread(keys: list[Any], read: _Reader) -> tuple[list[list[int]], bool]:
 def _seeds_a_generator(read: Callable[[], Any]) -> bool:
     """Whether a function that it runs has a call such as `default_rng` or `manual_seed`."""
     names: set[str] = set()
-    sys.setprofile(lambda frame, event, _: event == "call" and names.update(frame.f_code.co_names))
+    sys.setprofile(lambda frame, event, argument: names.update(frame.f_code.co_names))
     try:
         read()
     finally:

@@ -5,7 +5,7 @@ dataset that makes its own batches groups the samples differently each time.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,13 +26,11 @@ class View:
 
 def views_of(streams: Sequence[Stream]) -> list[View]:
     """Whole samples come first."""
-    views = []
-    frozen_is_needed = is_augmented(streams) or is_generated(streams)
+    views: list[View] = []
     for natural, again, frozen in _levels(streams):
-        # A generator of the dataset's own may differ by rank, and yet repeat in a second read.
-        views += _views(natural, again, trusted=not frozen_is_needed)
+        views += _views(natural, again, frozen[0] if frozen else None)
         if frozen and _augmented_columns(natural, frozen[0]):
-            views += _views(*frozen, trusted=True, frozen=True)
+            views += [replace(view, frozen=True) for view in _views(*frozen, None)]
     return views
 
 
@@ -41,11 +39,6 @@ def is_augmented(streams: Sequence[Stream]) -> bool:
     return any(
         frozen and _augmented_columns(natural, frozen[0]) for natural, _, frozen in _levels(streams)
     )
-
-
-def is_generated(streams: Sequence[Stream]) -> bool:
-    """Whether its samples are made or chosen at random: frozen, they all come out alike."""
-    return any(frozen and _collapses(natural, frozen[0]) for natural, _, frozen in _levels(streams))
 
 
 def _levels(
@@ -67,12 +60,14 @@ def _of_all_ranks(reads: Sequence[Pass | None]) -> list[Pass] | None:
 
 
 def _views(
-    reads: list[Pass], again: list[Pass] | None, trusted: bool, frozen: bool = False
+    reads: list[Pass], again: list[Pass] | None, frozen: list[Pass] | None
 ) -> Iterator[View]:
     def view(columns: Columns | None) -> View:
-        repeatable = trusted and again is not None and _recurs(again, reads, columns)
+        repeatable = again is not None and _recurs(again, reads, columns)
+        # An augmentation that is seeded by the rank repeats in a second read, but not when frozen.
+        repeatable = repeatable and (frozen is None or _recurs(frozen, reads, columns))
         ids, workers = [_ids(read, columns) for read in reads], [read.workers for read in reads]
-        return View(ids, workers, columns is None, repeatable, frozen)
+        return View(ids, workers, columns is None, repeatable)
 
     yield view(None)
     if again and (width := _width(reads, again)):

@@ -1,5 +1,7 @@
 """A rank of the user's command, from the moment at which it hands its loader over."""
 
+from __future__ import annotations
+
 import faulthandler
 import os
 import signal
@@ -21,7 +23,7 @@ from ddp_bench.executors.failures import Raised
 from ddp_bench.executors.process_group import join
 from ddp_bench.measure.rank import Rank
 from ddp_bench.process.heartbeat import STACKS_VARIABLE, Heartbeat, enable_stack_dumps
-from ddp_bench.process.process_tree import ForkTie, keep_temporaries_in
+from ddp_bench.process.process_tree import KillForksOnExit, keep_temporaries_in
 
 loader: Any = None
 
@@ -42,7 +44,7 @@ def hand_over(
         os.environ[STACKS_VARIABLE] = str(folder.path / "stacks")
         enable_stack_dumps()
         keep_temporaries_in(folder.path)
-        ForkTie()
+        KillForksOnExit()
         with torch.inference_mode(False), torch.enable_grad():  # it may be a validation loader
             serve(parent, number, lambda: _join(folder, number, size))
     os._exit(1)

@@ -1,4 +1,4 @@
-"""A test's dataset or loader on ranks of its own, observed a round at a time."""
+"""Runs a test's dataset or loader for `loader_benchmark`, one round at a time."""
 
 import inspect
 import os
@@ -18,7 +18,7 @@ from ddp_bench.engine.trial_runner import TrialRunner
 from ddp_bench.errors import UserError
 from ddp_bench.executors.local import LocalExecutor
 from ddp_bench.measure.summary import summarize
-from ddp_bench.regression.one_setting import case_of, measurable, reading_of, settings_for
+from ddp_bench.regression.one_setting import case_of, reading_of, settings_for
 from ddp_bench.regression.read_stored import workload_of
 from ddp_bench.schema import parsing
 from ddp_bench.schema.case import Case
@@ -29,7 +29,7 @@ from ddp_bench.schema.trial import Observation, Trial
 from ddp_bench.telemetry.machine import this_machine
 
 _AXES = (*TUNABLE, "gpus", "batch_size")
-_OURS = (
+_KEYWORDS = (
     *_AXES,
     "global_batch_size",
     "model",
@@ -42,16 +42,16 @@ _OURS = (
 _WARM_UP_S = 0.2
 
 
-class Rounds:
+class FixtureRunner:
     def __init__(self, runner: TrialRunner, case: Case, options: Options) -> None:
-        pipeline = runner.prepare()
+        spec = runner.specs[0]
         self._runner = runner
         self._trial = Trial(
             dataset=case.dataset,
             world_size=case.world_size,
-            batch_size=pipeline.batch_size,
+            batch_size=spec.batch_size,
             step=str(case.step),
-            settings=settings_for(options, pipeline.own_settings),
+            settings=settings_for(options, spec.own_settings),
             finished=True,
         )
         self._observations: list[Observation] = []
@@ -65,18 +65,18 @@ class Rounds:
 
 
 @contextmanager
-def open_rounds(
+def open_fixture_runner(
     data: Any, arguments: Mapping[str, Any], test_modules: Sequence[ModuleType | None]
-) -> Iterator[Rounds]:
+) -> Iterator[FixtureRunner]:
     options = _options(arguments)
     if isinstance(data, str | os.PathLike):
         name, make = prepare_dataset(os.fspath(data)), None
     else:
         name, make = getattr(data, "__name__", type(data).__name__), _maker(data, test_modules)
     case = case_of(name, next(iter(options.gpus), 1), options)
-    job = LocalExecutor(case.world_size, cuda=use_cuda(options), timeout_s=options.timeout)
-    with closing(job):
-        yield Rounds(TrialRunner(job, case, make), case, options)
+    executor = LocalExecutor(case.world_size, cuda=use_cuda(options), timeout_s=options.timeout)
+    with closing(executor):
+        yield FixtureRunner(TrialRunner(executor, case, make), case, options)
 
 
 def extra_info(trial: Trial) -> dict[str, Any]:
@@ -95,10 +95,10 @@ def extra_info(trial: Trial) -> dict[str, Any]:
 
 def _options(arguments: Mapping[str, Any]) -> Options:
     for key in arguments:
-        if key not in _OURS:
+        if key not in _KEYWORDS:
             raise UserError(
                 f"loader_benchmark takes no {key}: give it a DataLoader built with that, "
-                f"or {parsing.nearest(key, _OURS)}"
+                f"or {parsing.nearest(key, _KEYWORDS)}"
             )
     options = parse_options(arguments)
     for key in _AXES:
@@ -108,7 +108,8 @@ def _options(arguments: Mapping[str, Any]) -> Options:
 
 
 def _maker(data: Any, test_modules: Sequence[ModuleType | None]) -> Callable[[], Any]:
-    """Pickles it now, with the code of any test module that a rank could not import."""
+    """A function that rebuilds `data` on a rank. It includes the code of any test module that a
+    rank could not import."""
     registered = cloudpickle.list_registry_pickle_by_value()
     hidden = {
         module
@@ -130,8 +131,14 @@ def _maker(data: Any, test_modules: Sequence[ModuleType | None]) -> Callable[[],
             cloudpickle.unregister_pickle_by_value(module)
     readable = hasattr(data, "__getitem__") or hasattr(data, "__iter__")
     if inspect.isclass(data) or (callable(data) and not readable):
-        return lambda: measurable(pickle.loads(payload)())
-    return lambda: measurable(pickle.loads(payload))
+        return lambda: _unwrapped(pickle.loads(payload)())
+    return lambda: _unwrapped(pickle.loads(payload))
+
+
+def _unwrapped(source: Any) -> Any:
+    from ddp_bench.data.wrappers import unwrap  # on a rank, which has torch
+
+    return unwrap(source)
 
 
 def _importable(module: ModuleType) -> bool:

@@ -1,7 +1,5 @@
 """One pipeline at one setting, as `compare` and the pytest fixture run it."""
 
-from typing import Any
-
 from ddp_bench import units
 from ddp_bench.engine.cases import step_spec
 from ddp_bench.schema.case import Case, StepSpec
@@ -41,17 +39,6 @@ def settings_for(options: Options, own: Settings | None) -> Settings:
         next(iter(options.persistent_workers), own.persistent_workers),
         next(iter(options.pin_memory), own.pin_memory),
     )
-
-
-def measurable(source: Any) -> Any:
-    """On a rank: a dataset as it is, or the DataLoader inside a wrapper, in a form that can be
-    started again even if it keeps one endless iterator."""
-    from torch.utils.data import DataLoader
-
-    from ddp_bench.data.wrappers import restartable, unwrap
-
-    source = unwrap(source)
-    return restartable(source) if isinstance(source, DataLoader) else source
 
 
 def reading_of(observation: Observation) -> Reading:

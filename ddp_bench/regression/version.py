@@ -11,7 +11,7 @@ from ddp_bench.errors import JobFailure, UserError
 from ddp_bench.executors.command import CommandExecutor, taken_loader
 from ddp_bench.executors.command_spec import Command, TakenLoader
 from ddp_bench.executors.local import LocalExecutor
-from ddp_bench.regression.one_setting import case_of, measurable, reading_of, settings_for
+from ddp_bench.regression.one_setting import case_of, reading_of, settings_for
 from ddp_bench.regression.source_tree import SourceTree
 from ddp_bench.schema.case import Case
 from ddp_bench.schema.comparison import Reading
@@ -57,7 +57,7 @@ class VersionRunner:
         with self._blamed():
             self.case, make = self._open()
             self._runner = TrialRunner(self._executor, self.case, make)
-            self.spec = self._runner.prepare()
+            self.spec = self._runner.specs[0]
             self.settings = settings_for(self._version.options, self.spec.own_settings)
             self._runner.observe(self.settings, _WARM_UP_S)
 
@@ -68,17 +68,17 @@ class VersionRunner:
     def close(self) -> None:
         self._executor.close()
 
-    def _open(self) -> tuple[Case, Callable[[], Any]]:
+    def _open(self) -> tuple[Case, Callable[[], Any] | None]:
         name, options, tree = str(self._version.source), self._version.options, self._version.tree
         if isinstance(self._executor, LocalExecutor):
             if tree:
                 self._executor.call(lambda rank: tree.enter())
-            return case_of(name, self._ranks, options), lambda: _from_factory(name)
+            return case_of(name, self._ranks, options), None
         self._executor.start()
         self.taken = self._executor.taken
         case = case_of(self.taken.name, self.taken.world_size, options)
         _check_step(case, self.taken)
-        return case, lambda: measurable(taken_loader())
+        return case, taken_loader
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
@@ -93,12 +93,6 @@ class VersionRunner:
                 raise
             reason = str(error).replace(f"{tree.folder}/", "")  # that folder is temporary
             raise VersionFailed(self._role, reason) from error
-
-
-def _from_factory(name: str) -> Any:
-    from ddp_bench.datasets.sources import open_source
-
-    return measurable(open_source(name))
 
 
 def _check_step(case: Case, taken: TakenLoader) -> None:

@@ -14,9 +14,8 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from ddp_bench.auditing.collect import Collector
-from ddp_bench.auditing.judge import judge
 from ddp_bench.samplers import DistributedBucketSampler, DistributedWeightedSampler
+from tests.auditing.two_ranks import audited
 from tests.e2e.running import FAULTS, document, program
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -98,14 +97,6 @@ CORRECT = {
 }
 
 
-def audited(build):
-    evidence = []
-    for rank in range(2):
-        torch.manual_seed(rank)
-        evidence.append(Collector(build(rank), timeout_s=60).collect())
-    return judge(evidence)
-
-
 @pytest.mark.parametrize("kind", FAULTY)
 def test_each_fault_is_found(kind):
     found = {finding.kind: finding for finding in audited(FAULTY[kind]).findings}
@@ -119,11 +110,13 @@ def test_a_correct_pipeline_gets_no_error(name):
     assert found.ok, found.findings
 
 
+@pytest.mark.slow
 def test_100_samples_on_3_ranks_are_padded_by_2():
     found = document("audit", "--dataset", "synthetic:samples=100,shape=4", "--gpus", 3)
     (finding,) = found["findings"]
     assert (finding["kind"], finding["count"], finding["severity"]) == ("padding", 2, "warning")
 
 
+@pytest.mark.slow
 def test_an_error_exits_1():
     assert "error uneven_steps" in program("audit", "--dataset", f"{FAULTS}:uneven", status=1)[0]
