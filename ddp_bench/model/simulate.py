@@ -65,16 +65,19 @@ def _with_workers(profile: Profile, resources: Resources, candidates: Sequence[S
     length, fetched = resources.epoch_batches, resources.fetch_batches
     workers = np.array([settings.num_workers for settings in candidates])
     batches = min(length or 10**9, max(_BATCHES, _BURSTS * int(max(workers.max(), fetched))))
-    keys = [Settings.of(each.num_workers, pin=each.pin_memory) for each in candidates]
-    by_key = {key: contention(profile, resources, key) for key in set(keys)}
-    costs = [by_key[key] for key in keys]
-    ends = _step_ends(profile, candidates, costs, batches, fetched)
+    # Persistence changes only the epoch's start, so it needs no simulation of its own.
+    keys = [(each.num_workers, each.prefetch_factor, each.pin_memory) for each in candidates]
+    distinct = dict(zip(keys, candidates, strict=True))
+    columns = {key: column for column, key in enumerate(distinct)}
+    costs = [contention(profile, resources, settings) for settings in distinct.values()]
+    places = [columns[key] for key in keys]
+    ends = _step_ends(profile, list(distinct.values()), costs, batches, fetched)[:, places]
 
     unit = np.minimum(workers if fetched == 1 else np.full_like(workers, fetched), batches)
     window = np.maximum(1, 2 * batches // 3 // unit) * unit
     if profile.drifts:
         window = np.full_like(workers, batches)
-    floor = np.array([cost.floor_s for cost in costs])
+    floor = np.array([cost.floor_s for cost in costs])[places]
     opened = ends[batches - window, np.arange(len(candidates))]
     steady: Array = np.maximum(floor, (ends[-1] - opened) / window)
     if length is None:

@@ -11,6 +11,7 @@ from ddp_bench.model.simulate import predict
 from ddp_bench.schema.profile import Profile, Resources, pooled
 from ddp_bench.schema.settings import Settings
 from ddp_bench.search.pick import TOLERANCE
+from ddp_bench.search.space import predicted_rates, with_headroom
 
 _AGREES = 0.85  # measured over predicted, allowing for a short run's noise
 _HYPERTHREADING = 1.15, 1.7  # the least slowdown that is not noise, and the most that it explains
@@ -27,11 +28,14 @@ class Result:
 
 
 class Evidence:
+    """The results so far. It keeps each prediction, since a simulation takes milliseconds."""
+
     def __init__(self, results: Sequence[Result], resources: Resources) -> None:
         self.results = results
         self.profiles = [result.profile for result in results if result.profile]
         self.resources = replace(resources, full_load_cost=full_load_cost(self.profiles))
         self._contradicts: dict[int, bool] = {}
+        self._rates: dict[tuple[bool, Settings], float] = {}
 
     @cached_property
     def measured(self) -> dict[Settings, Result]:
@@ -67,6 +71,18 @@ class Evidence:
             return 0
         return int((profile.cpu_s != calm.cpu_s).sum() + (profile.wait_s != calm.wait_s).sum())
 
+    def predicted(
+        self, candidates: Sequence[Settings], headroom: bool = False
+    ) -> dict[Settings, float]:
+        """The model's rates, from all runs' costs. With no costs to go by, all are equal."""
+        if (profile := self.profile) is None:
+            return dict.fromkeys(candidates, 1.0)
+        if new := [each for each in candidates if (headroom, each) not in self._rates]:
+            profile = with_headroom(profile, self.resources) if headroom else profile
+            for settings, rate in predicted_rates(profile, self.resources, new).items():
+                self._rates[headroom, settings] = rate
+        return {settings: self._rates[headroom, settings] for settings in candidates}
+
     def at_ceiling(self, result: Result, tolerance: float = 2 * TOLERANCE) -> bool:
         return result.rate * self.resources.step_s >= 1 - tolerance
 
@@ -77,8 +93,9 @@ class Evidence:
         if (own := result.profile) is None:
             return True
         if id(own) not in self._contradicts:
-            base_s = self._base.mean_cpu_s * cpu_cost(own.core_load, self.resources)
-            slowed = own.workers >= 4 and own.mean_cpu_s > max(1.5 * base_s, own.making_s / 2)
+            explained = max(1.5, cpu_cost(own.core_load, self.resources) / _AGREES)
+            usual_s = max(explained * self._base.mean_cpu_s, own.making_s / 2)
+            slowed = own.workers >= 4 and own.mean_cpu_s > usual_s
             expected = predict(own, self.resources, [result.settings])[0]
             fell_short = result.rate < _AGREES ** (3 if self.stalls else 1) * expected
             self._contradicts[id(own)] = bool(self._crowded(own) or slowed or fell_short)
@@ -94,7 +111,7 @@ class Evidence:
         if self.profile is None or any(map(self.contradicts, (first, second))):
             return measured
         tried = [first.settings, second.settings, instead or second.settings]
-        rates = predict(self.profile, self.resources, tried)
+        rates = list(map(self.predicted(tried).__getitem__, tried))
         predicted = rates[0] / rates[1]
         agree = _AGREES < measured / predicted < 1 / _AGREES or self.stalls or self.profile.drifts
         return float((predicted if agree else measured) * rates[1] / rates[2])

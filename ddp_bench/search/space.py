@@ -71,8 +71,10 @@ class Space:
         enough = min(3 * longest_s / floor_s + 2, resources.epoch_batches or np.inf)
         counts = self.workers()
         counts = [count for count in counts if count <= enough] or counts[:1]
-        # A loop that fetches many batches at once needs a queue that holds them all.
-        return self.at(counts, sorted({*_PREFETCH, max(2, resources.fetch_batches)}))
+        if resources.fetch_batches > 1:  # the queue has to hold all that the loop fetches at once
+            return self.at(counts, sorted({*_PREFETCH, resources.fetch_batches}))
+        uneven = profile.cpu_s.std() + profile.wait_s.std() > profile.making_s / 4
+        return self.at(counts, _PREFETCH if uneven else _PREFETCH[:2])
 
 
 def predicted_rates(

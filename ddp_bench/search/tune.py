@@ -13,7 +13,7 @@ from ddp_bench.schema.settings import Settings
 from ddp_bench.search import knee
 from ddp_bench.search.evidence import Evidence, Result
 from ddp_bench.search.pick import TOLERANCE, cheapest
-from ddp_bench.search.space import Space, is_cpu_bound, predicted_rates, with_headroom
+from ddp_bench.search.space import Space, is_cpu_bound
 
 _MOST_TRIALS = 8
 _MOST_FAILURES = 3
@@ -53,11 +53,13 @@ class Search:
     ) -> None:
         self._space, self._given, self._slow_start, self._live = space, given, slow_start, live
         self._results: list[Result] = []
+        self._seen: tuple[Resources, Evidence] | None = None
         self._failed: list[Settings] = []
         self._no_workers = Settings.of(0, pin=space.pinned)
 
     def tell(self, result: Result) -> None:
         self._results.append(result)
+        self._seen = None
 
     def tell_failure(self, settings: Settings) -> None:
         """The setting failed or is unsafe. Fewer workers may work; after three, none will."""
@@ -69,7 +71,7 @@ class Search:
 
     def ask(self, resources: Resources) -> Proposal | None:
         """What to measure next, or None when the outcome is known."""
-        seen = Evidence(self._results, resources)
+        seen = self._evidence(resources)
         if not (self._live or self._tried(seen, self._no_workers)):
             return Proposal(self._no_workers)
         if len(self._results) + len(self._failed) < _MOST_TRIALS and not self._zero_is_enough(seen):
@@ -83,13 +85,18 @@ class Search:
 
     def outcome(self, resources: Resources) -> Outcome:
         """The best answer so far. It may be asked for at any time, such as when time runs out."""
-        seen = Evidence(self._results, resources)
+        seen = self._evidence(resources)
         pick = self._pick(seen)
         if len(self._results) + len(self._failed) >= _MOST_TRIALS and pick not in seen.measured:
             pick = self._measured_best(seen)
         if self._given and pick and self._is_as_good(seen, self._given, pick):
             return Outcome(self._given, kept=True)
         return Outcome(pick, confirmed=pick in seen.measured)
+
+    def _evidence(self, resources: Resources) -> Evidence:
+        if self._seen is None or self._seen[0] != resources:
+            self._seen = resources, Evidence(self._results, resources)
+        return self._seen[1]
 
     def _tried(self, seen: Evidence, settings: Settings) -> bool:
         return settings in seen.measured or settings in self._failed
@@ -161,7 +168,7 @@ class Search:
             return next(iter(space.at(counts[-1:], [2])), None)
         candidates = [each for each in space.candidates(profile, resources) if each.num_workers]
         zero = None if workers_only else self._zero(seen)
-        rates = predicted_rates(with_headroom(profile, resources), resources, candidates)
+        rates = seen.predicted(candidates, headroom=True)
         if (best := cheapest(rates)) is None:
             return zero.settings if zero else None
         alike = (
@@ -196,16 +203,13 @@ class Search:
         others = [other for other in others if abs(crowding[other] - crowding[pick]) > 0.1]
         if others := list(filter(self._space.allows, others)):
             nearest = min(others, key=lambda other: abs(other.num_workers - pick.num_workers))
-            rates = predicted_rates(profile, resources, [pick, nearest])
+            rates = seen.predicted([pick, nearest])
             rivals += [nearest] if rates[nearest] >= _RIVAL * rates[pick] else []
         return rivals
 
     def _rates_at(self, seen: Evidence, workers: int) -> dict[Settings, float]:
         """The predicted rate of each prefetch and persistence at this count."""
-        options = self._space.at([workers])
-        if seen.profile is None:
-            return dict.fromkeys(options, 1.0)
-        return predicted_rates(seen.profile, seen.resources, options)
+        return seen.predicted(self._space.at([workers]))
 
     def _next_count(self, seen: Evidence) -> int | None:
         """The next worker count to measure, once the model has been contradicted."""

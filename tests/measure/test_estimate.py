@@ -1,76 +1,83 @@
-"""Made-up traces whose true rate is known."""
+"""Simulated traces whose true rate is known."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from ddp_bench.engine.windows import WindowPlanner
 from ddp_bench.measure.estimate import estimate
 from ddp_bench.measure.summary import summarize
-from ddp_bench.schema.loader_spec import LoaderSpec, RankInfo
+from ddp_bench.schema.profile import Resources
 from ddp_bench.schema.settings import Settings
-from ddp_bench.schema.trace import BATCH_RECORD, Trace
+from ddp_bench.schema.trace import Window
 from ddp_bench.schema.trial import Trial
 from ddp_bench.stats import Scatter, interval
+from tests.engine.fake_executor import SPEC, simulate
 
-PIPELINE = LoaderSpec(
-    RankInfo("here", 0, frozenset({0}), 1, 0, 0),
-    None,
-    10,
-    None,
-    None,
-    False,
-    "fork",
-    False,
-    False,
-)
+BLANK = Trial(dataset="x", world_size=1, batch_size=10, step="net", settings=Settings.of(1))
 
 
-def trace(workers, batches, making_s, step_s, start_s=0.0, first_late_s=0.0):
-    """Each worker makes a batch in `making_s`; worker 0 starts `first_late_s` after the rest."""
-    made = np.zeros(batches, BATCH_RECORD)
-    made["batch"], made["worker"] = range(batches), np.arange(batches) % workers
-    late = first_late_s * (made["worker"] == 0)
-    made["start_s"] = start_s + late + made["batch"] // workers * making_s
-    made["end_s"] = made["start_s"] + making_s
-    arrived, stepped = [], [0.0]
-    for ready in made["end_s"]:
-        arrived.append(max(ready, stepped[-1]))
-        stepped.append(arrived[-1] + step_s)
-    times = np.array(arrived), np.array(stepped[1:]), stepped[-1]
-    more = {
-        "samples": 10 * batches,
-        "made": made,
-        "host_s": 1.0,
-        "busy_s": np.full(batches, step_s),
-    }
-    return Trace(0.0, *times, 0.0, 0.0, 0, **more)
+def whole(workers, length, *costs, prefetch=2, **more):
+    window = Window(Settings.of(workers, prefetch), length, whole=True)
+    return simulate(window, length, *costs, **more)
 
 
 @pytest.mark.parametrize(("making_s", "step_s"), [(0.4, 0.01), (0.02, 0.05)])
 def test_three_bursts_give_the_whole_epochs_time(making_s, step_s):
-    cut, whole = (trace(4, batches, making_s, step_s, start_s=2.0) for batches in (12, 400))
-    seen = estimate([cut], [PIPELINE], 4, whole=False, length=400)
-    assert (seen.epoch_samples, seen.epoch_s) == pytest.approx((4000, whole.ended_s))
+    cut = simulate(Window(Settings.of(4), 12, lead=4), 400, 0.0, making_s, step_s, start_s=2.0)
+    epoch_s = whole(4, 400, 0.0, making_s, step_s, start_s=2.0).ended_s
+    seen = estimate([replace(cut, busy_s=np.full(12, step_s))], [SPEC], 4, 400)
+    assert (seen.epoch_samples, seen.epoch_s) == pytest.approx((4000, epoch_s))
     assert seen.busy_s == pytest.approx(400 * step_s)
-    assert seen.wait_s[0] == pytest.approx(whole.ended_s - 400 * step_s)
+    assert seen.wait_s[0] == pytest.approx(epoch_s - 400 * step_s)
+
+
+@pytest.mark.parametrize("prefetch", [2, 8])
+@pytest.mark.parametrize("workers", [1, 2, 3, 8])
+@pytest.mark.parametrize(("cpu_s", "host_s"), [(0.04, 0.02), (0.04, 0.01), (0.015, 0.02)])
+def test_a_step_that_shares_two_cores_with_the_workers(workers, prefetch, cpu_s, host_s):
+    resources, costs = Resources(2, 1, 600, 0.02, host_s), (cpu_s, 0.0, 0.02, host_s, 2)
+    window = WindowPlanner(False).plan(Settings.of(workers, prefetch), 0.0, resources, None)
+    window = replace(window, batches=window.lead + 24)
+    seen = estimate([simulate(window, 600, *costs)], [SPEC], workers, 600)
+    epoch = whole(workers, 600, *costs, prefetch=prefetch)
+    assert seen.epoch_s == pytest.approx(epoch.ended_s, rel=0.03)
+    assert seen.epoch_s >= 600 * (cpu_s + host_s) / 2 * 0.99  # all that the cores can give
+    assert seen.step_s + seen.wait_s[0] == pytest.approx(seen.epoch_s)
+
+
+def test_a_queue_that_is_still_filling_does_not_pass_for_the_steady_state():
+    costs = 0.04, 0.0, 0.02, 0.02, 2
+    filling = simulate(Window(Settings.of(8, 8), 16, lead=8), 600, *costs)
+    assert np.diff(filling.stepped_s)[8:].mean() > 0.06
+    assert estimate([filling], [SPEC], 8, 600).steady_batch_s == pytest.approx(0.03, rel=0.05)
 
 
 def test_batches_made_before_the_window_are_not_credited_to_it():
-    cut = trace(4, 16, 1.0, 0.001)
+    cut = simulate(Window(Settings.of(4, 4), 16, lead=4), 400, 0.0, 1.0, 0.001)
     arrived = np.maximum(cut.arrived_s, 2.5)  # the training process came late to a full queue
-    cut = Trace(**{**vars(cut), "arrived_s": arrived, "stepped_s": arrived + 0.001})
-    assert estimate([cut], [PIPELINE], 4, False, 400).steady_batch_s == pytest.approx(0.25)
+    cut = replace(cut, arrived_s=arrived, stepped_s=arrived + 0.001)
+    assert estimate([cut], [SPEC], 4, 400).steady_batch_s == pytest.approx(0.25, rel=0.01)
+
+
+def test_wait_and_both_utilizations_describe_the_same_epoch():
+    cut = simulate(Window(Settings.of(2), 12, lead=2), 100, 0.0, 0.1, 0.005, start_s=5.0)
+    seen = estimate([replace(cut, nvml_utilization=0.8)], [SPEC], 2, 100, device_s=0.04)
+    trial = summarize(BLANK, [seen])  # half of the epoch is its start
+    assert (trial.gpu_utilization, trial.nvml_utilization) == pytest.approx((0.4, 0.4), abs=0.01)
+    assert trial.data_wait == pytest.approx(0.6, abs=0.01)
 
 
 def test_the_slowest_rank_sets_the_rate_of_all():
-    ranks = [trace(1, 10, 0.1, 0.0), trace(1, 10, 0.2, 0.0)]
-    assert estimate(ranks, [PIPELINE] * 2, 1, True, 10).samples_per_s == pytest.approx(200 / 2.0)
+    ranks = [whole(1, 10, 0.0, wait_s, 0.0) for wait_s in (0.1, 0.2)]
+    assert estimate(ranks, [SPEC] * 2, 1, 10).samples_per_s == pytest.approx(200 / 2.0)
 
 
 def test_samples_and_time_are_added_up_not_rates():
-    seen = [estimate([trace(1, 10, s, 0.0)], [PIPELINE], 1, True, 10) for s in (0.1, 0.3)]
-    blank = Trial(dataset="x", world_size=1, batch_size=10, step="none", settings=Settings.of(1))
-    assert summarize(blank, seen).samples_per_s == pytest.approx(200 / 4.0)
-    assert summarize(blank, seen[:1]).interval is None
+    seen = [estimate([whole(1, 10, 0.0, wait_s, 0.0)], [SPEC], 1, 10) for wait_s in (0.1, 0.3)]
+    assert summarize(BLANK, seen).samples_per_s == pytest.approx(200 / 4.0)
+    assert summarize(BLANK, seen[:1]).interval is None
 
 
 def test_the_interval_holds_the_truth_95_times_in_100():

@@ -7,7 +7,7 @@ from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trial import Observation, Trial
 from ddp_bench.search import race
 from ddp_bench.search.grid import affordable, grid
-from ddp_bench.search.pick import choose
+from ddp_bench.search.pick import cheapest, choose, recommendation
 
 
 def trial(workers, rate, **more):
@@ -24,6 +24,22 @@ def test_where_the_step_is_the_limit_the_loader_has_a_fifth_to_spare():
     loads = {2: 0.97, 3: 0.65, 4: 0.5}
     trials = [trial(n, 100, bottleneck="step", loader_load=load) for n, load in loads.items()]
     assert choose(trials) is trials[1]
+
+
+def test_persistence_is_turned_on_only_for_a_gain_that_matters():
+    restarting, persistent = Settings.of(2), Settings.of(2, persistent=True)
+    assert cheapest({restarting: 97.5, persistent: 98.5, Settings.of(4): 100}) == Settings.of(4)
+    assert cheapest({restarting: 90, persistent: 100}) == persistent
+    assert cheapest({persistent: 100}) == persistent
+
+
+def test_neither_a_pick_nor_a_gain_is_drawn_from_noise():
+    zero, sound = trial(0, 20, interval=(19, 21)), trial(2, 50, interval=(48, 52))
+    lucky, close = trial(4, 65, interval=(0.5, 8440)), trial(1, 48.5, interval=(44, 53))
+    assert choose([zero, sound, lucky]) is sound
+    found = recommendation(sound, [zero, sound, lucky], rule=4)
+    assert (found.gain_over_default, found.gain_over_rule, found.interval) == (2.5, None, (48, 52))
+    assert recommendation(sound, [sound, close], rule=1).gain_over_rule is None
 
 
 def test_invalid_and_duplicate_combinations_never_run():
