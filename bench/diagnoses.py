@@ -13,6 +13,8 @@ import torch
 
 from bench import results
 from bench.zoo import Costly, Photos
+from ddp_bench.engine import findings
+from ddp_bench.engine.evaluator import Evaluator
 from ddp_bench.engine.trial_runner import TrialRunner
 from ddp_bench.engine.trials import TrialSet
 from ddp_bench.executors.local import LocalExecutor
@@ -50,13 +52,13 @@ def diagnosed(job, name, data, ranks, workers, step_s):
     """The bottleneck that one 1 s observation gives, and the seconds that explaining it took."""
     step, settings = StepSpec(kind="emulated", seconds=step_s), Settings.of(workers)
     case = Case(dataset=name, world_size=ranks, batch_size=8, step=step)
-    study = TrialSet(TrialRunner(job, case, lambda: data))
-    study.open(step_seconds=0.1)
-    study.observe(settings, 1.0)
-    trial, began = study.trials[settings], time.monotonic()
+    evaluator = Evaluator(TrialRunner(job, case, lambda: data), TrialSet(case))
+    evaluator.pilot()
+    evaluator.observe(settings, 1.0)
+    trial, began = evaluator.trials.by_settings[settings], time.monotonic()
     if trial.status != "ok":
         print(trial.reason, trial.detail, sep="\n")
-    study.diagnosis(trial)
+    findings.diagnosis(evaluator, trial)
     right_rank = (
         trial.bottleneck != "straggler" or trial.straggler_rank == (data.slow_rank or "?")[0]
     )

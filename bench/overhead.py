@@ -12,10 +12,11 @@ from bench.plain_loop import epochs
 from bench.zoo import Costly
 from ddp_bench.engine.trial_runner import TrialRunner
 from ddp_bench.executors.local import LocalExecutor
-from ddp_bench.measure.loop import timed_epoch
+from ddp_bench.measure.loop import TimedLoop
 from ddp_bench.process.heartbeat import Heartbeat
 from ddp_bench.schema.case import Case, StepSpec
 from ddp_bench.schema.settings import Settings
+from ddp_bench.schema.trace import Window
 from ddp_bench.workloads.step import Step
 
 _STEP_S, _BATCH_SIZE, _BATCHES, _TURNS = 0.010, 8, 100, 9
@@ -26,20 +27,19 @@ def cost(job, ranks, settings):
     data = Costly(_BATCH_SIZE * _BATCHES * ranks, cpu=0.0002)
     step = StepSpec(kind="emulated", seconds=_STEP_S)
     case = Case(dataset=str(settings), world_size=ranks, batch_size=_BATCH_SIZE, step=step)
-    bench = TrialRunner(job, case, lambda: data)
-    bench.prepare()
-    bench.observe(settings, 0.2)
+    runner = TrialRunner(job, case, lambda: data)
+    runner.observe(settings, 0.2)
     losses = []
     for _ in range(_TURNS):
         (plain_s,) = job.call(lambda rank: epochs(data, _BATCH_SIZE, _STEP_S, dict(settings)))[0]
-        losses.append(1 - plain_s / bench.observe(settings, 5.0).epoch_s)
+        losses.append(1 - plain_s / runner.observe(settings, 5.0).epoch_s)
     return median(losses)
 
 
 def bytes_a_step():
     def peak(steps):
         tracemalloc.start()
-        timed_epoch(range(steps), Step(), Heartbeat())
+        TimedLoop(Step(), Heartbeat(), Window(Settings(), steps)).run(range(steps))
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most

@@ -1,15 +1,19 @@
 """The judge: a plain PyTorch loop over whole epochs. It shares no code with ddp_bench."""
 
 import itertools
+import math
 import multiprocessing
 import os
 import tempfile
 import time
 import warnings
+import zlib
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
+
+_BLOCK = bytes(2**15)
 
 
 class _Sampler(DistributedSampler):
@@ -27,25 +31,38 @@ def slowest(value):
     return shared.item()
 
 
-def epochs(dataset, batch_size, step_s, settings, count=1, give_up_s=None):
-    """The seconds that each of `count` epochs takes, after a short first one. A step ends
-    `step_s` after the last rank has its batch. An epoch past `give_up_s` counts as endless."""
+def host_step(step_s, host_s):
+    """A step that computes for `host_s`, all-reduces, and sleeps for the rest of `step_s`. Like
+    the launch of a kernel, its computing releases the GIL."""
+
+    def step(batch):
+        ends = time.thread_time() + host_s
+        while time.thread_time() < ends:
+            zlib.crc32(_BLOCK)
+        now = slowest(time.monotonic())
+        if step_s > host_s:
+            time.sleep(max(0.0, now + step_s - host_s - time.monotonic()))
+        return now
+
+    return step
+
+
+def epochs(dataset, batch_size, step_s, settings, count=1, give_up_s=None, host_s=0.0):
+    """The seconds that each of `count` epochs takes, after a short first one. An epoch past
+    `give_up_s` counts as endless."""
     warnings.filterwarnings("ignore", "This DataLoader will create")
     sampler = _Sampler(dataset)
     loader = DataLoader(dataset, batch_size, sampler=sampler, **settings)
     if loader.persistent_workers or not loader.num_workers:
         sampler.limit = batch_size * max(1, loader.num_workers)
         list(loader)
-    sampler.limit, seconds = None, []
+    sampler.limit, seconds, step = None, [], step_s and host_step(step_s, host_s)
     for _ in range(count):
         sampler.set_epoch(int(slowest(time.monotonic_ns() % 10**6)))
         began = slowest(time.monotonic())  # the ranks share a clock
-        for _batch in loader:
-            now = slowest(time.monotonic()) if step_s else time.monotonic()
-            if give_up_s and step_s and now - began > give_up_s:
-                return [float("inf")]
-            if step_s:
-                time.sleep(max(0.0, now + step_s - time.monotonic()))
+        for batch in loader:
+            if step and step(batch) - began > (give_up_s or math.inf):
+                return [math.inf]
         seconds.append(slowest(time.monotonic() - began))
     return seconds
 

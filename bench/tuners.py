@@ -1,7 +1,8 @@
-"""`autotune` beside loadtune, three rules and the grid: `python -m bench.tuners`, 30 minutes.
+"""`autotune` beside loadtune, two rules and the grid: `python -m bench.tuners`, 25 minutes.
 
-Needs `pip install loadtune==0.3.0`. Steps are emulated. The plain loop runs the grid once, and then
-the grid's best and every pick in turns; shares are of the best rate in that second part.
+Needs `pip install loadtune==0.3.0`. Steps sleep or use the host; there is no GPU. The plain loop
+runs the grid once, and then the grid's best and every pick in turns; shares are of the best rate in
+that second part.
 """
 
 import itertools
@@ -15,14 +16,16 @@ from statistics import fmean, median
 import torch
 import torch.distributed as dist
 from tabulate import tabulate
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DistributedSampler
 
 import ddp_bench
 from bench import results
-from bench.plain_loop import epochs, on_ranks, slowest
-from bench.zoo import PIPELINES
+from bench.plain_loop import epochs, host_step, on_ranks, slowest
+from bench.zoo import BUSY_PIPELINES, PIPELINES
 
 _GRID = [(0, None, False), *itertools.product((16, 8, 4, 2, 1, 32), (2, 8), [True])]
+_BUSY_GRID = [(0, None, False), *itertools.product((2, 3, 4, 1, 8), (2, 8), [True])]
+_ALL = PIPELINES | BUSY_PIPELINES
 _ROUNDS = 3
 
 
@@ -35,13 +38,17 @@ def setting_of(workers, prefetch=None, persistent=False):
 
 
 def by_autotune(pipeline, ranks):
-    dataset = pipeline.build(ranks)
+    """A busy step is described by its times where the CPU is light, and otherwise passed."""
+    dataset, step_s, host_s = pipeline.build(ranks), pipeline.step_s, pipeline.host_s
+    step = {"step_time": step_s, "step_cpu": host_s} if step_s else {}
+    if host_s and pipeline is not BUSY_PIPELINES["busy step, light cpu"]:
+        step = {"step": host_step(step_s, host_s)}
     found = ddp_bench.autotune(
         dataset,
         batch_size=pipeline.batch_size,
         sampler=DistributedSampler(dataset),
-        step_time=pipeline.step_s,
         cache=False,
+        **step,
     )
     return setting_of(found["num_workers"], found["prefetch_factor"], found["persistent_workers"])
 
@@ -49,8 +56,10 @@ def by_autotune(pipeline, ranks):
 def by_loadtune(pipeline, ranks):
     import loadtune
 
+    train = host_step(pipeline.step_s or 0, pipeline.host_s)
+
     def step(*_):
-        time.sleep(pipeline.step_s or 0)
+        train(None)
         return torch.zeros(())
 
     workload = loadtune.Workload(
@@ -71,20 +80,9 @@ def by_loadtune(pipeline, ranks):
     return setting_of(knobs.num_workers, knobs.prefetch_factor, knobs.persistent_workers)
 
 
-def by_fifty_batches(pipeline, ranks):
-    def seconds(workers):
-        loader = DataLoader(pipeline.build(ranks), pipeline.batch_size, num_workers=workers)
-        began = time.monotonic()
-        sum(1 for _ in itertools.islice(loader, 50))
-        return slowest(time.monotonic() - began)
-
-    return setting_of(min((0, 2, 4, 8, 12, 16), key=seconds))
-
-
 WAYS = {
     "autotune": by_autotune,
     "loadtune 0.3.0": by_loadtune,
-    "time 50 batches": by_fifty_batches,
     "min(cores // gpus, 4)": lambda _, n: setting_of(min(len(os.sched_getaffinity(0)) // n, 4)),
     "PyTorch's default": lambda *_: setting_of(0),
 }
@@ -92,7 +90,7 @@ WAYS = {
 
 def contest(name, earlier):
     """loadtune knows nothing of ranks, so its answer and time on one stand for two as well."""
-    pipeline, ranks = PIPELINES[name], dist.get_world_size()
+    pipeline, ranks = _ALL[name], dist.get_world_size()
     warnings.filterwarnings("ignore", "This DataLoader will create")
     picks = {}
     for way, choose in WAYS.items():
@@ -105,10 +103,11 @@ def contest(name, earlier):
 
     def run(setting, count=1, give_up_s=None):
         how = pipeline.batch_size, pipeline.step_s, arguments(setting), count, give_up_s
-        return epochs(pipeline.build(ranks), *how)
+        return epochs(pipeline.build(ranks), *how, pipeline.host_s)
 
     grid, began = {}, time.monotonic()
-    for setting in _GRID[1:] + _GRID[:1]:
+    zero, *with_workers = _BUSY_GRID if pipeline.host_s else _GRID
+    for setting in (*with_workers, zero):
         grid[setting] = run(setting, give_up_s=1.3 * min(grid.values(), default=math.inf))[0]
     picks["the grid"] = {"setting": min(grid, key=grid.get), "seconds": time.monotonic() - began}
     finalists = {*sorted(grid, key=grid.get)[:2], *(tuple(p["setting"]) for p in picks.values())}
@@ -147,9 +146,9 @@ def main(names):
             "total s": sum(seconds),
         }
     print(tabulate([{"way": way, **row} for way, row in summary.items()], "keys", floatfmt=".3f"))
-    if names == list(PIPELINES):
-        results.save("tuners", {"step": "emulated", "summary": summary, "cases": rows})
+    if names == list(_ALL):
+        results.save("tuners", {"step": "no GPU: emulated", "summary": summary, "cases": rows})
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(PIPELINES))
+    main(sys.argv[1:] or list(_ALL))

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import Dataset, TensorDataset
 
 from bench.pipelines import Jpegs
+from bench.plain_loop import host_step
 
 
 def burn(seconds):
@@ -63,6 +64,7 @@ class Pipeline:
     batch_size: int
     batches: int  # in one rank's epoch
     step_s: float | None = None
+    host_s: float = 0.0  # the part of the step that uses a core
 
     def build(self, ranks):
         return self.dataset(self.batch_size * self.batches * ranks)
@@ -74,6 +76,14 @@ def costly(**costs):
 
 def in_memory(samples):
     return TensorDataset(torch.zeros(samples, 32), torch.zeros(samples, dtype=torch.long))
+
+
+def busy_step(device):
+    return host_step(0.010, 0.010)
+
+
+def half_busy_step(device):
+    return host_step(0.010, 0.005)
 
 
 PIPELINES = {
@@ -88,4 +98,10 @@ PIPELINES = {
     "slow worker start": Pipeline(costly(wait=0.003, start=0.5), 16, 48, 0.020),
     "short epochs": Pipeline(costly(cpu=0.0003, wait=0.002), 16, 12, 0.020),
     "large tensors": Pipeline(costly(cpu=0.0005, shape=(3, 224, 224)), 16, 50, 0.020),
+}
+BUSY_PIPELINES = {
+    "busy step, heavy cpu": Pipeline(costly(cpu=0.001), 16, 120, 0.010, 0.010),
+    "busy step, light cpu": Pipeline(costly(cpu=0.0004), 16, 120, 0.010, 0.010),
+    "half-busy step, jpeg": Pipeline(Photos, 8, 120, 0.010, 0.005),
+    "half-busy step, storage": Pipeline(costly(cpu=0.0002, wait=0.0025), 16, 120, 0.010, 0.005),
 }

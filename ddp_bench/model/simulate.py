@@ -16,7 +16,7 @@ from ddp_bench.schema.trace import Array
 
 _LANES = 16  # ranks times repeats, simulated side by side
 _BATCHES = 240  # at least
-_BURSTS = 6  # at least
+_BURSTS = 4  # at least
 
 
 def predict(profile: Profile, resources: Resources, candidates: Sequence[Settings]) -> Array:

@@ -35,7 +35,7 @@ def grid(options: Options, cores: float, centre: Settings, can_pin: bool) -> lis
     if options.num_workers:
         return list(dict.fromkeys(crossed(options.num_workers)))
     # A real step needs a core or two, and how many cannot be predicted exactly.
-    close = [round(middle * factor) for factor in (7 / 8, 9 / 8)] if middle >= 8 else []
+    close = [middle + sign * max(1, middle // 8) for sign in (-1, 1)] if middle > 2 else []
     found = [
         *crossed([middle], centre.prefetch_factor or 2, centre.persistent_workers),
         *crossed([0, middle, *fewer[-1:], *more[:1]]),

@@ -2,6 +2,8 @@
 
 import json
 import multiprocessing
+import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -9,7 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker_info
 
 from ddp_bench import audit, autotune
 
@@ -28,9 +30,27 @@ class Waiting(Dataset):
         return torch.ones(3)
 
 
+class Fragile(Waiting):
+    """On rank 1, a second worker dies or hangs a few batches in."""
+
+    reads = 0
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault if dist.get_rank() else None
+
+    def __getitem__(self, index):
+        self.reads += 1
+        if self.fault and getattr(get_worker_info(), "id", 0) and self.reads > 4:
+            os.kill(os.getpid(), self.fault)
+        return super().__getitem__(index)
+
+
 def tuned(data, **arguments):
     try:
-        return dict(autotune(data, batch_size=4, sampler=DistributedSampler(data), **arguments))
+        found = autotune(data, batch_size=4, sampler=DistributedSampler(data), **arguments)
+        reasons = [trial.reason for trial in found.report.trials if trial.reason]
+        return {**found, "said": [*reasons, *(notice.message for notice in found.report.warnings)]}
     except (RuntimeError, ValueError) as error:
         return str(error)
 
@@ -50,13 +70,16 @@ def main(rank, folder):
         optimizer.step()
 
     seen["real step"] = tuned(Waiting(), step=step, restore=(model, optimizer))
+    real = {"step": step, "restore": (model, optimizer), "cache": False}
+    seen["worker dies"] = tuned(Fragile(signal.SIGKILL), **real)
+    seen["worker hangs"] = tuned(Fragile(signal.SIGSTOP), budget=6, **real)
+    seen["children"] = len(multiprocessing.active_children())
     seen["restored"] = torch.equal(model.module.weight, before)
     seen["fails"] = tuned(Waiting(fails=rank == 1))
     seen["hangs"] = tuned(Waiting(wait=3600 * rank), budget=4)
     seen["bad argument"] = tuned(Waiting(), num_workers=-rank)
     found = audit(DataLoader(Waiting(0), batch_size=4, sampler=DistributedSampler(Waiting())))
     seen["audit"] = [[finding.kind, finding.count] for finding in found.findings]
-    seen["alone"] = None if rank else tuned(Waiting(), budget=1)
     dist.all_reduce(total := torch.ones(()))
     seen["still in step"] = total.item()
     Path(folder, f"{rank}.json").write_text(json.dumps(seen))

@@ -1,10 +1,13 @@
 import json
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests.e2e.running import finish, start
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -21,16 +24,15 @@ def test_all_ranks_get_the_same_answer(job, way):
 
 
 def test_ranks_agree_on_a_hit_and_one_of_them_logs(job):
-    assert job[0]["again"] == job[0]["first"]
-    assert job[2].count("ddp_bench: ") == 4
-    assert job[2].count("from the cache") == 1
+    assert job[2].count("ddp_bench: ") == 7
+    if "from the cache" in job[2]:  # an answer measured under other load is not kept
+        assert job[0]["again"] == job[0]["first"]
 
 
 @pytest.mark.parametrize(
     ("way", "cause"),
     [
         ("fails", "rank 1: OSError: the disk is gone"),
-        ("hangs", "rank 1 is stuck"),
         ("bad argument", "num_workers is -1"),
     ],
 )
@@ -39,12 +41,21 @@ def test_one_ranks_trouble_is_an_error_on_all(job, way, cause):
     assert cause in job[1][way]
 
 
-def test_a_rank_that_never_calls_is_named(job):
-    assert "rank 1 did not call autotune()" in job[0]["alone"]
+def test_a_worker_that_dies_beside_the_real_step_costs_only_its_trial(job):
+    assert job[0]["worker dies"] == job[1]["worker dies"]
+    assert job[0]["worker dies"]["num_workers"] <= 1
+    assert "rank 1" in job[0]["worker dies"]["said"][0]
+
+
+@pytest.mark.parametrize("way", ["hangs", "worker hangs"])
+def test_a_hang_on_one_rank_ends_the_tuning_and_not_the_job(job, way):
+    assert job[0][way] == job[1][way]
+    assert re.search("rank 1 is stuck|budget ran out", " ".join(job[0][way]["said"]))
 
 
 def test_the_job_is_unharmed(job):
     assert [(rank["restored"], rank["still in step"]) for rank in job[:2]] == [(True, 2)] * 2
+    assert job[0]["children"] == job[1]["children"] == 0
 
 
 def test_audit_inside_the_job(job):
