@@ -9,6 +9,7 @@ without it, and with TraceML (`pip install traceml-ai`) where that is installed.
 
 import importlib.util
 import json
+import socket
 import subprocess
 import sys
 import tempfile
@@ -36,6 +37,11 @@ def launch(command, folder):
     if done.returncode or not (folder / "result.json").exists():
         raise RuntimeError(f"{command} failed:\n{done.stderr[-2000:]}")
     return json.loads((folder / "result.json").read_text())
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def watched(command):
@@ -72,7 +78,16 @@ def cost(steps, rounds, long_steps):
     commands = {"alone": [sys.executable, script, *arguments]}
     commands["ddp-bench"] = watched(commands["alone"])
     if importlib.util.find_spec("traceml_ai"):
-        commands["TraceML"] = [BIN / "traceml", "run", script, "--args", *arguments, "traceml"]
+        ports = [f"--master-port={free_port()}", f"--aggregator-port={free_port()}"]
+        commands["TraceML"] = [
+            BIN / "traceml",
+            "run",
+            script,
+            *ports,
+            "--args",
+            *arguments,
+            "traceml",
+        ]
     seen, failures = {name: [] for name in commands}, {}
     with tempfile.TemporaryDirectory() as name:
         for turn in range(rounds):

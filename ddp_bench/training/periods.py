@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ddp_bench.measure.profile import profile_of
 from ddp_bench.schema.profile import Profile, Resources, pooled
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trace import Array, Trace
@@ -72,6 +71,8 @@ class Period:
 
 def profile_of_periods(by_rank: Sequence[Sequence[Period]]) -> Profile | None:
     """From each rank's periods at one setting. None if no batch's costs were recorded."""
+    from ddp_bench.measure.profile import profile_of  # a rank that is only watched never needs it
+
     settings = by_rank[0][-1].settings
     latest_first = (_stretches(periods)[::-1][:_EPOCHS_PROFILED] for periods in by_rank)
     profiles = []
