@@ -29,7 +29,6 @@ class BatchLog:
         self.stepping = False
         self._costs, self._pauses, self._clocks = costs, PauseFinder(), CpuClocks()
         self._sampling, self._computed, self._batch_bytes = 1, 0, 0
-        self._optimized_before = False
         self.start(None, None)
 
     def start(self, batch_size: int | None, epoch_batches: int | None) -> None:
@@ -39,6 +38,7 @@ class BatchLog:
         self.stepping, self._reads_ahead, self._epoch_steps = False, 0, 0
         self._rows: list[tuple[float, ...]] = []
         self._asked_clocks = _NOT_READ
+        self._optimized_before = self._left_early = False
         self._cut_s, self.timer = 0.0, StepTimer()
 
     def arrived(self, batch: Any) -> None:
@@ -80,16 +80,29 @@ class BatchLog:
             return 0.0
         return now_s - self._cut_s
 
+    def leave(self) -> None:
+        """The loop has left with a batch in hand, as Lightning does at each epoch's end. Nobody sees
+        that step end, so it is taken to be a usual one."""
+        if self.stepping and self.batches:
+            self.timer.stepped()
+            self._rows.append((self._number, self._samples, False, *_NOT_READ))
+            self.batches += 1
+            self.stepping, self._left_early = False, True
+
     def take(self, settings: Settings, trains: bool, ends_epoch: bool = False) -> Period | None:
         """Closes the open period. None if no step has ended in it."""
         if not self._rows:
             return None
         now_s, began = self.timer.elapsed_s(), self.timer.origin + self._cut_s
         arrived_s, stepped_s = self.timer.take()
-        cut_s = now_s if ends_epoch else float(stepped_s[-1])
         numbers, samples, interrupted, cpu_s, queued_s, receive_cpu_s = np.array(self._rows).T
-        steps_s = stepped_s - arrived_s
-        pauses_s = self._pauses.find(steps_s, interrupted > 0)
+        pauses_s = np.zeros(len(numbers))
+        if seen := len(numbers) - self._left_early:
+            pauses_s[:seen] = self._pauses.find(
+                (stepped_s - arrived_s)[:seen], interrupted[:seen] > 0
+            )
+        stepped_s[seen:] = arrived_s[seen:] + self._pauses.usual_s
+        steps_s, cut_s = stepped_s - arrived_s, now_s if ends_epoch else float(stepped_s[-1])
         step_s = float(steps_s.sum() - pauses_s.sum())
         if ends_epoch and self._last_step_unseen():
             step_s += self._pauses.usual_s

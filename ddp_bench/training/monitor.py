@@ -18,6 +18,8 @@ from ddp_bench.training.costs import BatchCosts
 from ddp_bench.training.faults import report_fault
 from ddp_bench.training.periods import Period
 
+_PEEKS = 3  # looks at one batch before the training, which are no steps
+
 
 class _Loading(threading.local):
     active = False  # inside a timed iter() or next(), where any other loader is part of the wait
@@ -38,6 +40,7 @@ class LoaderMonitor:
         self.settings = Settings()
         self.tuned = False  # the settings come from `settings_changed`, not from the loader
         self._may_train, self._pid = False, os.getpid()
+        self._iterators = 0
         self._current: object = None  # the token of the iterator that is being timed
 
     def timed(self, loader: hook.Loader, start: hook.StartIterator) -> Iterator[Any]:
@@ -91,13 +94,27 @@ class LoaderMonitor:
     def end_epoch(self, token: object, exhausted: bool) -> None:
         if token is self._current and os.getpid() == self._pid:
             self._current = None
+            self.log.leave()
             self._close_period(exhausted)
             if self.tuned and not exhausted:
                 self.costs.abandon_pending()
 
+    def drop(self, token: object) -> None:
+        """The iterator is gone."""
+        if not self._one_batch_each:
+            self.end_epoch(token, exhausted=False)
+
+    @property
+    def _one_batch_each(self) -> bool:
+        """Whether the loop calls `next(iter(loader))` for each step, which the next `iter` ends."""
+        return self._iterators > self.log.batches + _PEEKS
+
     def _begin_epoch(self, loader: hook.Loader) -> object:
         if self._current:
+            if self._one_batch_each:
+                self.before_batch(self._current)
             self.end_epoch(self._current, exhausted=False)
+        self._iterators += 1
         if not self.tuned:
             self.settings = settings_of(loader)
         shuffled = not isinstance(_innermost_sampler(loader), SequentialSampler)
@@ -162,7 +179,7 @@ class TimedIterator:
 
     def __del__(self) -> None:
         _, monitor, token = self._timed
-        monitor.safely(monitor.end_epoch, token, False)
+        monitor.safely(monitor.drop, token)
 
 
 _OWN_MONITORS: dict[int, LoaderMonitor] = {}

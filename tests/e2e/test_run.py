@@ -83,7 +83,7 @@ def test_every_kind_of_loader_is_counted_and_the_job_is_unchanged(tmp_path):
         line("loops.py", "endless"): ("training", 1, 80),
         line("loops.py", "stream"): ("training", 1, 84),
         line("loops.py", "rebuilt"): ("training", 1, 80),
-        line("loops.py", "stateful"): ("training", 1, 36),  # nobody saw the fourth step end
+        line("loops.py", "stateful"): ("training", 1, 40),
     }
     assert run.command == "run" and run.complete and run.loaders[0].paused_s > 1
     assert {(trial.gpu_utilization, trial.ceiling_share) for trial in run.trials} == {(None, None)}

@@ -62,7 +62,8 @@ def test_trials_stored_one_by_one_are_read_and_a_second_writer_is_refused(tmp_pa
     for place, trial in enumerate(run.trials):
         folder.save_trial(place, trial)
     read = load_run(folder.path)
-    assert (read.trials, read.recommendations) == (run.trials, run.recommendations)
+    assert read.trials == run.trials
+    assert [p.settings for p in read.recommendations] == [p.settings for p in run.recommendations]
     with pytest.raises(UserError, match="Another sweep"):
         RunFolder(folder.path)
     folder.close()

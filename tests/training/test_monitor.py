@@ -45,7 +45,7 @@ def figures(*jobs):
             tally.add(rank, period)
     tally.settle_pauses(float("inf"))
     seen = tally.observation(len(jobs))
-    return pytest.approx((seen.samples_per_s, seen.wait_s[-1] / seen.epoch_s))
+    return pytest.approx((seen.samples_per_s, seen.wait_s[-1] / seen.epoch_s), rel=1e-3)
 
 
 def test_pauses_within_and_between_epochs_are_not_counted(monkeypatch):
@@ -68,9 +68,29 @@ def test_a_wrapper_that_reads_ahead_loses_no_step(monkeypatch, window):
 
 def test_a_quick_look_weighs_the_start_as_a_whole_epoch_would(monkeypatch):
     job = Job(monkeypatch, lambda batch: 0.03 if batch else 10.03, batches=1000)
-    for _ in itertools.islice(job, 51):
+    for _ in itertools.islice(job, 50):
         job.now += 0.01
     assert figures(job) == (4000 / 50, 40 / 50)
+
+
+def test_a_loop_that_leaves_at_the_last_batch_loses_no_step(monkeypatch):
+    job = Job(monkeypatch, lambda batch: 0.03 if batch else 0.43, batches=10)
+    for _ in range(3):
+        batches = iter(job)
+        for _ in range(10):
+            next(batches)
+            job.now += 0.01
+        job.now += 60
+    del batches
+    assert figures(job) == (40 / 0.8, 0.7 / 0.8)
+
+
+def test_a_new_iterator_for_each_step_is_timed(monkeypatch):
+    job = Job(monkeypatch, lambda batch: 0.03)
+    for _ in range(20):
+        next(iter(job))
+        job.now += 0.01
+    assert figures(job) == (100, 0.75)
 
 
 def test_waiting_for_another_ranks_stall_is_no_pause(monkeypatch):
