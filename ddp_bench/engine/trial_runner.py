@@ -85,9 +85,6 @@ class TrialRunner:
         if case.step.kind == "emulated":
             self._emulates(case.step.emulated_s(self.specs[0].batch_size or case.batch_size))
 
-    def prepare(self) -> LoaderSpec:
-        return self.specs[0]
-
     @property
     def ceiling(self) -> float | None:
         """The step's samples/s with no loader running."""

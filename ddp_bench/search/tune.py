@@ -158,7 +158,8 @@ class Search:
                 wanted = max(wanted, min(2 * wanted, math.ceil(saturating)))
         options = space.at([n for n in counts if n <= wanted] or counts[:1], [2 if stepped else 4])
         options.sort(key=lambda s: (s.num_workers, s.persistent_workers == self._slow_start))
-        return Proposal(options[-1], stepped) if options else None
+        probed = [result.settings for result in seen.results]
+        return Proposal(options[-1], stepped) if options and options[-1] not in probed else None
 
     def _predicted(self, seen: Evidence, workers_only: bool = False) -> Settings | None:
         """The model's pick, or a measured setting that is all but the same."""

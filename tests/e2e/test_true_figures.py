@@ -89,7 +89,7 @@ class Unforkable(Dataset):
 
 def test_a_loader_that_asks_for_spawn_is_never_forked(tmp_path):
     loader = DataLoader(Unforkable(tmp_path), 2, num_workers=1, multiprocessing_context="spawn")
-    found = autotune(loader, step_time=0.02, num_workers=1, persistent_workers=True, cache=False)
+    found = autotune(loader, step_time=0.02, num_workers=1, persistent_workers=True, budget=200)
     assert found.report.recommendations[0].samples_per_s > 0
     assert [path.name for path in tmp_path.iterdir()] == ["spawned"]
 
