@@ -18,12 +18,14 @@ def ranking(run: Run) -> dict[str, Table]:
         step = "no step" if result.step == "none" else result.step
         title = f"Pipelines for {case_name(run, result.dataset, result.world_size)} ({step})"
         groups.setdefault(title, []).append(result)
-    return {title: _table(results, rank_noun(run)) for title, results in groups.items()}
+    return {title: _table(results) for title, results in groups.items()}
 
 
 def notes(run: Run) -> list[str]:
     """What to know when reading those tables."""
     said = []
+    if any(result.predicted_cores_per_gpu for result in run.pipelines):
+        said.append(f"cores: the predicted number that would keep each {rank_noun(run)} fed.")
     for result in run.pipelines:
         if result.pipeline != "pillow" and is_emulated(result.step):
             said.append(
@@ -59,7 +61,7 @@ def _difference(old: PipelineName, new: PipelineName) -> str:
     return "\n".join(line for line in lines if line[0] in "+-" and line[1:].strip())
 
 
-def _table(results: list[PipelineResult], noun: str) -> Table:
+def _table(results: list[PipelineResult]) -> Table:
     base = next((result for result in results if result.pipeline == "pillow"), results[0])
     rows = sorted(results, key=lambda result: -result.samples_per_s)
     cores = [row.predicted_cores_per_gpu for row in rows]
@@ -72,6 +74,6 @@ def _table(results: list[PipelineResult], noun: str) -> Table:
         f"vs {base.pipeline}": [units.ratio(r.samples_per_s / base.samples_per_s) for r in rows],
         "CPU/image": [units.duration(row.cpu_seconds_per_image) for row in rows],
         "memory": [units.size(row.peak_memory_bytes) for row in rows],
-        f"cores/{noun} (predicted)": [f"{n:.1f}" if n else units.NOT_MEASURED for n in cores],
+        "cores": [f"{n:.1f}" if n else units.NOT_MEASURED for n in cores],
     }
     return Table.of(columns, ["pipeline"])

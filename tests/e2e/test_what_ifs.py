@@ -1,0 +1,100 @@
+"""`--pipeline` and measured what-ifs, on real ranks."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import ddp_bench
+from ddp_bench.reports.text import render_run
+
+pytestmark = pytest.mark.slow
+
+JOB = """
+import torch
+from PIL import Image
+from torchvision import datasets, transforms
+
+from ddp_bench.process.cpu_load import spend_cpu
+
+
+class Photos(datasets.ImageFolder):
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        spend_cpu(0.02 * image.is_floating_point())  # a gain that no busy machine can hide
+        return image, label
+
+
+def data():
+    steps = [transforms.CenterCrop(16), transforms.ToTensor(), transforms.Normalize(0.5, 0.25)]
+    return Photos({root!r}, transforms.Compose(steps), loader=Image.open)
+
+
+def step(device):
+    def train(batch):
+        assert batch[0].dtype == torch.float32
+
+    return train
+"""
+
+
+@pytest.fixture(autouse=True)
+def short_windows(monkeypatch):
+    monkeypatch.setattr("ddp_bench.api.sweep._CASE_S", (0.0, 0.0))
+    monkeypatch.setattr("ddp_bench.engine.grid_search._WINDOW_S", (0.2, 0.2, 0.2))
+    monkeypatch.setattr("ddp_bench.engine.what_ifs._WINDOW_S", 0.2)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    (root := tmp_path / "photos" / "class").mkdir(parents=True)
+    for number in range(16):
+        pixels = np.random.default_rng(number).integers(0, 256, (48, 64, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(root / f"{number}.jpg")
+    return root.parent
+
+
+def test_each_pipeline_is_ranked_and_the_first_is_recommended(photos, tmp_path):
+    names = ["pillow", "resized", "spdl"]
+    run = ddp_bench.sweep(
+        dataset=photos,
+        pipeline=names,
+        gpus=1,
+        batch_size=4,
+        num_workers=1,
+        step_time=0.002,
+        out=tmp_path / "out",
+    )
+    assert {trial.status for trial in run.trials} == {"ok"}
+    assert [result.pipeline for result in run.pipelines] == names
+    for result in run.pipelines:
+        assert 1e-5 < result.cpu_seconds_per_image < 0.1
+        assert result.predicted_cores_per_gpu == pytest.approx(
+            1 + result.cpu_seconds_per_image * 4 / 0.002
+        )
+        assert bool(result.predicted_disk_bytes) == (result.pipeline == "resized")
+    (recommended,), (diagnosis,) = run.recommendations, run.diagnoses
+    assert recommended.samples_per_s == run.pipelines[0].samples_per_s
+    assert not any("transform" in stage.name for stage in diagnosis.breakdown.stages)
+    assert run.strategies == ()
+    text = " ".join(render_run(run).split())
+    assert "resized changes the pixels" in text
+    assert "does not convert uint8" in text
+    assert "PipelineBuilder" in text
+
+
+def test_a_users_pipeline_gets_a_measured_what_if_that_is_no_trial(photos, tmp_path):
+    (job := tmp_path / "job.py").write_text(JOB.format(root=str(photos)))
+    run = ddp_bench.sweep(
+        dataset=f"{job}:data",
+        step=f"{job}:step",
+        gpus=1,
+        batch_size=4,
+        num_workers=0,
+        out=tmp_path / "out",
+    )
+    (uint8,) = (what_if for what_if in run.diagnoses[0].what_ifs if "uint8" in what_if.change)
+    assert uint8.measured
+    assert uint8.gain > 2
+    assert "PILToTensor" in uint8.code
+    assert {trial.variant.pipeline for trial in run.trials} == {None}
+    assert run.recommendations[0].samples_per_s in [trial.samples_per_s for trial in run.trials]
