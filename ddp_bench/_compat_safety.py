@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 PRIVATE_NAMES = {
+    "torch._C": ("_set_deterministic_algorithms",),
     "torch.utils.data._utils.worker": ("WorkerInfo",),
     "torch.utils.data.dataloader": ("_BaseDataLoaderIter",),
 }
@@ -24,3 +25,11 @@ def is_loader_iterator(value: object) -> bool:
     from torch.utils.data.dataloader import _BaseDataLoaderIter
 
     return isinstance(value, _BaseDataLoaderIter)
+
+
+def fill_empty_tensors() -> None:
+    """Has `torch.empty` and its kin return a constant. `torch.use_deterministic_algorithms` would
+    also import the compiler, which takes a second."""
+    import torch
+
+    torch._C._set_deterministic_algorithms(True, warn_only=True)

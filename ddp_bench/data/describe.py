@@ -11,14 +11,14 @@ from ddp_bench.telemetry.usage import this_rank
 _SPEC = "_ddp_bench_spec"
 
 
-def described(loader: Loader, place: RankInfo) -> tuple[Loader, LoaderSpec]:
+def described(loader: Loader, place: RankInfo, spawn: bool) -> tuple[Loader, LoaderSpec]:
     """A copy of the loader that remembers its description, so that the probe runs only once."""
-    spec = replace(describe(loader, is_users=True), place=place)
+    spec = replace(describe(loader, True, spawn), place=place)
     return loaders.altered(loader, **{_SPEC: spec}), spec
 
 
-def describe(loader: Loader, is_users: bool) -> LoaderSpec:
-    """Reads a few samples in a fork, and none in this process."""
+def describe(loader: Loader, is_users: bool, spawn: bool = False) -> LoaderSpec:
+    """Reads a few samples in a child process, and none in this one. For `spawn`, see `probe`."""
     known: LoaderSpec | None = vars(loader).get(_SPEC)
     if known:
         return known
@@ -39,5 +39,5 @@ def describe(loader: Loader, is_users: bool) -> LoaderSpec:
         stale_epoch=attributes.stale_epoch(dataset),
         fixed_settings=wrappers.why_fixed(loader),
         asks_for_spawn=loaders.asks_for_spawn(loader),
-        facts=probe(wrappers.restartable(loader)),
+        facts=probe(wrappers.restartable(loader), spawn=spawn),
     )

@@ -4,44 +4,38 @@ The caller's dataset, file positions and random state stay as they are. Further 
 made only to settle a suspicion that the first has raised.
 """
 
-import contextlib
 import re
 import statistics
 import threading
-import time
 import types
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import torch
 
 from ddp_bench.data import attributes, loaders, mutability
+from ddp_bench.data.probe_process import Outcome, run_worker
 from ddp_bench.data.probe_worker import SAMPLE, ProbeWorker, Read, generator_states, is_generator
 from ddp_bench.data.references import CACHED_FUNCTION, Named, reachable
 from ddp_bench.data.shared_pages import copied_bytes
-from ddp_bench.process.deadlock import waits_for_own_threads
-from ddp_bench.process.isolate import Child
 from ddp_bench.schema.loader_spec import DatasetFacts
 
 PATIENCE_S = 0.6  # for one fork's reads
 _SUSPECT_PATIENCE_S = 2.5  # where the dataset holds a generator, a thread or a shared lock
-_POLL_S, _DEADLOCK_S, _TIMED_DEADLOCK_S = 0.05, 0.4, 1.2
 _CHEAPER, _COSTLY_S = 0.5, 1e-4
 _FEW_BYTES, _NOISE_BYTES = 512, 32_768  # malloc keeps some small blocks that are freed
 _FORK_ERROR = re.compile(r"\bfork|CUDA.*(initializ|subprocess)|(child|different) process", re.I)
 _THREADED = ("concurrent.futures.", "multiprocessing.pool", "asyncio.")
 
 
-@dataclass
-class _Outcome:
-    first: list[Read] = field(default_factory=list)
-    second: list[Read] = field(default_factory=list)
-    error: str | None = None
-    deadlocked: bool = False
+def probe(
+    loader: loaders.Loader, patience_s: float = PATIENCE_S, spawn: bool = False
+) -> DatasetFacts:
+    """What a slow dataset does not show within `patience_s` keeps its default in the record.
 
-
-def probe(loader: loaders.Loader, patience_s: float = PATIENCE_S) -> DatasetFacts:
-    """What a slow dataset does not show within `patience_s` keeps its default in the record."""
+    A loader that asks for `spawn` is never forked. A spawned probe takes seconds, so it is made
+    only with `spawn`, or where the dataset holds a generator.
+    """
     roots = [("dataset", loader.dataset), ("collate_fn", loader.collate_fn)]
     objects = list(reachable(roots))
     generators = _numbered((path, part) for path, part in objects if is_generator(part))
@@ -53,15 +47,16 @@ def probe(loader: loaders.Loader, patience_s: float = PATIENCE_S) -> DatasetFact
         switch=mutability.switch(objects),
         copied_bytes=copied_bytes(part for _, part in objects),
     )
-    if facts.handles or facts.fork_problem or loaders.asks_for_spawn(loader):
+    forks = not loaders.asks_for_spawn(loader)
+    if facts.handles or facts.fork_problem or not (forks or spawn or generators):
         return facts
     threads = next((f"{p} ({type(o).__name__})" for p, o in objects if _has_threads(o)), None)
     locks = any(type(part).__module__ == "multiprocessing.synchronize" for _, part in objects)
     if generators or threads or locks:  # killing a reader that holds a lock would hang the job
         patience_s = max(patience_s, _SUSPECT_PATIENCE_S)
     worker = ProbeWorker(loader, generators)
-    outcome = _run(worker, patience_s, has_threads=bool(threads))
-    if outcome.deadlocked or _FORK_ERROR.search(outcome.error or ""):
+    outcome = run_worker(worker, patience_s, has_threads=bool(threads))
+    if forks and (outcome.deadlocked or _FORK_ERROR.search(outcome.error or "")):
         return replace(facts, fork_problem=_fork_problem(outcome, threads))
     reads = outcome.first + outcome.second
     facts = replace(
@@ -78,7 +73,7 @@ def probe(loader: loaders.Loader, patience_s: float = PATIENCE_S) -> DatasetFact
 def _with_second_reads(
     facts: DatasetFacts,
     worker: ProbeWorker,
-    outcome: _Outcome,
+    outcome: Outcome,
     objects: Sequence[Named],
     patience_s: float,
 ) -> DatasetFacts:
@@ -101,44 +96,19 @@ def _with_second_reads(
     if not changed and not cheaper:
         return facts
     worker = replace(worker, samples=len(outcome.first))
-    next_epoch = _run(replace(worker, base_seed=2000), patience_s)
+    next_epoch = run_worker(replace(worker, base_seed=2000), patience_s)
     # A new process that is quick at once has the page cache or a shared cache to thank.
     if cheaper and next_epoch.first[1:] and second_s < _CHEAPER * _typical_s(next_epoch.first):
         facts = replace(facts, caches=True, retained_bytes=_retained(outcome, objects, _FEW_BYTES))
     repeated = _same_in_both(changed, outcome, next_epoch)
     state = next((name for name in changed if name != SAMPLE), repeated)
     if changed and not state:  # state that is seeded in the worker, or the clock, or entropy?
-        state = _same_in_both(changed, outcome, _run(worker, patience_s))
+        state = _same_in_both(changed, outcome, run_worker(worker, patience_s))
     facts = replace(facts, repeats_each_epoch=repeated, worker_state=state)
     if repeated and not loaders.is_stream(worker.loader):
-        neighbour = _run(replace(worker, worker=1), patience_s)
+        neighbour = run_worker(replace(worker, worker=1), patience_s)
         facts = replace(facts, repeats_in_workers=_same_in_both(changed, outcome, neighbour))
     return facts
-
-
-def _run(worker: ProbeWorker, patience_s: float, has_threads: bool = False) -> _Outcome:
-    outcome, watchdog = _Outcome(), None
-    with contextlib.closing(Child(worker)) as child, contextlib.suppress(EOFError, OSError):
-        began = running_at = time.monotonic()
-        while (now := time.monotonic()) < began + patience_s or running_at < now - 2 * _POLL_S:
-            if child.channel.poll(_POLL_S):
-                message, running_at = child.channel.recv(), time.monotonic()
-                if message is None:
-                    break
-                if isinstance(message, Read):
-                    (outcome.second if message.again else outcome.first).append(message)
-                elif isinstance(message, str):
-                    outcome.error = message
-                else:
-                    watchdog = message
-            elif not waits_for_own_threads(child.pid, watchdog, timed=has_threads):
-                running_at = time.monotonic()
-            elif now - running_at > (
-                _DEADLOCK_S if waits_for_own_threads(child.pid, watchdog) else _TIMED_DEADLOCK_S
-            ):
-                outcome.deadlocked = True
-                break
-    return outcome
 
 
 def _numbered(generators: Iterable[Named]) -> list[Named]:
@@ -153,7 +123,7 @@ def _typical_s(reads: Sequence[Read]) -> float:
     return statistics.median(read.seconds for read in reads[1:] or reads)
 
 
-def _same_in_both(names: Sequence[str], ours: _Outcome, theirs: _Outcome) -> str | None:
+def _same_in_both(names: Sequence[str], ours: Outcome, theirs: Outcome) -> str | None:
     """Which of the things that change from read to read changed alike in two workers."""
     pairs = list(zip(ours.first + ours.second, theirs.first + theirs.second, strict=False))
     for name in names if theirs.second else ():
@@ -163,7 +133,7 @@ def _same_in_both(names: Sequence[str], ours: _Outcome, theirs: _Outcome) -> str
 
 
 def _not_drawn_from(
-    generators: Sequence[Named], outcome: _Outcome, objects: Sequence[Named]
+    generators: Sequence[Named], outcome: Outcome, objects: Sequence[Named]
 ) -> str | None:
     """A generator that the user's reading code names, but that was neither seeded nor used in
     these few reads. Rarer samples may draw from it."""
@@ -175,7 +145,7 @@ def _not_drawn_from(
     return None
 
 
-def _retained(outcome: _Outcome, objects: Sequence[Named], least: int) -> int:
+def _retained(outcome: Outcome, objects: Sequence[Named], least: int) -> int:
     """What each new sample leaves allocated, where a second read of it leaves nothing."""
     bounded = any(type(o) is CACHED_FUNCTION and o.cache_info().maxsize for _, o in objects)
     if bounded or len(outcome.second) < 2:
@@ -197,7 +167,7 @@ def _gpu_tensor(objects: Sequence[Named], loader: loaders.Loader) -> str | None:
     return None
 
 
-def _fork_problem(outcome: _Outcome, threads: str | None) -> str:
+def _fork_problem(outcome: Outcome, threads: str | None) -> str:
     remedy = "Create it on first use in each process, or pass multiprocessing_context='spawn'."
     if not outcome.deadlocked:
         advice = "Keep the data on the CPU." if "CUDA" in (outcome.error or "") else remedy

@@ -1,4 +1,4 @@
-"""The forked side of the dataset probe: reads a few samples twice, as a DataLoader worker would."""
+"""The child's side of the dataset probe: reads a few samples twice, as a worker would."""
 
 import contextlib
 import itertools
@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,12 +67,14 @@ class ProbeWorker:
         silence = os.open(os.devnull, os.O_WRONLY)  # the trials show what the dataset prints
         for descriptor in (1, 2):
             os.dup2(silence, descriptor)
+        _fill_empty_arrays()
         try:
             for read in self._reads():
                 channel.send(read)
         except Exception as error:
             channel.send(one_line(error))
-        channel.send(None)
+        else:
+            channel.send(None)
 
     def _reads(self) -> Iterator[Read]:
         stream, samples = loaders.is_stream(self.loader), self.samples
@@ -132,10 +135,11 @@ class ProbeWorker:
 
     def _fetcher(self, keys: list[Any]) -> Callable[[int], Any]:
         """A function that reads a sample by its number, and applies the user's collate function."""
-        loader, dataset = self.loader, self.loader.dataset
+        loader = self.loader
+        dataset: Any = loader.dataset
         batched, is_stream = loader.batch_sampler is not None, loaders.is_stream(loader)
         read_many = getattr(dataset, "__getitems__", None) if batched and not is_stream else None
-        stream = itertools.chain.from_iterable([dataset])  # started by the first read
+        stream: Iterator[Any] = itertools.chain(dataset)  # started by the first read
 
         def fetch(number: int) -> Any:
             if read_many:
@@ -171,6 +175,19 @@ def _state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return hash(generator.getstate()[1])
     return generator.get_state()
+
+
+def _fill_empty_arrays() -> None:
+    """Uninitialized memory in a sample would pass for state that changes as it is read."""
+
+    def filled(empty: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        array = empty(*arguments, **options)
+        if type(array) is np.ndarray and array.dtype.kind in "biufc":
+            array.fill(0)
+        return array
+
+    _compat_safety.fill_empty_tensors()
+    vars(np).update(empty=partial(filled, np.empty), empty_like=partial(filled, np.empty_like))
 
 
 def _seed(seed: int) -> None:

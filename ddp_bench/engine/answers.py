@@ -27,6 +27,13 @@ class Report(Run):
         return render_run(self)
 
 
+def tuning_run(**results: Any) -> Run:
+    """The record of a tuning on this machine, now."""
+    created = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    where: Any = {"machine": this_machine(), "software": this_software()}
+    return Run(command="tune", created=created, complete=True, **where, **results)
+
+
 def as_given(request: TuningRequest, world_size: int, notice: Notice) -> Answer:
     """The user's own settings, with nothing measured, and the reason."""
     loader = request.loader
@@ -38,14 +45,7 @@ def as_given(request: TuningRequest, world_size: int, notice: Notice) -> Answer:
         settings=loaders.settings_of(loader),
         samples_per_s=None,
     )
-    run = Run(
-        command="tune",
-        created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        complete=True,
-        machine=this_machine(),
-        software=this_software(),
-        recommendations=(found,),
-    )
+    run = tuning_run(recommendations=(found,))
     answer = {
         "settings": dict(found.settings.model_dump()),
         "summary": str(found.settings),

@@ -21,6 +21,7 @@ from ddp_bench.schema.run import Notice
 from ddp_bench.store import cache as tuning_cache
 from ddp_bench.telemetry.usage import this_rank
 
+_LEAST_BUDGET_TO_SPAWN_S = 25.0
 _MOST_WAIT_S = 10.0  # for ranks that may never call, before the process group is up
 
 
@@ -62,7 +63,8 @@ def _answer(
     if why := next(filter(None, ranks.gather(request.fixed_settings)), None):
         message = f"{why} To tune it, pass its Dataset and arguments before it is built."
         return as_given(request, ranks.size, Notice(kind="not_tuned", message=message)), "kept"
-    loader, spec = described(request.loader, place)
+    can_spawn = key is not None and deadline - time.monotonic() > _LEAST_BUDGET_TO_SPAWN_S
+    loader, spec = described(request.loader, place, can_spawn)  # the cache needs samples' costs
     request, specs = replace(request, loader=loader), ranks.gather(spec)
     cached = ranks.gather(tuning_cache.recall(key) if key and not ranks.rank else None)[0]
     one_reader = request.single_reader is not None and ranks.size > 1

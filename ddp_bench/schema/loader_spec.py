@@ -56,5 +56,5 @@ class LoaderSpec:
     needs_workers: bool  # it has a timeout, or a multiprocessing context
     stale_epoch: bool  # it has a set_epoch that would not reach persistent workers
     fixed_settings: str | None = None  # why it ignores a change of settings, as a sentence
-    asks_for_spawn: bool = False  # the user chose not to fork, so the probe did not
+    asks_for_spawn: bool = False  # the user chose not to fork
     facts: DatasetFacts = DatasetFacts()

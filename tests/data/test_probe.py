@@ -1,5 +1,7 @@
 import asyncio
 import functools
+import itertools
+import multiprocessing
 import random
 import socket
 import tempfile
@@ -171,6 +173,19 @@ def test_a_generator_that_only_rare_samples_use_is_left_in_doubt():
     assert facts_of(lambda data, index: index, rng=rng).unverified_generator is None
 
 
+@pytest.mark.parametrize("empty", [lambda: torch.empty(256), lambda: np.empty(64)])
+def test_uninitialized_memory_is_not_state(empty):
+    counts = itertools.count(1)
+
+    def read(data, index):
+        sample = empty()
+        result = sample * 1
+        sample[:] = next(counts)  # what the next read's buffer would hold
+        return result
+
+    assert facts_of(read).worker_state is None
+
+
 def test_a_collate_function_that_owns_a_generator():
     generator = torch.Generator()
     collate = {"collate_fn": lambda samples: torch.rand(len(samples), generator=generator)}
@@ -212,3 +227,17 @@ def test_a_dataset_with_a_connection_or_a_spawning_loader_is_not_read(tmp_path):
         assert facts_of(read, link=link).handles == ("dataset.link (socket)",)
     facts_of(read, {"num_workers": 1, "multiprocessing_context": "spawn"})
     assert not (tmp_path / "read").exists()
+
+
+def only_when_spawned(data, index):
+    assert multiprocessing.get_start_method() == "spawn"
+    return index
+
+
+@pytest.mark.slow
+def test_a_spawning_loader_is_probed_in_a_spawned_process():
+    spawning = {"num_workers": 1, "multiprocessing_context": "spawn"}
+    facts = probe(DataLoader(Reads(only_when_spawned), **spawning), 20, spawn=True)
+    assert facts.read_s
+    unpicklable = DataLoader(Reads(lambda data, index: 0), **spawning)
+    assert probe(unpicklable, spawn=True).read_s == ()

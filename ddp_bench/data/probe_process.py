@@ -1,0 +1,77 @@
+"""Runs one `ProbeWorker` in a disposable process, and watches it for a deadlock."""
+
+import contextlib
+import multiprocessing
+import pickle
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ddp_bench.data import loaders
+from ddp_bench.data.probe_worker import ProbeWorker, Read
+from ddp_bench.process.deadlock import waits_for_own_threads
+from ddp_bench.process.isolate import Child
+
+_POLL_S, _DEADLOCK_S, _TIMED_DEADLOCK_S = 0.05, 0.4, 1.2
+_SPAWN_S = 20.0  # for a new interpreter to import the script
+
+
+@dataclass
+class Outcome:
+    """What the process sent before it ended or time ran out."""
+
+    first: list[Read] = field(default_factory=list)
+    second: list[Read] = field(default_factory=list)
+    error: str | None = None
+    deadlocked: bool = False
+
+
+def run_worker(worker: ProbeWorker, patience_s: float, has_threads: bool = False) -> Outcome:
+    """With `has_threads`, a wait that polls with a timeout also counts as a deadlock."""
+    outcome = Outcome()
+    start = _spawned if loaders.asks_for_spawn(worker.loader) else _forked
+    with start(worker) as (pid, channel), contextlib.suppress(EOFError, OSError):
+        if not channel.poll(_SPAWN_S):
+            return outcome
+        watchdog = channel.recv()
+        began = running_at = time.monotonic()
+        while (now := time.monotonic()) < began + patience_s or running_at < now - 2 * _POLL_S:
+            if channel.poll(_POLL_S):
+                message, running_at = channel.recv(), time.monotonic()
+                if not isinstance(message, Read):
+                    outcome.error = message
+                    break
+                (outcome.second if message.again else outcome.first).append(message)
+            elif not waits_for_own_threads(pid, watchdog, timed=has_threads):
+                running_at = time.monotonic()
+            elif now - running_at > (
+                _DEADLOCK_S if waits_for_own_threads(pid, watchdog) else _TIMED_DEADLOCK_S
+            ):
+                outcome.deadlocked = True
+                break
+    return outcome
+
+
+@contextlib.contextmanager
+def _forked(worker: ProbeWorker) -> Iterator[tuple[int, Any]]:
+    with contextlib.closing(Child(worker)) as child:
+        yield child.pid, child.channel
+
+
+@contextlib.contextmanager
+def _spawned(worker: ProbeWorker) -> Iterator[tuple[int, Any]]:
+    """The channel of a process that could not start is at its end."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=worker, args=(theirs,))
+    # What cannot be pickled may be the sampler, which real workers are never sent.
+    with theirs, contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+        process.start()
+    try:
+        yield process.pid or 0, ours
+    finally:
+        ours.close()
+        if process.pid:
+            process.kill()
+            process.join()
+        process.close()
