@@ -8,14 +8,15 @@ import re
 import statistics
 import threading
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from ddp_bench.data import attributes, loaders, mutability
+from ddp_bench.data.generators import generator_states, own_generators
 from ddp_bench.data.probe_process import Outcome, run_worker
-from ddp_bench.data.probe_worker import SAMPLE, ProbeWorker, Read, generator_states, is_generator
+from ddp_bench.data.probe_worker import SAMPLE, ProbeWorker, Read
 from ddp_bench.data.references import CACHED_FUNCTION, Named, reachable
 from ddp_bench.data.shared_pages import copied_bytes
 from ddp_bench.schema.loader_spec import DatasetFacts
@@ -38,7 +39,7 @@ def probe(
     """
     roots = [("dataset", loader.dataset), ("collate_fn", loader.collate_fn)]
     objects = list(reachable(roots))
-    generators = _numbered((path, part) for path, part in objects if is_generator(part))
+    generators = own_generators(objects)
     facts = DatasetFacts(
         handles=attributes.shared_handles(objects, loaders.is_stream(loader)),
         fork_problem=_gpu_tensor(objects, loader),
@@ -109,14 +110,6 @@ def _with_second_reads(
         neighbour = run_worker(replace(worker, worker=1), patience_s)
         facts = replace(facts, repeats_in_workers=_same_in_both(changed, outcome, neighbour))
     return facts
-
-
-def _numbered(generators: Iterable[Named]) -> list[Named]:
-    """With distinct names: the transforms in one list have the same."""
-    named: dict[str, object] = {}
-    for path, generator in generators:
-        named[f"{path} #{len(named)}" if path in named else path] = generator
-    return list(named.items())
 
 
 def _typical_s(reads: Sequence[Read]) -> float:

@@ -24,6 +24,8 @@ from ddp_bench.data import loaders
 from ddp_bench.data.batches import batch_bytes
 from ddp_bench.data.digest import digest
 from ddp_bench.data.factories import one_line
+from ddp_bench.data.generators import generator_states
+from ddp_bench.data.generators import is_generator as is_generator
 from ddp_bench.data.references import Named
 from ddp_bench.process.offsets import moved_since, read_positions
 
@@ -153,28 +155,6 @@ class ProbeWorker:
             return batch
 
         return fetch
-
-
-def is_generator(part: Any) -> bool:
-    """Whether it is a random generator that a worker's start does not seed."""
-    kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-    seeded = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
-    if not issubclass(type(part), kinds) or isinstance(part, random.SystemRandom):
-        return False
-    on_cpu = not isinstance(part, torch.Generator) or part.device.type == "cpu"
-    return on_cpu and all(part is not other for other in seeded)
-
-
-def generator_states(generators: Sequence[Named]) -> dict[str, bytes]:
-    return {name: digest(_state(generator)) for name, generator in generators}
-
-
-def _state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, random.Random):
-        return hash(generator.getstate()[1])
-    return generator.get_state()
 
 
 def _fill_empty_arrays() -> None:
