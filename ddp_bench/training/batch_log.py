@@ -81,8 +81,8 @@ class BatchLog:
         return now_s - self._cut_s
 
     def leave(self) -> None:
-        """The loop has left with a batch in hand, as Lightning does at each epoch's end. Nobody sees
-        that step end, so it is taken to be a usual one."""
+        """The loop has left with a batch in hand, as Lightning does at each epoch's end. Nobody
+        sees that step end, so it is taken to be a usual one."""
         if self.stepping and self.batches:
             self.timer.stepped()
             self._rows.append((self._number, self._samples, False, *_NOT_READ))
