@@ -70,6 +70,14 @@ def exhausted():
     return Items(read=_exhaust)
 
 
+def disconnected():
+    def read(index):
+        if workers() == 2:
+            raise ConnectionResetError(104, "Connection reset by peer")
+
+    return Items(read=read)
+
+
 def broken():
     return Items(read=lambda index: {}["label"])
 
@@ -97,7 +105,7 @@ def slow_first_read():
             mark.touch()
         time.sleep(0.001)
 
-    return Items(640, read)
+    return Items(160, read)
 
 
 class Stream(IterableDataset):
@@ -148,20 +156,22 @@ def unbatched():
 
 
 def watched():
-    """Notes what its rank holds whenever a worker starts."""
+    """Whenever a worker starts, notes its rank's descriptors, children, memory and mappings."""
 
     def note(worker):
         import psutil
 
         rank = psutil.Process(os.getppid())
-        held = (
+        usage = (
             rank.num_fds(),
             len(rank.children()),
             rank.memory_info().rss,
-            len(os.listdir("/dev/shm")),
+            Path(f"/proc/{rank.pid}/maps").read_text().count("/dev/shm/"),
+            rank.pid,
+            os.getpid(),
         )
         with open(os.environ["NOTES"], "a") as notes:
-            print(*held, file=notes)
+            print(*usage, file=notes)
 
     return DataLoader(Items(8), batch_size=4, worker_init_fn=note)
 

@@ -10,14 +10,17 @@ from pathlib import Path
 
 import psutil
 
+from tests.e2e.forking import ForkingPopen
+
 ROOT = Path(__file__).parents[2]
 FAULTS = "tests.e2e.faults"
 PROGRAM = (sys.executable, "-m", "ddp_bench")
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def start(*command, cwd=None, **env):
-    return subprocess.Popen(
+def start(*command, cwd=None, fork=False, **env):
+    """`fork` saves most of the time: see forking.py."""
+    return (ForkingPopen if fork else subprocess.Popen)(
         list(map(str, command)),
         cwd=cwd,
         env={**os.environ, **ENVIRONMENT, **{name: str(value) for name, value in env.items()}},

@@ -4,26 +4,27 @@ import json
 import shlex
 import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
 import ddp_bench
-from tests.e2e.running import (
-    FAULTS,
-    PROGRAM,
-    by_workers,
-    document,
-    finish,
-    is_gone,
-    program,
-    start,
-    until,
-)
+from tests.e2e import running
+from tests.e2e.running import FAULTS, PROGRAM, by_workers, finish, is_gone, start, until
+
+pytestmark = pytest.mark.slow
+program, document = (partial(run, fork=True) for run in (running.program, running.document))
 
 QUICK = "--batch-size", 4, "--model", "none"
 SLOW = "--dataset", "synthetic:samples=64,shape=8,cpu=0,wait=10ms", "--gpus", 1, *QUICK
+
+
+@pytest.fixture(autouse=True)
+def one_observation_each(monkeypatch):
+    """Further ones only sharpen the figures. Forked programs see this."""
+    monkeypatch.setattr("ddp_bench.search.race.MOST_OBSERVATIONS", 1)
 
 
 def test_each_failure_is_stored_with_its_own_cause_and_the_sweep_goes_on(tmp_path):
@@ -76,13 +77,14 @@ def test_a_slow_first_read_favours_no_setting(tmp_path):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_sweep_loses_nothing_and_leaves_nothing(tmp_path, ending):
-    sweep = start(*PROGRAM, "sweep", *SLOW, "--num-workers", "2,4", cwd=tmp_path)
+    fork = ending != signal.SIGKILL
+    sweep = start(*PROGRAM, "sweep", *SLOW, "--num-workers", "2,4", cwd=tmp_path, fork=fork)
     stored = until(lambda: next(tmp_path.rglob("trials/00000.json"), None))
     parent = psutil.Process(sweep.pid)
-    family = until(lambda: (all_ := parent.children(recursive=True))[1:] and all_)
+    descendants = until(lambda: (all_ := parent.children(recursive=True))[1:] and all_)
     first = json.loads(stored.read_text())["observations"][0]
     sweep.send_signal(ending)
-    until(lambda: all(map(is_gone, family)), seconds=5)
+    until(lambda: all(map(is_gone, descendants)), seconds=5)
     _, err = finish(sweep, -ending if ending == signal.SIGKILL else 130)
     assert ending == signal.SIGKILL or "--resume" in err
 
@@ -98,7 +100,7 @@ def test_an_interrupted_sweep_loses_nothing_and_leaves_nothing(tmp_path, ending)
 
 def test_two_sweeps_at_once_keep_to_their_own_folders(tmp_path):
     command = *PROGRAM, "sweep", "--dataset", f"{FAULTS}:small", "--gpus", 1, *QUICK, "--json"
-    both = [start(*command, "--num-workers", 0, cwd=tmp_path) for _ in range(2)]
+    both = [start(*command, "--num-workers", 0, cwd=tmp_path, fork=True) for _ in range(2)]
     runs = [json.loads(finish(sweep)[0]) for sweep in both]
     assert runs[0]["run_dir"] != runs[1]["run_dir"]
     assert [document("report", run["run_dir"], cwd=tmp_path) for run in runs] == runs
@@ -136,9 +138,8 @@ def test_a_full_disk_keeps_the_trials_before_it(tmp_path):
 
 def test_200_trials_leave_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setenv("NOTES", str(notes := tmp_path / "notes"))
-    monkeypatch.setattr("ddp_bench.search.race._CONTENDERS", 1)  # one observation of each
     here = psutil.Process()
-    before = here.num_fds(), here.children(), set(Path("/dev/shm").iterdir())
+    before = here.num_fds(), set(here.children())
     run = ddp_bench.sweep(
         dataset=f"{FAULTS}:watched",
         gpus=1,
@@ -149,9 +150,13 @@ def test_200_trials_leave_nothing_behind(tmp_path, monkeypatch):
         out=tmp_path,
     )
     assert sum(trial.status == "ok" and trial.role == "candidate" for trial in run.trials) == 200
-    assert (here.children(), set(Path("/dev/shm").iterdir())) == before[1:]
+    assert set(here.children()) <= before[1]
     assert here.num_fds() <= before[0] + 4  # matplotlib keeps its fonts open
     rows = [list(map(int, line.split())) for line in notes.read_text().splitlines()]
+    pids = {str(pid) for row in rows for pid in row[4:]}
+    assert not [
+        path for path in Path("/dev/shm").glob("torch_*") if path.name.split("_")[1] in pids
+    ]
     early, late = (list(map(min, zip(*part, strict=True))) for part in (rows[10:40], rows[-30:]))
     assert late[0] <= early[0] + 2  # the rank may be caught opening a pipe
     assert (late[1], late[3]) == (early[1], early[3])

@@ -1,9 +1,26 @@
+"""Jobs that another launcher has started."""
+
+import contextlib
 import json
 import re
+import subprocess
+import sys
+from functools import partial
 
-from tests.e2e.running import FAULTS, ROOT, by_workers, finish, free_port, torchrun
+import pytest
+
+from tests.e2e import running
+from tests.e2e.running import FAULTS, PROGRAM, ROOT, by_workers, finish, free_port, start
+
+pytestmark = pytest.mark.slow
+torchrun = partial(running.torchrun, fork=True)
 
 FLAGS = "--batch-size", 4, "--step-time", "1ms", "--json"
+
+
+@pytest.fixture(autouse=True)
+def one_observation_each(monkeypatch):
+    monkeypatch.setattr("ddp_bench.search.race.MOST_OBSERVATIONS", 1)
 
 
 def test_two_nodes_with_no_shared_folder_survive_an_error_and_a_hang(tmp_path):
@@ -35,6 +52,57 @@ def test_a_restart_carries_on_past_the_trial_that_killed_a_rank(tmp_path):
     assert [trials[workers]["status"] for workers in (0, 5, 6)] == ["ok", "failed", "ok"]
     assert "restarted" in trials[5]["reason"]
     assert len(list(tmp_path.rglob("run.json"))) == 1
+
+
+def test_sruns_tasks_make_one_job_which_survives_a_datasets_network_error(tmp_path):
+    step = {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "MASTER_PORT": free_port()}
+    command = *PROGRAM, "sweep", "--dataset", f"{FAULTS}:disconnected", "--gpus", 2, *FLAGS
+    tasks = [
+        start(*command, "--num-workers", "1,2", cwd=tmp_path, fork=True, **step, **task)
+        for task in ({"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in range(2))
+    ]
+    first, second = (finish(task)[0] for task in tasks)
+    trials = by_workers(json.loads(first))
+    assert not second and len(list(tmp_path.rglob("run.json"))) == 1
+    assert (trials[1]["status"], trials[1]["world_size"]) == ("ok", 2)
+    assert "ConnectionResetError" in trials[2]["reason"]
+
+
+@pytest.fixture
+def namespaces():
+    """The commands that enter two private networks, which are joined only to each other."""
+    hold = "sh", "-c", "echo; read line"
+    with contextlib.ExitStack() as stack:
+
+        def create(*command):
+            pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+            holder = stack.enter_context(subprocess.Popen([*command, *hold], **pipes))
+            if not holder.stdout.readline():
+                pytest.skip("this needs user and network namespaces")
+            return holder.pid, ["nsenter", f"-t{holder.pid}", "-U", "-n", "--preserve-credentials"]
+
+        _, first = create("unshare", "--map-root-user", "--net")
+        pid, second = create(*first, "unshare", "--net")
+        cable = f"ip link add name link type veth peer name link netns {pid}"
+        if subprocess.run([*first, *cable.split()], capture_output=True).returncode:
+            pytest.skip("this needs the ip command and veth")
+        for number, enter in enumerate((first, second), 1):
+            up = "ip link set dev lo up && ip link set dev link up"
+            address = f"ip address add 192.0.2.{number}/24 dev link"
+            subprocess.run([*enter, "sh", "-c", f"{address} && {up}"], check=True)
+        yield first, second
+
+
+def test_two_nodes_whose_gloo_would_bind_to_loopback(namespaces, tmp_path):
+    agents = []
+    for node, enter in enumerate(namespaces):
+        flags = "--nnodes", 2, "--node-rank", node, "--master-addr", "192.0.2.1"
+        launch = "env", "-u", "GLOO_SOCKET_IFNAME", sys.executable, "-m", "torch.distributed.run"
+        agents.append(start(*enter, *launch, *flags, "-m", "tests.e2e.two_nodes_job", cwd=tmp_path))
+    first, second = (json.loads(finish(agent)[0].splitlines()[-1]) for agent in agents)
+    assert (first["sweep"], second["sweep"]) == (["ok"], None)
+    assert first["autotune"] == second["autotune"]
+    assert first["audit"] == second["audit"] == ["padding"]
 
 
 def test_the_example_repeats_itself_and_resumes(tmp_path):
