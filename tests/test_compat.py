@@ -16,7 +16,12 @@ from torch.utils.data import DataLoader
 
 from ddp_bench import _compat
 
-NAMES = [(owner, name) for owner, names in _compat.PRIVATE_NAMES.items() for name in names]
+PACKAGE = Path(_compat.__file__).parent
+TABLES = [
+    importlib.import_module(f"ddp_bench.{path.stem}").PRIVATE_NAMES
+    for path in PACKAGE.glob("_compat*.py")
+]
+NAMES = [(owner, name) for table in TABLES for owner, names in table.items() for name in names]
 
 
 @pytest.fixture
@@ -55,19 +60,19 @@ def example_of(owner, request):
     "owner",
     [
         pytest.param(owner, marks=[pytest.mark.slow] * ("Lightning" in owner))
-        for owner in _compat.PRIVATE_NAMES
+        for owner in sorted({owner for owner, _ in NAMES})
     ],
 )
 def test_the_installed_libraries_have_each_private_name(owner, request):
     example = example_of(owner, request)
-    missing = [name for name in _compat.PRIVATE_NAMES[owner] if not hasattr(example, name)]
+    missing = [name for of, name in NAMES if of == owner and not hasattr(example, name)]
     assert not missing, f"With torch {torch.__version__}, {owner} lacks {missing}: mend _compat.py"
 
 
 def foreign_private_names(source, ours):
     """Private names that the source reads from other objects, imports, or spells in a string."""
     listed = {name for _, name in NAMES if name.startswith("_")}
-    spelled = re.compile("|".join([*listed, r"torch[\w.]*\._[^_][\w.]*"]))
+    spelled = re.compile("|".join([*listed, r"torch(\.\w+)*\._[^_][\w.]*"]))
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Attribute) and re.fullmatch(r"_[^_].*", node.attr):
             own_object = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
@@ -91,12 +96,11 @@ def test_the_search_finds_each_way_to_use_a_private_name():
 
 
 def test_private_names_are_used_nowhere_else_and_all_are_listed():
-    package = Path(_compat.__file__).parent
-    sources = {path: path.read_text() for path in package.rglob("*.py")}
+    sources = {path: path.read_text() for path in PACKAGE.rglob("*.py")}
     defined = re.findall(r"(?:def |class |self\.|^ *)(_\w+)", "\n".join(sources.values()), re.M)
     ours = {*defined, "_exit", "_getframe", "_asdict", "_replace", "_fields", "_make"}
     elsewhere = {
-        f"{path.relative_to(package)}: {name}"
+        f"{path.relative_to(PACKAGE)}: {name}"
         for path, source in sources.items()
         if not path.name.startswith("_compat")
         for name in foreign_private_names(source, ours)

@@ -1,4 +1,4 @@
-"""A group of ranks that can be called, however they came to be."""
+"""The interface for running a task on all ranks, whether we started them or joined them."""
 
 from __future__ import annotations
 

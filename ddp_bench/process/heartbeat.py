@@ -60,9 +60,6 @@ def enable_stack_dumps() -> None:
         faulthandler.register(_STACK_SIGNAL, descriptor, all_threads=True)
 
 
-offer_stacks = enable_stack_dumps
-
-
 def stacks_of(pid: int, name: str, path: Path, most_s: float = 10.0) -> str:
     """The Python stacks of a rank and of its workers, as far as the time allows."""
     deadline = time.monotonic() + most_s

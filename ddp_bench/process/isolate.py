@@ -27,24 +27,28 @@ _RETRIES, _START_S = 2, 0.5
 
 
 class Child:
-    """A fork that runs `main(channel)`, in a process group that ends with this process."""
+    """A fork that runs `main(channel)`, in a process group that ends with this process.
+
+    If another thread holds a lock at the fork, the child can wait for it for ever. So the child
+    confirms that it has started, and is replaced if it does not.
+    """
 
     def __init__(self, main: Callable[[Any], None]) -> None:
-        for _ in range(_RETRIES):  # a lock that another thread held at the fork is never released
+        for _ in range(_RETRIES):
             self._fork(main)
             if self._has_started():
                 return
             self.close()
-        self._fork(main, greet=False)  # perhaps it is only slow
+        self._fork(main, confirm=False)  # perhaps it is only slow
 
     def _has_started(self) -> bool:
         with contextlib.suppress(EOFError, OSError):
             return self.channel.poll(_START_S) and self.channel.recv_bytes() == b""
         return False
 
-    def _fork(self, main: Callable[[Any], None], greet: bool = True) -> None:
+    def _fork(self, main: Callable[[Any], None], confirm: bool = True) -> None:
         self.channel, theirs = Pipe()
-        held, self._lifeline = os.pipe()
+        read_end, self._lifeline = os.pipe()
         for stream in (sys.stdout, sys.stderr):  # or the child would print it all again
             with contextlib.suppress(Exception):
                 stream.flush()
@@ -52,20 +56,22 @@ class Child:
             warnings.simplefilter("ignore", DeprecationWarning)  # DataLoader forks likewise
             self.pid = os.fork()
         if not self.pid:
-            self._live(main, theirs, held, greet)
+            self._run_child(main, theirs, read_end, confirm)
         with contextlib.suppress(OSError):
             os.setpgid(self.pid, self.pid)
         theirs.close()
-        os.close(held)
+        os.close(read_end)
 
-    def _live(self, main: Callable[[Any], None], channel: Any, held: int, greet: bool) -> NoReturn:
+    def _run_child(
+        self, main: Callable[[Any], None], channel: Any, lifeline: int, confirm: bool
+    ) -> NoReturn:
         try:
             self.channel.close()
             os.close(self._lifeline)
-            process_tree.die_with(held)
-            if greet:
+            process_tree.die_with(lifeline)
+            if confirm:
                 channel.send_bytes(b"")
-            _disown()
+            _reset_inherited_state()
             main(channel)
         except BaseException:
             traceback.print_exc()
@@ -79,7 +85,7 @@ class Child:
         os.close(self._lifeline)
 
 
-def _disown() -> None:
+def _reset_inherited_state() -> None:
     """Drops what belongs to the parent, as `multiprocessing` does for a worker."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD, signal.SIGUSR1, signal.SIGALRM):
         signal.signal(number, signal.SIG_DFL)
@@ -91,6 +97,8 @@ def _disown() -> None:
 
 
 def run_isolated(function: Callable[[], T], timeout_s: float) -> T:
+    """Returns `function()` from a fork. Any error but a `UserError` becomes a `JobFailure`."""
+
     def main(channel: Any) -> None:
         try:
             answer = cloudpickle.dumps((function(), None))

@@ -11,7 +11,7 @@ import uuid
 
 
 def cuda_uuids() -> list[str] | None:
-    """None if CUDA cannot say."""
+    """The visible GPUs' UUIDs in CUDA's order; None if CUDA cannot say."""
     command = [sys.executable, "-I", "-S", __file__]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)

@@ -10,7 +10,7 @@ import pynvml
 
 @contextmanager
 def session() -> Iterator[bool]:
-    """Whether there is a driver to ask."""
+    """Initializes NVML for the block, and yields whether there is a driver."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
@@ -23,7 +23,7 @@ def session() -> Iterator[bool]:
 
 
 def ask(query: Callable[..., Any], *arguments: Any) -> Any:
-    """Its answer, or None: MIG, containers and old drivers each refuse some queries."""
+    """An NVML query's answer, or None: MIG, containers and old drivers each refuse some queries."""
     try:
         return query(*arguments)
     except pynvml.NVMLError:
@@ -56,7 +56,7 @@ class UtilizationSampler:
         self._thread.start()
 
     def stop(self) -> float | None:
-        """0 to 1. None with no driver, under MIG, or if stopped within one period."""
+        """The mean, 0 to 1. None with no driver, under MIG, or if stopped within one period."""
         if self._thread:
             self._stopping.set()
             self._thread.join()

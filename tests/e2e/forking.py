@@ -43,7 +43,7 @@ class ForkingPopen(subprocess.Popen):
             status = 1
             try:
                 _start_afresh(cwd, dict(env or os.environ), pass_fds, pipes)
-                if options[16]:  # start_new_session
+                if options[20]:  # start_new_session
                     os.setsid()
                 status = _run([each for each in args[1:] if each != "-u"])
             except BaseException:

@@ -1,18 +1,20 @@
 """What only a real GPU can show, on each visible one. scripts/gpu_check runs these."""
 
+import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
+from ddp_bench import _compat
 from ddp_bench.data.loaders import with_settings
 from ddp_bench.schema.case import Case, StepSpec, Variant
 from ddp_bench.schema.settings import Settings
 from ddp_bench.telemetry.gpus import visible_gpus
 from ddp_bench.workloads.build import build_step
-from ddp_bench.workloads.pinning import pinning_pays, release_pinned_cache
 from ddp_bench.workloads.restore import preserved, preserved_random_state
 
 GPUS = torch.cuda.device_count()
@@ -43,18 +45,16 @@ def step_on(device, name, world_size=1, **variant):
 
 
 def run(step, batch, seconds, pause_s=0.0):
-    """What the device did, and the share of the time that it was busy."""
+    """What the device did, with as much of a trace as `device_seconds` reads."""
     step.begin()
-    started, steps = time.perf_counter(), 0
-    while time.perf_counter() - started < seconds or steps < 4:
+    started, arrived_s = time.perf_counter(), []
+    while time.perf_counter() - started < seconds or len(arrived_s) < 4:
         time.sleep(pause_s)
+        arrived_s.append(time.perf_counter() - started)
         step(batch)
-        steps += 1
     step.drain()
-    elapsed_s = time.perf_counter() - started
-    use = step.end()
-    assert len(use.busy_s) == steps
-    return use, sum(use.busy_s) / elapsed_s
+    ended_s = time.perf_counter() - started
+    return SimpleNamespace(arrived_s=arrived_s, ended_s=ended_s, **vars(step.end()))
 
 
 def test_nvml_and_cuda_list_the_same_gpus():
@@ -73,16 +73,21 @@ def test_pinned_batches_really_are_pinned(device, pin, workers):
     assert [images.is_pinned() for (images,) in loader] == [pin, pin]
 
 
-def test_utilization_is_high_when_fed_and_low_when_starved(device):
+@pytest.mark.parametrize("alone", [True, False], ids=["by NVML", "by the profiler"])
+def test_the_devices_time_for_a_step_gives_what_nvml_reads_fed_or_starved(device, alone):
+    if device.index not in (0, GPUS - 1):
+        pytest.skip("the first and last GPU show that the right one is read")
     step, batch = step_on(device, "resnet50"), batch_of(64)
-    run(step, batch, 0)
-    fed, fed_share = run(step, batch, 2.5)
-    starved, starved_share = run(step, batch, 2.5, pause_s=10 * min(fed.busy_s))
-    assert 0.9 < fed_share <= 1.01
-    assert starved_share < 0.3
-    assert fed.gpu_memory_bytes > batch[0].nbytes
-    if "MIG" not in torch.cuda.get_device_name(device):
-        assert fed.nvml_utilization > starved.nvml_utilization + 0.2
+    run(step, batch, 1)
+    device_s = step.device_seconds(lambda seconds: run(step, batch, seconds), alone)
+    for pause_s in (0, 3 * device_s):
+        run(step, batch, 1, pause_s)  # NVML looks back by up to a second
+        trace = run(step, batch, 3, pause_s)
+        utilization = device_s * len(trace.arrived_s) / trace.ended_s
+        assert 0 < utilization < (0.35 if pause_s else 1.05)
+        assert trace.gpu_memory_bytes > batch[0].nbytes
+        if not torch.version.hip and "MIG" not in torch.cuda.get_device_name(device):
+            assert utilization == pytest.approx(trace.nvml_utilization, abs=0.06)
 
 
 @pytest.mark.parametrize(
@@ -102,16 +107,17 @@ def test_variants_train(device, variant):
     before = step.checksum()
     for _ in range(40):  # fp16 skips updates until its loss scale has settled
         step(batch)
-    use, _ = run(step, batch, 0)
+    use = run(step, batch, 0)
     assert step.checksum() != before
     assert use.all_reduce_s > 0 if step.lockstep else use.all_reduce_s is None
 
 
-def test_pinning_is_judged_by_real_copies(device):
-    assert pinning_pays({"images": torch.randn(64, 3, 224, 224)}, device) is True
-    assert pinning_pays(["text", "only"], device) is False
-    assert pinning_pays(torch.zeros(4, device=device), device) is False
-    release_pinned_cache()
+def test_stopping_a_pinning_loader_ends_its_pin_thread(device):
+    threads = set(threading.enumerate())
+    iterator = iter(DataLoader(torch.randn(64, 3), num_workers=2, pin_memory=True))
+    assert next(iterator).is_pinned()
+    _compat.stop_iterator(iterator)
+    assert set(threading.enumerate()) <= threads
 
 
 def test_training_on_the_gpu_is_undone(device):
