@@ -1,5 +1,5 @@
-"""`pytest bench` measures everything. `pytest bench -m short` only shows that it still works:
-what it asserts holds however slow or noisy the machine is."""
+"""`pytest bench` measures everything. `pytest bench -m short` is the form that CI runs: its
+assertions hold however slow or noisy the machine is."""
 
 
 def pytest_configure(config):

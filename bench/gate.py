@@ -1,4 +1,4 @@
-"""Does `compare` catch a slower pipeline without crying wolf? Beside pytest-benchmark's threshold.
+"""Does `compare` catch a slower pipeline with no false alarms? Beside pytest-benchmark.
 
     python bench/gate.py                                # all sections, taking turns
     python bench/gate.py slower_20-quiet --runs 5
@@ -30,10 +30,10 @@ from ddp_bench.telemetry.machine import this_machine, this_software
 HERE = Path(__file__).resolve().parent
 SECTIONS = [
     f"{pipeline}-{noise}"
-    for pipeline in ("identical", "slower_20", "slower_10")
+    for pipeline in ("identical", "slower_36", "slower_20", "slower_10")
     for noise in ("quiet", "contended")
 ]
-PEER_START_S = 3.0  # importing torch; our own launch counts against our time too
+PEER_START_S = 3.0  # importing torch; our time includes our own launch too
 
 
 def main():
@@ -141,8 +141,8 @@ def summary(section, records):
         "mean s": sum(record["seconds"] for record in records) / len(records),
         "longest s": max(record["seconds"] for record in records),
         "peer runs": len(peers),
-        "peer regressed": sum(one["regressed"] for one in peers) if peers else None,
-        "peer mean s": sum(one["seconds"] for one in peers) / len(peers) if peers else None,
+        "peer regressed": sum(run["regressed"] for run in peers) if peers else None,
+        "peer mean s": sum(run["seconds"] for run in peers) / len(peers) if peers else None,
     }
 
 

@@ -1,6 +1,7 @@
-"""A CPU-bound JPEG pipeline, and two slower forms of it, for `compare` to tell apart."""
+"""Pipelines, and slower forms of them, for `compare` to tell apart."""
 
 import io
+import time
 
 import numpy as np
 import torch
@@ -49,3 +50,27 @@ def slower_10():
 
 def slower_20():
     return _loader(0.8)
+
+
+def slower_36():
+    return _loader(0.64)
+
+
+class Waits(Dataset):
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return index
+
+
+def waiting():
+    return DataLoader(Waits(0.01), batch_size=2)
+
+
+def waiting_longer():
+    return DataLoader(Waits(0.03), batch_size=2)

@@ -1,22 +1,31 @@
-"""What the harness adds: the same loader of free samples, through it and in a bare loop."""
+"""What the harness adds to each batch, beside a bare loop over the same free batches."""
+
+import time
 
 import pytest
 from torch.utils.data import DataLoader
 
-pytestmark = [pytest.mark.short, pytest.mark.benchmark(group="seconds a batch", min_rounds=2)]
 BATCHES = 4000
+MOST_ADDED_S = 100e-6  # 1% of a 10 ms step
 
 
 def free_batches():
     return DataLoader(range(BATCHES), batch_size=1)
 
 
-def test_through_the_harness(loader_benchmark):
+def bare_cpu_s():
+    began = time.process_time()
+    for _ in free_batches():
+        pass
+    return (time.process_time() - began) / BATCHES
+
+
+@pytest.mark.short
+@pytest.mark.benchmark(min_rounds=3)
+def test_the_harness_adds_little_to_a_batch(loader_benchmark):
+    """In CPU time and at the best of several rounds, which a busy machine hardly changes."""
     trial = loader_benchmark(free_batches)
-    assert all(observation.samples == observation.batches > 0 for observation in trial.observations)
-
-
-def test_in_a_bare_loop(benchmark):
-    batches = iter(free_batches())
-    last = benchmark.pedantic(next, args=(batches,), iterations=BATCHES // 5, rounds=4)
-    assert last.shape == (1,)
+    measured_s = min(seen.cpu_s / seen.batches for seen in trial.observations)
+    bare_s = min(bare_cpu_s() for _ in range(3))
+    print(f"{measured_s * 1e6:.0f} µs a batch through the harness, {bare_s * 1e6:.0f} µs bare")
+    assert bare_s / 3 < measured_s < 2 * bare_s + MOST_ADDED_S

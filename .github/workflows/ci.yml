@@ -10,8 +10,41 @@ permissions:
 
 jobs:
   test:
+    name: Python ${{ matrix.python }}, ${{ matrix.torch }}
     runs-on: ubuntu-latest
     timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        # The oldest and the newest that pyproject.toml allows. torch 2.6 stops at Python 3.13.
+        include:
+          - { python: "3.10", torch: torch==2.6.0 torchvision==0.21.0 }
+          - { python: "3.13", torch: torch==2.6.0 torchvision==0.21.0 }
+          - { python: "3.11", torch: torch torchvision, lint: true }
+          - { python: "3.14", torch: torch torchvision }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+          cache: pip
+      - name: Install
+        run: |
+          python -m venv .venv
+          .venv/bin/pip install ${{ matrix.torch }} --editable ".[dev]"
+      - name: Linters, types and tests
+        if: matrix.lint
+        run: scripts/test
+      - name: Tests
+        if: ${{ !matrix.lint }}
+        run: .venv/bin/pytest -n 3
+      - name: Benchmarks, short form
+        run: .venv/bin/pytest bench -m short
+
+  gate:
+    if: github.event_name == 'pull_request'
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
     steps:
       - uses: actions/checkout@v4
         with:
@@ -20,15 +53,15 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - name: Tests
-        run: scripts/test
-      - name: Benchmarks, short form
-        run: .venv/bin/pytest bench -m short
-      - name: Gate
-        if: github.event_name == 'pull_request'
+      - run: scripts/setup
+      - name: Did ddp_bench's own measuring get slower?
         shell: bash
         env:
           BASE: ${{ github.event.pull_request.base.sha }}
-        run: >
-          .venv/bin/ddp-bench compare bench/pipelines.py:identical
-          --base-ref "$BASE" --format markdown | tee -a "$GITHUB_STEP_SUMMARY"
+        run: |
+          if ! git cat-file -e "$BASE:bench/gate_self.py"; then
+            echo "::warning::The base has no bench/gate_self.py, so nothing was compared."
+            exit 0
+          fi
+          .venv/bin/ddp-bench compare bench/gate_self.py:harness --base-ref "$BASE" \
+            --margin 10% --format markdown | tee -a "$GITHUB_STEP_SUMMARY"

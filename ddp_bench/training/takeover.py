@@ -49,7 +49,7 @@ class _Takeover:
     def on_build(self, loader: hook.Loader, frame: FrameType) -> None:
         if _TAKEN_VARIABLE not in os.environ and (name := hook.loader_name(loader)):
             self._choice.add(name, loader, _stack(frame))
-            self._folder.loaders.write_text(", ".join(self._choice.loaders))
+            self._folder.loaders.write_text(", ".join(self._choice.names))
 
     def on_request(self, loader: hook.Loader, frames: list[FrameType]) -> None:
         """Returns only if the script may have the batch that it asks for."""
@@ -80,7 +80,7 @@ class _Takeover:
         if name is None:
             command_rank.refuse(self._folder, self._choice.question(frames))
         loader = self._choice.loaders[name]
-        others = tuple(other for other in self._choice.loaders if other != name)
+        others = tuple(other for other in self._choice.names if other != name)
         owners = (frame.f_locals.get("self") for frame in frames)
         alone = any(single_reader(owner) and unwrap(owner) is loader for owner in owners)
         command_rank.hand_over(self._folder, hook.ignore(loader), name, others, alone)

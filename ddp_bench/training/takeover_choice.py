@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
@@ -18,15 +19,22 @@ _SAMPLER_NAMES = ("sampler", "batch_sampler")
 
 class LoaderChoice:
     def __init__(self, wanted: str | None) -> None:
-        self.loaders: dict[str, DataLoader[Any]] = {}  # the latest of each name
+        self.names: list[str] = []  # of every loader built so far
+        # The latest of each name. One that the script has dropped cannot be its training loader.
+        self.loaders: WeakValueDictionary[str, DataLoader[Any]] = WeakValueDictionary()
+        self._wanted_loader: DataLoader[Any] | None = None  # keeps it alive
         self._wanted = wanted and os.path.basename(wanted)
         self._evaluating: set[str] = set()
         self._files: set[str] = set()
 
     def add(self, name: str, loader: DataLoader[Any], frames: Sequence[FrameType]) -> None:
         """Records a loader that is being built in `frames`."""
-        if name not in self.loaders and source.purpose(frames) == "evaluation":
-            self._evaluating.add(name)
+        if name not in self.names:
+            self.names.append(name)
+            if source.purpose(frames) == "evaluation":
+                self._evaluating.add(name)
+        if name == self._wanted:
+            self._wanted_loader = loader
         self.loaders[name] = loader
         self._files.update(file for file, _ in source.position(frames))
 
@@ -50,7 +58,7 @@ class LoaderChoice:
 
     def question(self, frames: Sequence[FrameType]) -> str:
         """The error for when `choose` has no answer."""
-        built = ", ".join(self.loaders)
+        built = ", ".join(self.names)
         if not built:
             return (
                 "The command began to train before it had built a torch.utils.data.DataLoader, "
@@ -89,7 +97,7 @@ class LoaderChoice:
         calls = source.loader_calls(sorted(files))
         if self._wanted and (first := self._wanted.partition("#")[0]) in calls:
             calls[self._wanted] = calls[first]
-        return {name: text for name, text in calls.items() if name not in self.loaders}
+        return {name: text for name, text in calls.items() if name not in self.names}
 
 
 def _shuffles(loader: DataLoader[Any]) -> bool:

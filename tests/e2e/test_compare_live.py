@@ -6,6 +6,9 @@ import sys
 import pytest
 
 from ddp_bench import compare
+from tests.e2e.running import ROOT
+
+pytestmark = pytest.mark.slow
 
 FACTORY = """
 import pathlib, time
@@ -53,7 +56,7 @@ def test_a_slower_working_tree_fails_the_gate(project):
     done = subprocess.run(
         [sys.executable, "-m", "ddp_bench", *arguments],
         cwd=project,
-        env={**os.environ, "PYTHONPATH": str(project / "lib")},  # as an editable install has it
+        env={**os.environ, "PYTHONPATH": f"{project}/lib:{ROOT}"},  # as an editable install has it
         capture_output=True,
         text=True,
     )
