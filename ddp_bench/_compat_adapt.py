@@ -27,6 +27,12 @@ class Resettable:
     def restart(self) -> None:
         raise NotImplementedError
 
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _shutdown_workers(self) -> None:  # scripts call this on torch's iterator
+        self.close()
+
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         self.restart()
 

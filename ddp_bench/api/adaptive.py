@@ -38,10 +38,10 @@ def adaptive(loader: AnyLoader, max_memory: int | None = None) -> AnyLoader:
     given = loaders.settings_of(inner)
     report = TuningReport(given, given, given)
     if sys.platform == "linux":
-        from ddp_bench.training.adaptive.attach import mark
+        from ddp_bench.training.adaptive.attach import make_adaptive
 
         name = call_site([frame for frame, _ in traceback.walk_stack(sys._getframe())])
-        report = mark(inner, name, report, max_memory)
+        report = make_adaptive(inner, name, report, max_memory)
     else:
         report.notes.append("Its settings stay as they are: retuning needs Linux.")
         _log.warning("ddp-bench: %s", report.notes[0])

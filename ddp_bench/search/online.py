@@ -33,6 +33,8 @@ class OnlineSearch:
         self.best: Reading | None = None  # of the setting that the round has kept
         self._round: Round | None = None
         self._readings: list[Reading] = []
+        self._usual: Reading | None = None  # the first readings after a round
+        self._usual_batch_s = 0.0
         self._changes = self._unusual = self._failures = 0
         self._caution = 1.0  # a factor on the changes that begin a round
         self._cap: Settings | None = None  # the most that may be asked for, after a failure
@@ -64,6 +66,7 @@ class OnlineSearch:
     def _begin_round(self) -> None:
         self.settled, self.best, self._round = False, None, None
         self._readings, self._changes, self._unusual = [], 0, 0
+        self._usual, self._usual_batch_s = None, 0.0
 
     def _tune(self, now: Reading, space: Space) -> Change | None:
         verdict = ""
@@ -109,21 +112,21 @@ class OnlineSearch:
 
     def _watch(self, reading: Reading) -> None:
         """Begins a round after two unusual readings in a row, or one that is far off."""
-        assert self.best
-        usual = merged(self._readings) if self._readings else None
-        anchor = usual if usual and len(self._readings) > 1 else self.best
+        anchor = self._usual or self.best
+        assert anchor
         noise = 3 * math.hypot(anchor.error, min(reading.error, 3 * anchor.error))
         distance = max(
             abs(math.log(reading.rate / anchor.rate)) / max(_RATE_CHANGE * self._caution, noise),
             (reading.wait - anchor.wait) / max(_WAIT_CHANGE * self._caution, anchor.wait / 2),
         )
-        if usual and not _similar(reading.typical_batch_s, usual.typical_batch_s):
-            distance = max(distance, 1.5 * bool(usual.typical_batch_s))
         self._unusual = self._unusual + 1 if distance > 1 else 0
-        if self._unusual > 1 or distance > 4:
+        self._usual_batch_s = self._usual_batch_s or reading.typical_batch_s
+        other_costs = reading.profile and not _similar(reading.typical_batch_s, self._usual_batch_s)
+        if self._unusual > 1 or distance > 4 or (other_costs and self._usual_batch_s):
             self._begin_round()
         elif not self._unusual and len(self._readings) < _ANCHOR_READINGS:
-            self._readings.append(reading)
+            self._readings.append(replace(reading, profile=None))
+            self._usual = merged(self._readings) if len(self._readings) > 1 else None
 
 
 def _capped(space: Space, cap: Settings) -> Space:

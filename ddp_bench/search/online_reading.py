@@ -13,6 +13,7 @@ from ddp_bench.search.pick import SPARE
 _FASTER = 1.005  # what a costlier setting must gain
 _AS_FAST = 0.99  # what a cheaper one must keep
 _SAME_WAIT = 0.005
+_SHORT_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class Reading:
         if profile is None:
             return 0.0
         return float(np.median(profile.cpu_s + profile.wait_s) + profile.slower_wait_s.max())
+
+    @property
+    def stall_s(self) -> float:
+        """What rare slow batches add to the mean batch."""
+        profile = self.profile
+        return profile.making_s - profile.without_stalls().making_s if profile else 0.0
 
     @property
     def headroom(self) -> float:
@@ -92,6 +99,8 @@ def is_better(new: Reading, old: Reading, final: bool) -> bool | None:
     cheaper = is_cheaper(new.settings, old.settings)
     if cheaper and new.wait <= _SAME_WAIT:
         return True  # a loader that nobody waits for has not slowed the job: the step has drifted
+    if not cheaper and old.seconds < _SHORT_S and new.stall_s > 2 * old.stall_s + 0.1 / old.rate:
+        return True  # the old reading was too short to meet a stall, so its rate was luck
     needed = _AS_FAST if cheaper else _FASTER
     if abs(math.log(ratio / needed)) > noise:
         return ratio >= needed

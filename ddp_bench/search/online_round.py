@@ -107,7 +107,9 @@ def _larger(best: Reading, space: Space) -> list[Settings]:
     counts = [count for count in space.workers() if count >= wanted] or space.workers()[-1:]
     wider = space.at(counts[:1], [depth])
     deeper = space.at([now.num_workers], [2 * depth]) if depth < 32 else []
-    options = wider if best.workers_needed >= now.num_workers else deeper + wider
+    uneven = best.stall_s > 0.1 / best.rate or best.resources.fetch_batches > 1
+    spare = best.workers_needed < now.num_workers
+    options = wider if not spare else deeper + wider if uneven else wider + deeper
     return [each for each in options if each.queued_batches > now.queued_batches]
 
 
@@ -121,7 +123,11 @@ def _predicted_gain(best: Reading, pick: Settings) -> float | None:
 def _reason(best: Reading, pick: Settings, gain: float | None) -> str:
     now = best.settings
     if is_cheaper(pick, now):
-        return f"{now.num_workers} workers are more than the job needs"
+        return (
+            "fewer workers or a shorter queue may do as well"
+            if _is_waiting(best)
+            else "the job needs fewer workers"
+        )
     cause = f"the job waits for data {best.wait:.0%} of the time"
     if pick.pin_memory != now.pin_memory and not _is_waiting(best):
         cause = f"to measure the job {'with' if pick.pin_memory else 'without'} pinning"

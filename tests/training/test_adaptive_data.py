@@ -273,7 +273,7 @@ class Gambles:
 def test_a_sampler_that_would_notice_a_deeper_queue_is_found(batches, effect):
     loader = Switched(DataLoader(Augmented(), batch_sampler=batches))
     next(iterator := iter(loader))
-    found = loader.control.sampler_side_effect()
+    found = loader.control.sampler_effect
     assert effect in found if effect else found is None
     del iterator
 

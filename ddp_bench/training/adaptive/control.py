@@ -7,6 +7,7 @@ from typing import Any
 from ddp_bench.data import loaders
 from ddp_bench.schema.settings import Settings
 from ddp_bench.training.adaptive.checks import DatasetCheck, dataset_snapshot
+from ddp_bench.training.adaptive.edits import EditWatch
 from ddp_bench.training.adaptive.pool import WorkerPool
 from ddp_bench.training.adaptive.worker_loop import WorkerSpec
 from ddp_bench.training.costs import BatchCosts
@@ -25,9 +26,11 @@ class LoaderControl:
         self.stateless = False  # any process makes the same batch from the same indices and seed
         self.keeps_workers = False  # between epochs, though the user's loader does not
         self.starting = False  # some workers have yet to deliver their first batch
-        self.sampler_side_effect: Callable[[], str | None] = lambda: None
+        self.sampler_effect: str | None = None  # that drawing further ahead would have
+        self.edited_in_epoch = False  # by a script with no workers
         self.before_batch: Callable[[], None] = lambda: None
         self.on_failure: Callable[[Settings, str], None] = lambda failed, problem: None
+        self.edits = EditWatch()
         self.batch_tensors = 1  # each holds a descriptor while it is in the queue
         self._earlier: list[Settings] = []
         self._idle: WorkerPool | None = None
@@ -37,8 +40,22 @@ class LoaderControl:
         """Begins the check of the dataset if need be, and returns whether it has finished."""
         self.check = self.check or DatasetCheck(self.loader)
         if finished := self.check.finished(wait):
-            self.stateless = self.check.objection() is None
+            self.stateless = self.objection() is None
         return finished
+
+    def objection(self) -> str | None:
+        """Why the number of workers must stay as the user has it, as a sentence."""
+        if self.edited_in_epoch:
+            return "The script changes the dataset in mid-epoch, and workers would not see that."
+        return self.check.objection() if self.check else None
+
+    def inherit(self, earlier: "LoaderControl") -> None:
+        """From the same loader as it was built before. Some scripts build one for every few
+        steps, and could not afford a check of each."""
+        self.sampler_effect, self.edited_in_epoch = earlier.sampler_effect, earlier.edited_in_epoch
+        if earlier.check and earlier.check.structure == dataset_snapshot(self.loader).structure:
+            self.check, self.edits = earlier.check, earlier.edits
+            self.poll_check()
 
     def confirm_check(self) -> None:
         """Repeats the check if the script has since opened or replaced a part of the dataset.
@@ -48,7 +65,7 @@ class LoaderControl:
         if self.check.structure != dataset_snapshot(self.loader).structure:
             self.check = DatasetCheck(self.loader)
             self.poll_check(wait=True)
-        if objection := self.check.objection():
+        if objection := self.objection():
             self.settings = self.given
             raise RuntimeError(objection)
 
@@ -61,7 +78,9 @@ class LoaderControl:
         """Goes back to the last setting that asked less of the machine."""
         failed = self.settings
         self._earlier = [each for each in self._earlier if _asks_less(each, failed)]
-        if not _asks_less(failed, self.given):
+        if self.edited_in_epoch:
+            self.settings = self.given
+        elif not _asks_less(failed, self.given):
             smaller = [self.running] if _asks_less(self.running, failed) else self._earlier
             self.settings = smaller[-1] if smaller else self.given
         self.on_failure(failed, problem)

@@ -6,7 +6,7 @@ from ddp_bench.schema.settings import Settings
 from ddp_bench.search.online import OnlineSearch
 from ddp_bench.search.online_reading import Reading
 from ddp_bench.search.online_round import advice
-from ddp_bench.search.space import Space
+from ddp_bench.search.space import Space, predicted_rates
 from ddp_bench.training.adaptive.board import Board, Failure, Plan, RankNote
 from ddp_bench.training.adaptive.control import LoaderControl
 from ddp_bench.training.adaptive.limits import RankLimits, cores_of, space_of
@@ -14,6 +14,7 @@ from ddp_bench.training.adaptive.window import Rate, RateWindow
 from ddp_bench.training.periods import profile_of_periods, resources_of
 
 _TUNING_S, _SETTLED_S = 0.3, 1.0  # of training in one reading, at least
+_PROFILED = 3  # between rounds, one reading in so many has the batches' costs
 _PATIENCE_S = 2.0  # of training, after which ranks that have sent no measurements are left out
 
 
@@ -23,6 +24,7 @@ class Decider:
         self._search = OnlineSearch()
         self._ranks: list[RankLimits] = []
         self._first: Reading | None = None
+        self._readings = 0
 
     def after_failure(self, plan: Plan, failure: Failure) -> Plan:
         if failure.failed != plan.settings or failure.fallback == plan.settings:
@@ -69,7 +71,9 @@ class Decider:
         resources = resources_of(by_rank, *cores_of(self._ranks, self._board.alone))
         if not rate.whole_epochs:
             resources = replace(resources, epoch_batches=None)
-        profile = profile_of_periods(by_rank)
+        self._readings += 1
+        skipped = self._search.settled and self._readings % _PROFILED
+        profile = None if skipped else profile_of_periods(by_rank)
         if profile and control.may_keep_workers:
             profile = replace(profile, fork_s=0.0, boot_cpu_s=0.0, boot_wait_s=0.0, stop_s=0.0)
         step_share = resources.step_s * rate.batches / rate.seconds
@@ -82,13 +86,18 @@ class Decider:
         notes, recommended, gain = list(plan.notes), best.settings, plan.gain
         if plan.recommended is None and first.settings == given != best.settings:
             gain = best.rate / first.rate
+        elif plan.recommended is None and first.settings != given and best.profile:
+            rate = predicted_rates(best.profile, best.resources, [given])[given]
+            notes.append(
+                f"{given} was not run. It is predicted to give {rate / best.rate:.0%} of the rate."
+            )
         held = next((rank.holds_workers for rank in self._ranks if rank.holds_workers), None)
         depth = next((rank.holds_depth for rank in self._ranks if rank.holds_depth), None)
         if held:
             notes.append(f"num_workers stays at {given.num_workers}. {held}")
         elif depth:
             notes.append(f"It works no further ahead than the script asks, because {depth}.")
-        if (advised := advice(best, space)) and not any("redicted" in note for note in notes):
+        if (advised := advice(best, space)) and not any("would be" in note for note in notes):
             settings, predicted = advised
             caveat = "once the data is known to stay the same" if held else "in the script"
             notes.append(

@@ -37,10 +37,12 @@ class AdaptiveIterator(_compat_adapt.Resettable):
         self._epoch, self._issued = self._epoch + 1, 0
         self._maker.tasks.clear()
         self._maker.follow_control()  # a sampler's shuffling need not be copied into the workers
-        own_depth = control.given.queued_batches or 2
-        self._indices = IndexStream(control.loader, iter(self._sampler), own_depth)
-        control.sampler_side_effect = self._indices.side_effect
+        self._indices = IndexStream(control)
+        control.edits.forget()
         self._fill()
+
+    def close(self) -> None:
+        self._maker.close()
 
     def __iter__(self) -> "AdaptiveIterator":
         return self
@@ -53,6 +55,9 @@ class AdaptiveIterator(_compat_adapt.Resettable):
         if not maker.tasks:
             self._finish()
             raise StopIteration
+        watched = not (control.given.num_workers or control.edited_in_epoch)
+        if watched and control.edits.edited_in_step(control.loader):
+            maker.give_up_workers()
         control.before_batch()
         if maker.follow_control():
             self._fill()
@@ -62,6 +67,8 @@ class AdaptiveIterator(_compat_adapt.Resettable):
             control.batch_tensors = sum(map(torch.is_tensor, leaves(batch)))
         self._indices.delivered()
         self._fill()
+        if watched:
+            control.edits.before_step(control.loader, maker.pool)
         if isinstance(error, Exception):
             raise error
         if error:

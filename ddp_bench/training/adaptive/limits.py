@@ -1,5 +1,6 @@
 """The settings that are safe for the data and fit the machine, on every rank."""
 
+import math
 import os
 import resource
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from ddp_bench.training.adaptive.control import LoaderControl
 from ddp_bench.training.adaptive.pinning import trains_on_gpu
 
 _FILES_PER_WORKER = 4
+_SLOW_READ_S = 0.1  # a batch this slow is not worth making even once without workers
+_FIRST_WORKERS, _GUESSED_STEP_S = 8, 0.02
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,8 @@ def rank_limits(control: LoaderControl, stock: str | None, batch_bytes: int) -> 
     """`stock` says why the loader keeps torch's own iterator, if it does."""
     check, given = control.check, control.given
     facts = (check and check.facts) or DatasetFacts()
-    holds_workers = stock or (check.objection() if check else None)
-    holds_depth = control.sampler_side_effect()
+    holds_workers = stock or control.objection()
+    holds_depth = control.sampler_effect
     if holds_workers and (given.persistent_workers or not given.num_workers):
         holds_depth = holds_workers  # after a break, these workers would have read further
     spec = LoaderSpec(
@@ -92,6 +95,23 @@ def space_of(
     if not may_pin:
         fixed["pin_memory"] = given.pin_memory
     return Space(cores_of(ranks, alone)[0], fixed, pin=may_pin, allows=allows)
+
+
+def first_workers(control: LoaderControl, max_memory: int | None) -> Settings | None:
+    """For a loader with no workers: those to begin with, if reading in the training process would
+    be slow, or might open something that later workers would inherit."""
+    check, given = control.check, control.given
+    if not (check and check.facts and control.stateless):
+        return None
+    facts, slow_s = check.facts, max([check.batch_s, *check.facts.read_s[:1]])
+    if not facts.opens and slow_s < _SLOW_READ_S and (facts.reread_s or facts.error):
+        return None
+    space = space_of(
+        [rank_limits(control, None, check.batch_bytes)], True, given, given, max_memory
+    )
+    wanted = math.ceil(check.batch_s / _GUESSED_STEP_S) or 2
+    counts = range(1, 1 + int(min(_FIRST_WORKERS, max(2, space.cores), wanted)))
+    return max(space.at(counts, [2]), key=lambda settings: settings.cost, default=None)
 
 
 def _unseen_ranks(alone: bool) -> int:

@@ -88,6 +88,13 @@ class BatchMaker:
             self._fall_back(task.suspect)
         return self._pin(batch) if self._pin else batch, None
 
+    def give_up_workers(self) -> None:
+        """The script has edited the dataset, so what workers have made ahead is out of date."""
+        self._control.edited_in_epoch = True
+        if self._control.settings.num_workers:
+            self._fall_back("the script changes the dataset in mid-epoch")
+        self._control.stateless = False
+
     def release_pool(self) -> WorkerPool | None:
         pool, self.pool, self._wanted = self.pool, None, None
         return pool

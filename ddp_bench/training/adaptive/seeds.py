@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import random
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -71,6 +72,8 @@ class SeededCalls:
         self._calls, self._draws = 0, False
 
     def __call__(self, seed: int, make: Callable[[], Any]) -> Any:
+        if threading.current_thread() is not threading.main_thread():
+            return make()  # restoring would undo the draws that the step makes meanwhile
         self._calls += 1
         state = GlobalRandomState()
         if self._calls > _FIRST_BATCHES and not self._draws:

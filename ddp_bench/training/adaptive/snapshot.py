@@ -1,19 +1,21 @@
 """A digest of what a dataset or a sampler holds now, to tell later whether it has changed."""
 
+import inspect
 import itertools
 import types
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ddp_bench.data.probe_worker import is_generator
-from ddp_bench.data.references import SMALL, entries, references
+from ddp_bench.data.references import SMALL, Named, attributes, entries, nested_code, references
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
+_UNIQUE = itertools.count()
 _MOST_OBJECTS = 6000
 _MOST_ENTRIES = 200_000  # a longer container or array is sampled evenly
 
@@ -27,13 +29,20 @@ class Snapshot(NamedTuple):
 
 def snapshot(*roots: Any, skip: Any = None) -> Snapshot:
     """Covers attributes, containers, arrays, closures and the globals that the user's code
-    names, but not `skip`."""
+    names, but not `skip`. What cannot be looked into counts as changed every time."""
+    try:
+        return _walk(roots, skip)
+    except Exception:
+        return Snapshot(0, next(_UNIQUE))
+
+
+def _walk(roots: tuple[Any, ...], skip: Any) -> Snapshot:
     seen = {id(thing): thing for thing in (*roots, skip)}  # kept alive, so that ids stay unique
-    queue, kinds, values = deque(roots), set(), 0
+    queue, kinds, values = deque(roots), {("", id(type(root))) for root in roots}, 0
     while queue:
         owner = queue.popleft()
         values = hash((values, id(type(owner)), *_contents(owner)))
-        for name, part in references(owner):
+        for name, part in _parts(owner):
             kinds.add((name, id(type(part))))
             if type(part) in _SCALARS:
                 values = hash((values, name, _scalar(part)))
@@ -41,6 +50,23 @@ def snapshot(*roots: Any, skip: Any = None) -> Snapshot:
                 seen[id(part)] = part
                 queue.append(part)
     return Snapshot(hash(frozenset(kinds)), values)
+
+
+def _parts(thing: Any) -> Iterable[Named]:
+    """A method leads only to the attributes that it names. Its object may hold the whole job, as
+    a LightningDataModule does that collates."""
+    if type(thing) is not types.MethodType or isinstance(thing.__self__, type):
+        return references(thing)
+    owner, functions, names = thing.__self__, [thing.__func__], set[str]()
+    for function in functions:
+        codes = nested_code(function.__code__) if hasattr(function, "__code__") else ()
+        for name in sorted({name for code in codes for name in code.co_names} - names):
+            names.add(name)
+            member = inspect.getattr_static(type(owner), name, None)
+            member = member.fget if isinstance(member, property) else member
+            functions += [member] if member is not None else []
+    used = [(f".{name}", part) for name, part in attributes(owner).items() if name in names]
+    return [*used, *(("", function) for function in functions)]
 
 
 def _scalar(value: Any) -> Any:

@@ -5,13 +5,18 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe, MapDataPipe
 
-from ddp_bench import _compat_adapt
+from ddp_bench import _compat, _compat_adapt
 from ddp_bench.data import loaders, wrappers
 from ddp_bench.training.adaptive.control import LoaderControl
 
 
 def why_untuned(loader: loaders.Loader) -> str | None:
-    """Why nothing about the loader can be changed, as a sentence."""
+    """Why nothing about the loader can be changed, as a line to log."""
+    reason = _why_opaque(loader)
+    return reason and f"Its settings stay as they are. {reason}"
+
+
+def _why_opaque(loader: loaders.Loader) -> str | None:
     context = loader.multiprocessing_context
     if _compat_adapt.has_own_iterator(loader) or hasattr(loader, "state_dict"):
         return (
@@ -38,23 +43,29 @@ class StockIterator(_compat_adapt.Resettable):
     """Passes torch's batches on, and has its queue follow the settings."""
 
     def __init__(self, control: LoaderControl, iterator: Iterator[Any]) -> None:
-        self._control, self._iterator = control, iterator
+        self._control, self._stock = control, iterator
         self._prefetch = control.given.prefetch_factor
 
     def restart(self) -> None:
-        _compat_adapt.restart_iterator(self._iterator, self._control.loader)
+        _compat_adapt.restart_iterator(self._stock, self._control.loader)
+
+    def close(self) -> None:
+        _compat.stop_iterator(self._stock, grace_s=5.0)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_stock"), name)
 
     def __iter__(self) -> "StockIterator":
         return self
 
     def __len__(self) -> int:
-        return len(self._iterator)  # type: ignore[arg-type]
+        return len(self._stock)  # type: ignore[arg-type]
 
     def __next__(self) -> Any:
         control = self._control
         control.before_batch()
         if self._prefetch and (wanted := control.settings.prefetch_factor or 1) != self._prefetch:
-            _compat_adapt.change_prefetch(self._iterator, self._prefetch, wanted)
+            _compat_adapt.change_prefetch(self._stock, self._prefetch, wanted)
             self._prefetch = wanted
         control.running = control.settings
-        return next(self._iterator)
+        return next(self._stock)

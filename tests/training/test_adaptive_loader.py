@@ -1,0 +1,182 @@
+"""`adaptive` as a script uses it. The datasets sleep, so that workers always pay."""
+
+import copy
+import os
+import pickle
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+from ddp_bench import adaptive
+from ddp_bench.errors import UserError
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+class Slow(Dataset):
+    def __init__(self, length=40, wait_s=0.03):
+        self.length, self.wait_s = length, wait_s
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        time.sleep(self.wait_s)
+        return index, self.value(index), os.getpid()
+
+    def value(self, index):
+        return torch.rand(()).item()
+
+
+def epoch(loader, step=lambda number: time.sleep(0.003)):
+    """The indices, the values, and the processes that made them."""
+    rows = []
+    for number, batch in enumerate(loader):
+        rows += zip(*(column.tolist() for column in batch), strict=True)
+        step(number)
+    indices, values, pids = zip(*rows, strict=True)
+    return indices, values, set(pids)
+
+
+def test_a_loader_with_no_workers_gets_some_and_the_draws_do_not_depend_on_that(caplog):
+    def run(**settings):
+        torch.manual_seed(0)
+        loader = DataLoader(Slow(), shuffle=True, **settings)
+        assert adaptive(loader) is loader and type(loader) is DataLoader and len(loader) == 40
+        return epoch(loader), loader.tuning_report
+
+    (indices, values, pids), report = run()
+    assert os.getpid() in pids and len(pids) > 2
+    assert report.changes[0].settings.num_workers > 1 and report.recommended.num_workers > 1
+    assert caplog.text.count(": now num_workers") == len(report.changes)
+    assert "test_adaptive_loader.py:" in caplog.messages[0]
+    assert run(num_workers=3)[0][:2] == (indices, values)
+
+
+def test_max_memory_limits_the_workers():
+    loader = adaptive(DataLoader(Slow()), max_memory=100 * 2**20)
+    epoch(loader)
+    assert max(change.settings.num_workers for change in loader.tuning_report.changes) == 2
+
+
+class OwnsGenerator(Slow):
+    def __init__(self):
+        super().__init__(12)
+        self.rng = np.random.default_rng(0)
+
+    def value(self, index):
+        return self.rng.random()
+
+
+class SharesFile(Slow):
+    def __init__(self):
+        super().__init__(12)
+        self.file = open(__file__, "rb", buffering=0)  # noqa: SIM115
+
+    def value(self, index):
+        self.file.seek(index)
+        return self.file.read(1)[0]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        info = get_worker_info()
+        for index in range(info.id if info else 0, 24, 2):
+            time.sleep(0.02)
+            yield index, torch.rand(()).item(), os.getpid()
+
+
+@pytest.mark.parametrize(
+    ("dataset", "workers", "why"),
+    [
+        (OwnsGenerator, 0, "generator"),
+        (OwnsGenerator, 2, "generator"),
+        (SharesFile, 0, "open handle"),
+        (Stream, 0, "stream"),
+        (Stream, 2, "stream"),
+    ],
+)
+def test_the_worker_count_stays_where_it_could_change_the_data(dataset, workers, why):
+    def run(wrap):
+        torch.manual_seed(0)
+        loader = wrap(DataLoader(dataset(), num_workers=workers))
+        epochs = [epoch(loader)[:2] for _ in range(2)]
+        deadline = time.monotonic() + 60  # the check runs beside the training
+        while wrap is adaptive and not loader.tuning_report.notes and time.monotonic() < deadline:
+            epoch(loader)
+        return epochs, loader
+
+    (plain, _), (tuned, loader) = run(lambda loader: loader), run(adaptive)
+    assert tuned == plain
+    assert why in loader.tuning_report.notes[0]
+    assert all(change.settings.num_workers == workers for change in loader.tuning_report.changes)
+
+
+class Edited(Slow):
+    level = 0
+
+    def value(self, index):
+        return self.level
+
+
+@pytest.mark.parametrize("wait_s", [0.03, 0.12])
+def test_a_script_that_edits_its_dataset_at_each_step_still_sees_the_edits(wait_s):
+    dataset = Edited(10, wait_s)
+    loader = adaptive(DataLoader(dataset))
+    _, levels, _ = epoch(loader, lambda number: setattr(dataset, "level", max(0, number)))
+    assert levels == (0, *range(9))
+
+
+class OpensOnFirstUse(Slow):
+    file = None
+
+    def value(self, index):
+        self.file = self.file or open(__file__, "rb", buffering=0)  # noqa: SIM115
+        self.file.seek(index)
+        return self.file.read(1)[0]
+
+
+def test_a_dataset_that_opens_a_file_on_first_use_is_never_read_in_the_rank():
+    dataset = OpensOnFirstUse(12, 0.001)
+    assert os.getpid() not in epoch(adaptive(DataLoader(dataset)))[2]
+    assert dataset.file is None
+
+
+def test_a_subclass_and_a_pickled_copy_stay_adaptive():
+    class Doubling(DataLoader):
+        def __iter__(self):
+            return ([2 * batch[0], *batch[1:]] for batch in super().__iter__())
+
+    indices, _, pids = epoch(adaptive(Doubling(Slow(20))))
+    assert indices == tuple(range(0, 40, 2)) and len(pids) > 1
+    twin = copy.deepcopy(adaptive(DataLoader(Slow(20))))
+    epoch(twin)
+    assert pickle.loads(pickle.dumps(twin.tuning_report)).changes
+
+
+def test_a_stateful_loader_is_left_alone():
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    loader = adaptive(stateful(Slow(4)))
+    assert epoch(loader)[2] == {os.getpid()}
+    assert "StatefulDataLoader" in loader.tuning_report.notes[0]
+
+
+def test_a_streams_queue_can_deepen_and_drain_without_changing_its_batches():
+    from ddp_bench._compat_adapt import change_prefetch
+
+    iterator, seen = iter(DataLoader(Stream(), num_workers=2)), []
+    for number, batch in enumerate(iterator):
+        seen.append(batch[0].item())
+        if change := {1: (2, 5), 4: (5, 1), 6: (1, 3)}.get(number):
+            change_prefetch(iterator, *change)
+    assert seen == list(range(24))
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(UserError, match="needs a DataLoader, and got Slow"):
+        adaptive(Slow())
+    with pytest.raises(UserError, match="max_memory"):
+        adaptive(DataLoader(Slow()), max_memory="1 GB")
