@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 
 from ddp_bench.schema.settings import Settings
-from ddp_bench.search.online_reading import Reading, is_better, is_cheaper, merged
+from ddp_bench.search.online_reading import JobReading, is_better, is_cheaper, merged
 from ddp_bench.search.online_round import Round, seconds_needed
 from ddp_bench.search.space import Space
 
@@ -20,20 +20,20 @@ _RETRY_AFTER_FAILURE_S = 300.0
 
 
 @dataclass(frozen=True)
-class Change:
+class Decision:
     settings: Settings
     reason: str
 
 
 class OnlineSearch:
-    """Show it each `Reading` of the job, and make the change that it returns."""
+    """Show it each `JobReading` of the job, and make the change that it returns."""
 
     def __init__(self) -> None:
         self.settled = False  # between rounds
-        self.best: Reading | None = None  # of the setting that the round has kept
+        self.best: JobReading | None = None  # of the setting that the round has kept
         self._round: Round | None = None
-        self._readings: list[Reading] = []
-        self._usual: Reading | None = None  # the first readings after a round
+        self._readings: list[JobReading] = []
+        self._usual: JobReading | None = None  # the first readings after a round
         self._usual_batch_s = 0.0
         self._changes = self._unusual = self._failures = 0
         self._caution = 1.0  # a factor on the changes that begin a round
@@ -41,7 +41,7 @@ class OnlineSearch:
         self._retry_in_s = math.inf
         self._gave_back_at = self._regretted_at = 0.0  # the typical batch time then
 
-    def observe(self, reading: Reading, space: Space) -> Change | None:
+    def observe(self, reading: JobReading, space: Space) -> Decision | None:
         self._retry_in_s -= reading.seconds
         if self._retry_in_s < 0:
             self._cap, self._retry_in_s = None, math.inf
@@ -68,7 +68,7 @@ class OnlineSearch:
         self._readings, self._changes, self._unusual = [], 0, 0
         self._usual, self._usual_batch_s = None, 0.0
 
-    def _tune(self, now: Reading, space: Space) -> Change | None:
+    def _tune(self, now: JobReading, space: Space) -> Decision | None:
         verdict = ""
         if self.best and self.best.settings != now.settings:
             final = now.seconds >= _LONGEST_TRIAL_S and len(self._readings) > 1
@@ -97,11 +97,11 @@ class OnlineSearch:
         self.settled, self._readings = True, []
         return self._change(self.best.settings, f"taken back: {verdict}") if verdict else None
 
-    def _change(self, settings: Settings, reason: str) -> Change:
+    def _change(self, settings: Settings, reason: str) -> Decision:
         self._changes, self._readings = self._changes + 1, []
-        return Change(settings, reason)
+        return Decision(settings, reason)
 
-    def _note_kept(self, new: Reading, old: Reading) -> None:
+    def _note_kept(self, new: JobReading, old: JobReading) -> None:
         """Workers that were given back and then missed are not given back again."""
         if is_cheaper(new.settings, old.settings):
             self._gave_back_at = new.typical_batch_s
@@ -110,7 +110,7 @@ class OnlineSearch:
         if new.rate > (1 + 2 * _RATE_CHANGE) * old.rate:
             self._caution = 1.0
 
-    def _watch(self, reading: Reading) -> None:
+    def _watch(self, reading: JobReading) -> None:
         """Begins a round after two unusual readings in a row, or one that is far off."""
         anchor = self._usual or self.best
         assert anchor

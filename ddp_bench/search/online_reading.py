@@ -17,7 +17,7 @@ _SHORT_S = 2.0
 
 
 @dataclass(frozen=True)
-class Reading:
+class JobReading:
     """Consecutive steps of the whole job."""
 
     settings: Settings
@@ -63,7 +63,7 @@ class Reading:
         return max(1, math.ceil(SPARE * self.rate * self.profile.making_s))
 
 
-def merged(readings: Sequence[Reading]) -> Reading:
+def merged(readings: Sequence[JobReading]) -> JobReading:
     """Several readings at one setting as one."""
     last, lengths = readings[-1], [reading.seconds for reading in readings]
     if len(readings) == 1:
@@ -78,7 +78,7 @@ def merged(readings: Sequence[Reading]) -> Reading:
         name: float(np.average([getattr(r.resources, name) for r in readings], weights=batches))
         for name in ("step_s", "step_cpu_s")
     }
-    return Reading(
+    return JobReading(
         settings=last.settings,
         batches=sum(batches),
         seconds=sum(lengths),
@@ -93,7 +93,7 @@ def is_cheaper(one: Settings, other: Settings) -> bool:
     return one.cost < other.cost and one.pin_memory == other.pin_memory
 
 
-def is_better(new: Reading, old: Reading, final: bool) -> bool | None:
+def is_better(new: JobReading, old: JobReading, final: bool) -> bool | None:
     """Whether to keep the new setting. None, unless `final`, while noise could decide it."""
     ratio, noise = new.rate / old.rate, 2 * math.hypot(new.error, old.error)
     cheaper = is_cheaper(new.settings, old.settings)

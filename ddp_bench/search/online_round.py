@@ -4,7 +4,7 @@ import math
 
 from ddp_bench.schema.settings import Settings
 from ddp_bench.search.evidence import Result
-from ddp_bench.search.online_reading import Reading, is_cheaper
+from ddp_bench.search.online_reading import JobReading, is_cheaper
 from ddp_bench.search.space import Space, best_guess, predicted_rates
 from ddp_bench.search.tune import Search
 
@@ -15,7 +15,7 @@ _GIVE_BACK = 0.8  # of the workers: giving back fewer is not worth a change
 _PREDICTED_LOSS, _PREDICTED_GAIN = 0.97, 1.03
 
 
-def seconds_needed(reading: Reading) -> float:
+def seconds_needed(reading: JobReading) -> float:
     """How long to measure before choosing a change. A starved job needs no certainty, and one at
     its best rate has time to meet its rare slow batches."""
     if min(reading.wait, reading.headroom) > _STARVED:
@@ -32,7 +32,7 @@ class Round:
         self.taken_back = self._model_missed = self._too_few = False
         self._promised = 0.0  # halfway to the rate predicted for the setting on trial
 
-    def tell(self, reading: Reading, best: Reading) -> None:
+    def tell(self, reading: JobReading, best: JobReading) -> None:
         """`best` is `reading` itself if its setting was kept."""
         kept = reading is best
         self._too_few |= is_cheaper(reading.settings, best.settings)
@@ -42,7 +42,7 @@ class Round:
         self._search.tell(Result(reading.settings, reading.rate, reading.profile))
 
     def propose(
-        self, best: Reading, space: Space, may_give_back: bool
+        self, best: JobReading, space: Space, may_give_back: bool
     ) -> tuple[Settings, str] | None:
         """The next setting to try against the best so far, and why."""
         now, may_give_back = best.settings, may_give_back and not self._too_few
@@ -63,7 +63,7 @@ class Round:
         return None
 
     def _is_worth_trying(
-        self, best: Reading, pick: Settings, gain: float | None, may_give_back: bool
+        self, best: JobReading, pick: Settings, gain: float | None, may_give_back: bool
     ) -> bool:
         now = best.settings
         if not now.num_workers:
@@ -77,7 +77,7 @@ class Round:
         return harmless and (fewer or (gain or 1.0) >= _PREDICTED_GAIN)
 
 
-def advice(best: Reading, space: Space) -> tuple[Settings, float] | None:
+def advice(best: JobReading, space: Space) -> tuple[Settings, float] | None:
     """A setting that is predicted to be faster but may not be tried in this job, and its gain."""
     if best.profile is None or not _is_slowed(best):
         return None
@@ -90,15 +90,15 @@ def advice(best: Reading, space: Space) -> tuple[Settings, float] | None:
     return (pick, gain) if gain > 1.1 else None
 
 
-def _is_waiting(reading: Reading) -> bool:
+def _is_waiting(reading: JobReading) -> bool:
     return min(reading.wait, reading.headroom) > _LOSS
 
 
-def _is_slowed(reading: Reading) -> bool:
+def _is_slowed(reading: JobReading) -> bool:
     return _is_waiting(reading) or reading.rate * reading.resources.step_s < 1 - _HINDERED
 
 
-def _larger(best: Reading, space: Space) -> list[Settings]:
+def _larger(best: JobReading, space: Space) -> list[Settings]:
     """For a wait that the model does not explain: more workers if they are busy, else a deeper
     queue."""
     now = best.settings
@@ -113,14 +113,14 @@ def _larger(best: Reading, space: Space) -> list[Settings]:
     return [each for each in options if each.queued_batches > now.queued_batches]
 
 
-def _predicted_gain(best: Reading, pick: Settings) -> float | None:
+def _predicted_gain(best: JobReading, pick: Settings) -> float | None:
     if best.profile is None:
         return None
     rates = predicted_rates(best.profile.with_handoff(), best.resources, [best.settings, pick])
     return rates[pick] / (rates[best.settings] if best.settings.num_workers else best.rate)
 
 
-def _reason(best: Reading, pick: Settings, gain: float | None) -> str:
+def _reason(best: JobReading, pick: Settings, gain: float | None) -> str:
     now = best.settings
     if is_cheaper(pick, now):
         return (

@@ -9,7 +9,7 @@ import pytest
 from ddp_bench.schema.profile import Profile, Resources
 from ddp_bench.schema.settings import Settings
 from ddp_bench.search.online import OnlineSearch
-from ddp_bench.search.online_reading import Reading
+from ddp_bench.search.online_reading import JobReading
 from ddp_bench.search.space import Space
 
 
@@ -52,7 +52,7 @@ class Machine:
             self.cores / self.ranks, self.ranks, step_s=step, step_cpu_s=step * self.host_share
         )
         wait = 1 - step_s / batch_s
-        return Reading(
+        return JobReading(
             settings, batches, batches * batch_s * drift, error, wait, profile, resources
         )
 

@@ -3,7 +3,7 @@
 import time
 
 from ddp_bench.schema.settings import Settings
-from ddp_bench.training.adaptive.report import SettingsChange, TuningReport, log_line
+from ddp_bench.training.adaptive.report import AppliedChange, TuningReport, log_line
 from ddp_bench.training.monitor import LoaderMonitor
 
 
@@ -27,7 +27,7 @@ class Announcer:
         if (shown := self._shown(settings)) != self.report.settings:
             at_s, batch = time.monotonic() - self._began, self._monitor.log.batches
             self.report.settings = shown
-            self.report.changes.append(SettingsChange(at_s, batch, shown, reason))
+            self.report.changes.append(AppliedChange(at_s, batch, shown, reason))
             self._monitor.settings_changed(shown, reason)
             log_line(self.name, f"now {shown} ({reason})")
             self.recommend(self._recommended)

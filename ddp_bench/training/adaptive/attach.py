@@ -17,7 +17,7 @@ from ddp_bench.training.adaptive.iterator import AdaptiveIterator
 from ddp_bench.training.adaptive.mark import AdaptiveCollate, mark_of
 from ddp_bench.training.adaptive.report import TuningReport, log_line
 from ddp_bench.training.adaptive.stock import StockIterator, why_stock, why_untuned
-from ddp_bench.training.adaptive.tuner import Tuner
+from ddp_bench.training.adaptive.tuner import LiveTuner
 from ddp_bench.training.monitor import LoaderMonitor, monitor_of
 
 
@@ -110,12 +110,12 @@ def _make_iterator(loader: loaders.Loader, make_stock: Callable[[], Any]) -> Any
     return AdaptiveIterator(tuner.control)
 
 
-def _prepare(loader: loaders.Loader, attached: _Attachment) -> Tuner:
+def _prepare(loader: loaders.Loader, attached: _Attachment) -> LiveTuner:
     """Readies the loader's tuner for an epoch."""
     monitor, control = attached.monitor, attached.control
     mark, given = mark_of(loader), loaders.settings_of(loader)
     plain = loaders.altered(loader, collate_fn=mark.collate_fn if mark else loader.collate_fn)
-    tuner = next((each for each in monitor.listeners if isinstance(each, Tuner)), None)
+    tuner = next((each for each in monitor.listeners if isinstance(each, LiveTuner)), None)
     if not (control and control.given == given and control.loader.dataset is loader.dataset):
         if control:
             control.close()
@@ -130,7 +130,7 @@ def _prepare(loader: loaders.Loader, attached: _Attachment) -> Tuner:
         report = mark.report if mark else TuningReport(given, given, given)
         report.given = report.settings = report.recommended = given
         announcer = Announcer(mark.name if mark else monitor.name, report, monitor)
-        tuner = Tuner(control, monitor, announcer, mark.max_memory if mark else None)
+        tuner = LiveTuner(control, monitor, announcer, mark.max_memory if mark else None)
         monitor.listeners.append(tuner)
         monitor.settings, monitor.tuned = given, True
     tuner.stock = why_stock(loader)

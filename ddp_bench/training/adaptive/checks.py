@@ -11,13 +11,13 @@ from ddp_bench.data import loaders
 from ddp_bench.data.probe import probe
 from ddp_bench.process.isolate import Child
 from ddp_bench.schema.loader_spec import DatasetFacts
-from ddp_bench.training.adaptive.snapshot import Snapshot, snapshot
+from ddp_bench.training.adaptive.snapshot import StateDigest, snapshot
 
 _PATIENCE_S = 3.0
 _LIMIT_S = 30.0
 
 
-def dataset_snapshot(loader: loaders.Loader) -> Snapshot:
+def dataset_snapshot(loader: loaders.Loader) -> StateDigest:
     """Of all that a worker copies when it starts."""
     return snapshot(loader.dataset, loader.collate_fn, loader.worker_init_fn)
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ddp_bench.schema.settings import Settings
 from ddp_bench.search.online import OnlineSearch
-from ddp_bench.search.online_reading import Reading
+from ddp_bench.search.online_reading import JobReading
 from ddp_bench.search.online_round import advice
 from ddp_bench.search.space import Space, predicted_rates
 from ddp_bench.training.adaptive.board import Board, Failure, Plan, RankNote
@@ -23,7 +23,7 @@ class Decider:
         self._board, self._max_memory = board, max_memory
         self._search = OnlineSearch()
         self._ranks: list[RankLimits] = []
-        self._first: Reading | None = None
+        self._first: JobReading | None = None
         self._readings = 0
 
     def after_failure(self, plan: Plan, failure: Failure) -> Plan:
@@ -66,7 +66,7 @@ class Decider:
 
     def _reading(
         self, settings: Settings, rate: Rate, notes: list[RankNote], control: LoaderControl
-    ) -> Reading:
+    ) -> JobReading:
         by_rank = [note.periods for note in notes]
         resources = resources_of(by_rank, *cores_of(self._ranks, self._board.alone))
         if not rate.whole_epochs:
@@ -78,7 +78,9 @@ class Decider:
             profile = replace(profile, fork_s=0.0, boot_cpu_s=0.0, boot_wait_s=0.0, stop_s=0.0)
         step_share = resources.step_s * rate.batches / rate.seconds
         wait = max(notes[0].wait, min(sum(note.wait for note in notes), 1 - step_share))
-        return Reading(settings, rate.batches, rate.seconds, rate.error, wait, profile, resources)
+        return JobReading(
+            settings, rate.batches, rate.seconds, rate.error, wait, profile, resources
+        )
 
     def _concluded(self, plan: Plan, space: Space, given: Settings) -> Plan:
         best, first = self._search.best, self._first

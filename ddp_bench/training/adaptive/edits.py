@@ -6,7 +6,7 @@ import time
 from ddp_bench.data import loaders
 from ddp_bench.training.adaptive.checks import dataset_snapshot
 from ddp_bench.training.adaptive.pool import WorkerPool
-from ddp_bench.training.adaptive.snapshot import Snapshot
+from ddp_bench.training.adaptive.snapshot import StateDigest
 
 _FIRST_STEPS = (1, 2)  # step 0 may be only a wrapper that reads ahead
 _INTERVAL_S, _TIME_SHARE = 1.0, 0.001
@@ -18,7 +18,7 @@ class EditWatch:
     def __init__(self) -> None:
         self._steps = -1
         self._due_at = time.monotonic() + _INTERVAL_S
-        self._before: Snapshot | None = None
+        self._before: StateDigest | None = None
 
     def before_step(self, loader: loaders.Loader, pool: WorkerPool | None) -> None:
         self._steps += 1

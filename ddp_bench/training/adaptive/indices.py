@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Se
 from ddp_bench.data import loaders
 from ddp_bench.training.adaptive.control import LoaderControl
 from ddp_bench.training.adaptive.seeds import GlobalRandomState
-from ddp_bench.training.adaptive.snapshot import Snapshot, snapshot
+from ddp_bench.training.adaptive.snapshot import StateDigest, snapshot
 
 _DRAWS_WATCHED = (2, 6)  # after which the sampler's state is compared with that after the first
 
@@ -30,7 +30,7 @@ class IndexStream:
         self._ready: deque[Any] = deque()
         self._drawn = self._delivered = 0
         self._trusted = _draws_only_at_start(self._sampler)
-        self._state: Snapshot | None = None
+        self._state: StateDigest | None = None
         self._follow_loop()
 
     def take(self) -> list[Any]:

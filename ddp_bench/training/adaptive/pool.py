@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from ddp_bench.training.adaptive.snapshot import Snapshot
+from ddp_bench.training.adaptive.snapshot import StateDigest
 from ddp_bench.training.adaptive.worker import Pin, Task, Worker
 from ddp_bench.training.adaptive.worker_loop import WorkerSpec
 
@@ -20,7 +20,9 @@ class WorkerPool:
     """Workers that stay keep their queues, so a change of size costs no stall, and they are still
     there if the new ones fail."""
 
-    def __init__(self, spec: WorkerSpec, context: Any, dataset: Snapshot, batch_s: float) -> None:
+    def __init__(
+        self, spec: WorkerSpec, context: Any, dataset: StateDigest, batch_s: float
+    ) -> None:
         self.dataset = dataset  # as its first workers saw it
         self.spec, self._context, self._pid = spec, context, os.getpid()
         self.workers: list[Worker] = []  # by id

@@ -24,7 +24,7 @@ def log_line(loader_name: str, text: str) -> None:
 
 
 @dataclass(frozen=True)
-class SettingsChange:
+class AppliedChange:
     at_s: float  # since the loader's first epoch began
     batch: int  # the batches that it had given by then, over all epochs
     settings: Settings
@@ -39,7 +39,7 @@ class TuningReport:
     settings: Settings  # in use now
     recommended: Settings  # to write into the script
     gain: float | None = None  # the measured rate of the first tuning's result over that of `given`
-    changes: list[SettingsChange] = field(default_factory=list)
+    changes: list[AppliedChange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what was left alone, and why
 
     def __str__(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ddp_bench.data.probe_worker import is_generator
+from ddp_bench.data.generators import is_generator
 from ddp_bench.data.references import SMALL, Named, attributes, entries, nested_code, references
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
@@ -20,23 +20,23 @@ _MOST_OBJECTS = 6000
 _MOST_ENTRIES = 200_000  # a longer container or array is sampled evenly
 
 
-class Snapshot(NamedTuple):
+class StateDigest(NamedTuple):
     """Comparable within one process only."""
 
     structure: int  # the kinds of object, which change when a file or a pool is opened
     values: int
 
 
-def snapshot(*roots: Any, skip: Any = None) -> Snapshot:
+def snapshot(*roots: Any, skip: Any = None) -> StateDigest:
     """Covers attributes, containers, arrays, closures and the globals that the user's code
     names, but not `skip`. What cannot be looked into counts as changed every time."""
     try:
         return _walk(roots, skip)
     except Exception:
-        return Snapshot(0, next(_UNIQUE))
+        return StateDigest(0, next(_UNIQUE))
 
 
-def _walk(roots: tuple[Any, ...], skip: Any) -> Snapshot:
+def _walk(roots: tuple[Any, ...], skip: Any) -> StateDigest:
     seen = {id(thing): thing for thing in (*roots, skip)}  # kept alive, so that ids stay unique
     queue, kinds, values = deque(roots), {("", id(type(root))) for root in roots}, 0
     while queue:
@@ -49,7 +49,7 @@ def _walk(roots: tuple[Any, ...], skip: Any) -> Snapshot:
             elif id(part) not in seen and len(seen) < _MOST_OBJECTS:
                 seen[id(part)] = part
                 queue.append(part)
-    return Snapshot(hash(frozenset(kinds)), values)
+    return StateDigest(hash(frozenset(kinds)), values)
 
 
 def _parts(thing: Any) -> Iterable[Named]:

@@ -21,7 +21,7 @@ _MEMORY_POLL_S = 2.0
 _PERIODS_SENT = 12
 
 
-class Tuner:
+class LiveTuner:
     """It is a listener of the loader's monitor. A fault in it ends the tuning, not the job."""
 
     def __init__(

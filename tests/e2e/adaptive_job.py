@@ -1,0 +1,35 @@
+"""An unmodified script for two ranks, of which the second loads more slowly."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+
+class Slow(Dataset):
+    def __len__(self):
+        return 160
+
+    def __getitem__(self, index):
+        time.sleep(0.02 + 0.05 * int(os.environ["RANK"]))
+        return index, os.getpid()
+
+
+dist.init_process_group("gloo")
+dataset = Slow()
+sampler, rows = DistributedSampler(dataset), []
+for index, pid in DataLoader(dataset, sampler=sampler):
+    time.sleep(0.01)
+    dist.all_reduce(torch.zeros(1))
+    rows.append((index.item(), pid.item()))
+seen = {
+    "in_order": [row[0] for row in rows] == list(sampler),
+    "pids": len({row[1] for row in rows}),
+}
+Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(seen))
+dist.destroy_process_group()

@@ -1,0 +1,113 @@
+"""Retuning under torchrun, and under the frameworks that rebuild loaders."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from ddp_bench import adaptive
+
+pytestmark = pytest.mark.slow
+
+
+def test_run_tune_changes_every_rank_and_stores_the_changes(tmp_path):
+    command = ["-m", "ddp_bench", "run", "--tune", "--out", tmp_path, "--", sys.executable]
+    command += ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command += ["--nproc-per-node", "2", Path(__file__).with_name("adaptive_job.py"), tmp_path]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        [sys.executable, *command], capture_output=True, text=True, env=environment
+    )
+    assert done.returncode == 0 and "stopped watching" not in done.stderr, done.stderr
+    for rank in (0, 1):
+        seen = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert seen["in_order"] and seen["pids"] > 1, done.stderr
+    lines = [line for line in done.stderr.splitlines() if ": now num_workers" in line]
+    assert lines and lines[0] not in lines[1:2]
+    (stored,) = tmp_path.glob("*/*/")
+    report = [sys.executable, "-m", "ddp_bench", "report", stored, "--json"]
+    run = json.loads(subprocess.run(report, capture_output=True, check=True).stdout)
+    assert max(trial["settings"]["num_workers"] for trial in run["trials"]) > 1
+    assert run["recommendations"][0]["settings"]["num_workers"] > 1
+
+
+class Slow(Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        time.sleep(0.04)
+        return {"index": torch.tensor(index), "pid": torch.tensor(os.getpid())}
+
+
+class Model(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.seen = []
+
+    def forward(self, index, pid):
+        self.seen.append((index.item(), pid.item()))
+        time.sleep(0.005)
+        return {"loss": self.weight.sum()}
+
+
+def with_lightning(model, folder):
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def train_dataloader(self):
+            self.loader = adaptive(DataLoader(Slow(), collate_fn=self.collate))
+            return self.loader
+
+        def collate(self, samples):  # a method, through which the whole job can be reached
+            return torch.utils.data.default_collate(samples)
+
+        def training_step(self, batch, _):
+            return self.model(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    lightning.Trainer(accelerator="cpu", max_epochs=1, **quiet).fit(module := Module())
+    return module.loader
+
+
+def with_accelerate(model, folder):
+    loader = adaptive(DataLoader(Slow()))
+    for batch in pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(loader):
+        model(**batch)
+    return loader
+
+
+def with_trainer(model, folder):
+    transformers, loaders = pytest.importorskip("transformers"), []
+
+    class Trainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            loaders.append(adaptive(super().get_train_dataloader()))
+            return loaders[0]
+
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    arguments = transformers.TrainingArguments(folder, num_train_epochs=1, **sizes, **quiet)
+    Trainer(model, arguments, train_dataset=Slow()).train()
+    return loaders[0]
+
+
+@pytest.mark.parametrize("train", [with_lightning, with_accelerate, with_trainer])
+def test_a_framework_trains_on_the_tuned_loader(train, tmp_path):
+    loader = train(model := Model(), tmp_path)
+    indices, pids = zip(*model.seen, strict=True)
+    assert sorted(indices) == list(range(40))
+    assert len(set(pids)) > 1 and loader.tuning_report.changes, loader.tuning_report
