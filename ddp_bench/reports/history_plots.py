@@ -12,7 +12,8 @@ from ddp_bench.reports.svg import BLUE, GREY, INK, ORANGE, Plot
 from ddp_bench.reports.watched import LoaderView
 from ddp_bench.schema.history import LoaderHistory
 
-_LABELS_ACROSS = 14  # that fit side by side
+_LABEL_ROWS = 3
+_LABELS_ACROSS = 12  # that fit side by side
 _GAP = 4  # times the usual spacing; the line is broken where the loader was idle for longer
 
 
@@ -51,14 +52,17 @@ def _over_time(history: LoaderHistory, values: list[float], colour: str, axes: A
         line += [(math.nan, math.nan)] * (spacing_s > _GAP * usual_s) + [(at_s / unit_s, value)]
     axes.plot(*zip(*line, strict=True), "o-", color=colour, linewidth=1.3, markersize=2)
 
-    free_from_s = end_s * 2
-    for number, change in enumerate(reversed(history.changes)):
+    start_s = max(0.0, min([times_s[0], *(change.at_s for change in history.changes)]) - usual_s)
+    row_free_at_s = [0.0] * _LABEL_ROWS
+    for number, change in enumerate(history.changes):
         label = None if number else "settings changed (workers × prefetch)"
         axes.axvline(change.at_s / unit_s, color=GREY, linestyle=":", linewidth=1, label=label)
-        if change.at_s < free_from_s:  # of several close together, the last one gets the label
-            free_from_s = change.at_s - end_s / _LABELS_ACROSS
+        if free_rows := [row for row, at_s in enumerate(row_free_at_s) if at_s <= change.at_s]:
+            row_free_at_s[free_rows[0]] = change.at_s + (end_s - start_s) / _LABELS_ACROSS
             text = f" {change.settings.num_workers}×{change.settings.prefetch_factor or 0}"
-            place = axes.get_xaxis_transform()
-            axes.text(change.at_s / unit_s, 0.99, text, transform=place, va="top", size=7, c=INK)
-    axes.set(xlim=(0, end_s / unit_s), xlabel=f"{unit} since the command started")
+            position = change.at_s / unit_s, 0.99 - 0.06 * free_rows[0]
+            axes.text(
+                *position, text, transform=axes.get_xaxis_transform(), va="top", size=7, c=INK
+            )
+    axes.set(xlim=(start_s / unit_s, end_s / unit_s), xlabel=f"{unit} since the command started")
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))

@@ -68,7 +68,8 @@ def _gains(pick: Recommendation, trial: Trial | None, trials: list[Trial]) -> tu
         rate = units.rate(pick.samples_per_s, interval)
         parts.append(f"{rate} samples/s" + f" ({', '.join(marks)})" * bool(marks))
     if pick.gain_over_start is not None:
-        parts.append(f"{units.ratio(pick.gain_over_start)} the settings that the job began with")
+        note = " (their rate is predicted)" * pick.start_predicted
+        parts.append(f"{units.ratio(pick.gain_over_start)} the job's first settings{note}")
     elif pick.settings == Settings():
         parts.append(_about_defaults(trial))
     elif pick.gain_over_default is not None:

@@ -82,7 +82,7 @@ def changes(view: LoaderView) -> list[str]:
     """What --tune did: the latest changes, if there were many."""
     made = view.history.changes
     listed = [
-        f"At {units.duration(change.at_s)}: {change.settings}. {change.reason}"
+        f"At {units.duration(change.at_s)}: {change.settings} ({change.reason})"
         for change in made[-_CHANGES_LISTED:]
     ]
     earlier = len(made) - len(listed)

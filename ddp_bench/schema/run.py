@@ -26,6 +26,7 @@ class Recommendation(Record):
     loader: str | None = None  # in a watched job: where it was built
     rule_workers: int | None = None  # min(cores // gpus, 4)
     gain_over_start: float | None = None  # in a watched job: over the settings that it began with
+    start_predicted: bool = False  # those ran too briefly, so their rate is a prediction
     predicted: bool = False  # these settings were not run, so the rate and the gain are predicted
 
 

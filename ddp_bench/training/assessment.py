@@ -20,6 +20,7 @@ from ddp_bench.training.periods import profile_of_periods, resources_of
 from ddp_bench.training.tally import SettingTally
 
 _LEAST_BATCHES = 8  # to predict from
+_LEAST_BASELINE = 32  # batches at the job's own settings, to measure a gain against
 _SLOWED_STEP = 0.05  # of the step, spent waiting for a core
 
 
@@ -46,7 +47,7 @@ def trial_of(record: LoaderRecord, tally: SettingTally) -> Trial:
 def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | None, int | None]:
     """The diagnosis of the latest setting, the recommendation, and the straggler's rank."""
     tally = record.chosen
-    if min(rank.batches for rank in tally.ranks.values()) < _LEAST_BATCHES:
+    if _batches(tally) < _LEAST_BATCHES:
         return None, _recommend(record, tally, None), None
     profile, resources = profile_of_periods(tally.by_rank), _resources(record, tally)
     trial = with_bottleneck(trial_of(record, tally), profile, resources)
@@ -63,6 +64,10 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
     diagnosis = diagnosis.model_copy(update={"loader": record.name, "findings": findings})
     model = (profile, resources) if profile else None
     return diagnosis, _recommend(record, tally, model), trial.straggler_rank
+
+
+def _batches(tally: SettingTally) -> int:
+    return min(rank.batches for rank in tally.ranks.values())
 
 
 def _resources(record: LoaderRecord, tally: SettingTally) -> Resources:
@@ -92,9 +97,18 @@ def _recommend(
     rate = trial.samples_per_s
     if predicted:
         rate = rate and model and rate * _predicted_gain(*model, tally.settings, settings)
-    start = record.tallies.get(record.first_facts.settings)
-    changed = start is not None and settings != start.settings
-    start_rate = trial_of(record, start).samples_per_s if start and changed else None
+    initial, start_rate, start_predicted = record.first_facts.settings, None, False
+    if settings != initial:
+        start = record.tallies.get(initial)
+        start_rate = trial_of(record, start).samples_per_s if start else None
+        brief = start is not tally and (not start or _batches(start) < _LEAST_BASELINE)
+        if brief and model and trial.samples_per_s:
+            # The first batches also bear the tuner's own start, which would flatter the gain.
+            expected = trial.samples_per_s * _predicted_gain(*model, tally.settings, initial)
+            start_predicted = expected > (start_rate or 0.0)
+            start_rate = max(expected, start_rate or 0.0)
+        elif brief:
+            start_rate = None
     return Recommendation(
         dataset=trial.dataset,
         loader=record.name,
@@ -104,6 +118,7 @@ def _recommend(
         settings=settings,
         samples_per_s=rate or None,
         gain_over_start=rate / start_rate if rate and start_rate else None,
+        start_predicted=start_predicted,
         predicted=predicted,
     )
 

@@ -18,7 +18,9 @@ from ddp_bench.training.periods import Period
 _Assessment = tuple[Diagnosis | None, Recommendation | None, int | None]
 
 
-class Collector:
+class JobCollector:
+    """Reads the messages in `folder`. `origin` is the `time.monotonic()` of the command's start."""
+
     def __init__(self, folder: Path, origin: float) -> None:
         self._folder, self._origin = folder, origin
         self._records: dict[str, LoaderRecord] = {}

@@ -13,7 +13,7 @@ from ddp_bench.process.injection import why_no_loader
 from ddp_bench.schema.run import Notice, Run
 from ddp_bench.store.runs import RunFolder
 from ddp_bench.telemetry.machine import this_machine, this_software
-from ddp_bench.training.collector import Collector
+from ddp_bench.training.collector import JobCollector
 
 _POLL_S = 1.0
 _SAVING_DUTY = 0.004  # shares of a core, since the job may need them all
@@ -24,9 +24,11 @@ _EXIT_GRACE_S = 20.0  # after --steps, before the command is sent SIGTERM
 
 
 class JobFollower:
+    """Saves as often as a small share of one core allows."""
+
     def __init__(self, folder: Path, origin: float, out: Path, options: dict[str, Any]) -> None:
         self._folder, self._out = folder, out
-        self.collector = Collector(folder, origin)
+        self.collector = JobCollector(folder, origin)
         self._run = Run(
             command="run",
             created=datetime.now(timezone.utc).isoformat(timespec="seconds"),

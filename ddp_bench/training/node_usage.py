@@ -14,6 +14,8 @@ _MEMORY_DUTY = 0.002  # the share of a core that reading PSS may take
 
 
 class NodeUsage:
+    """Create it before the job's workers start, since shared memory is counted from then."""
+
     def __init__(self) -> None:
         self._shm_before = shm_available()
         self._memory_due = 0.0

@@ -13,7 +13,7 @@ from ddp_bench.reports.text import render_run
 from ddp_bench.schema.settings import Settings
 from ddp_bench.telemetry.usage import this_rank
 from ddp_bench.training import batch_log, messages
-from ddp_bench.training.collector import Collector
+from ddp_bench.training.collector import JobCollector
 from ddp_bench.training.monitor import LoaderMonitor
 from ddp_bench.training.tally import SettingTally
 from tests.reports.made_runs import EMPTY
@@ -137,7 +137,7 @@ def test_each_setting_of_a_tuned_loader_is_a_trial(monkeypatch, tmp_path):
     first = messages.LoaderFacts(**facts | {"settings": Settings()})
     for content in (first, *job.periods, change, messages.TunerAdvice(tuned, None)):
         messages.send(tmp_path, "train.py:1", content)
-    collector = Collector(tmp_path, origin=0.0)
+    collector = JobCollector(tmp_path, origin=0.0)
     collector.poll()
     collector.assess(final=True)
     run = collector.fill(EMPTY.model_copy(update={"command": "run", "complete": True}))
