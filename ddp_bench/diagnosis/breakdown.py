@@ -36,7 +36,7 @@ def break_down(
     process: it consumes the dataset, and leaves timers in its transforms.
     """
     deadline = perf_counter() + seconds
-    packages = {type(each).__module__.partition(".")[0] for each in nested_datasets(loader.dataset)}
+    packages = {type(part).__module__.partition(".")[0] for part in nested_datasets(loader.dataset)}
     watch = Stopwatch(partial(blame, own_packages=packages - {"torch", "torchvision"}))
     with _as_worker(loader), timed_stages(watch), watch.sampling():
         reader = SampleReader(loader, watch, tick)
@@ -110,7 +110,7 @@ def _path_of(dataset: Any, index: int) -> str | None:
         part = bisect_right(dataset.cumulative_sizes, index)
         return _path_of(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
     # By class, since any other dataset's attributes need not be in the order of its indices.
-    classes = {f"{each.__module__}.{each.__name__}" for each in type(dataset).__mro__}
+    classes = {f"{base.__module__}.{base.__name__}" for base in type(dataset).__mro__}
     if "ddp_bench.datasets.image_folder.ImageFolder" in classes:
         return str(dataset.path_of(index))
     if "torchvision.datasets.folder.DatasetFolder" in classes:
