@@ -25,7 +25,7 @@ from bench.gpu_check.jobs import JOBS, REHEARSAL, training_step
 from bench.gpu_check.verdicts import setting_key
 from ddp_bench.telemetry.limits import usable_cores
 
-WINDOW_S, SWEEP_S, AUTOTUNE_S = (0.1, 25, 10) if REHEARSAL else (3.0, 80, 40)
+WINDOW_S, SWEEP_S, AUTOTUNE_S = (0.1, 60, 30) if REHEARSAL else (3.0, 80, 40)
 PASSES = 1 if REHEARSAL else 2
 
 

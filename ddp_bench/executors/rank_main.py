@@ -3,16 +3,16 @@
 import faulthandler
 import gc
 import os
-import pickle
-import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import cloudpickle
-
-from ddp_bench.executors.failures import Raised
-from ddp_bench.process.heartbeat import Heartbeat, Phase, enable_stack_dumps
+from ddp_bench.executors.channels import serve
+from ddp_bench.process.heartbeat import Heartbeat, enable_stack_dumps
 from ddp_bench.process.process_tree import die_with, keep_temporaries_in
+
+if TYPE_CHECKING:
+    from ddp_bench.measure.rank import Rank
 
 
 def main(folder: str, channel: int, lifeline: int, cuda: bool) -> None:
@@ -24,7 +24,8 @@ def main(folder: str, channel: int, lifeline: int, cuda: bool) -> None:
     enable_stack_dumps()
     keep_temporaries_in(scratch)
     heartbeat = Heartbeat(scratch / f"heartbeat-{number}")
-    try:
+
+    def start() -> "Rank":
         gc.disable()  # collecting takes a tenth of the import's time
         import torch.distributed as dist
 
@@ -33,16 +34,6 @@ def main(folder: str, channel: int, lifeline: int, cuda: bool) -> None:
 
         gc.enable()
         store = dist.FileStore(str(scratch / "store"), size)
-        rank = join(store, ControlGroup(store, number, size), cuda, scratch, heartbeat)
-        while True:
-            task = parent.recv_bytes()
-            heartbeat.tick()
-            answer = cloudpickle.dumps(pickle.loads(task)(rank))
-            heartbeat.tick(Phase.WAITING)
-            sys.stdout.flush()
-            parent.send_bytes(answer)
-    except BaseException as error:
-        # Stay alive, or the other ranks would report broken connections before this error.
-        sys.stdout.flush()
-        parent.send(Raised.of(error, number))
-        parent.poll(None)
+        return join(store, ControlGroup(store, number, size), cuda, scratch, heartbeat)
+
+    serve(parent, number, start)
