@@ -121,13 +121,13 @@ def _audit_factory(rank: Rank, case: Case, options: Options) -> Audit | None:
 def _audit_on(
     rank: Rank, loader: Any, wrapper: Any, options: Options, name: str, single_reader: bool
 ) -> Audit | None:
-    from ddp_bench.auditing.collect import Collector
+    from ddp_bench.auditing.collect import EvidenceCollector
     from ddp_bench.auditing.judge import judge
     from ddp_bench.data import loaders
 
     loader = loaders.with_settings(loader, settings_for(options, loaders.settings_of(loader)))
     # Each read gives up before the executor's hang detector would, so the rest is still judged.
-    collector = Collector(loader, 0.9 * options.timeout, wrapper=wrapper, tick=rank.tick)
+    collector = EvidenceCollector(loader, 0.9 * options.timeout, wrapper=wrapper, tick=rank.tick)
     evidence = collector.gather(rank.gather, single_reader)
     return None if rank.rank else judge(evidence, name)
 
@@ -135,7 +135,7 @@ def _audit_on(
 def _audit_here(outer: Any, group: ProcessGroup | None, timeout_s: float) -> Audit:
     from torch.utils.data import DataLoader
 
-    from ddp_bench.auditing.collect import MAX_READS, Collector
+    from ddp_bench.auditing.collect import MAX_READS, EvidenceCollector
     from ddp_bench.auditing.judge import judge
     from ddp_bench.data.wrappers import single_reader, unwrap
     from ddp_bench.executors.control_group import ControlGroup
@@ -145,6 +145,6 @@ def _audit_here(outer: Any, group: ProcessGroup | None, timeout_s: float) -> Aud
             f"audit takes a DataLoader, not {type(loader).__name__}: pass the job's own."
         )
     with closing(ControlGroup.join(group, timeout_s, "audit")) as control:
-        collector = Collector(loader, timeout_s, wrapper=None if loader is outer else outer)
+        collector = EvidenceCollector(loader, timeout_s, wrapper=None if loader is outer else outer)
         gather = partial(control.gather, timeout_s=MAX_READS * timeout_s)
         return judge(collector.gather(gather, bool(single_reader(outer))))

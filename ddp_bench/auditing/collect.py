@@ -37,7 +37,7 @@ _SPLIT_KINDS: tuple[Kind, ...] = ("overlap", "padding", "missing", "uneven_steps
 _STREAM_KINDS: tuple[Kind, ...] = ("same_order", "worker_duplicates", "idle_workers")
 
 
-class Collector:
+class EvidenceCollector:
     """Its methods do not raise when the loader does, since the other ranks wait for an answer."""
 
     def __init__(

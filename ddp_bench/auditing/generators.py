@@ -11,7 +11,7 @@ import torch
 
 from ddp_bench.auditing.evidence import LOCAL
 from ddp_bench.data.digest import digest
-from ddp_bench.data.probe_worker import is_generator
+from ddp_bench.data.generators import generator_states, is_generator, own_generators
 from ddp_bench.data.references import attributes, reachable
 
 _FROZEN_SEED = 7_919_003  # one that no user's code starts from
@@ -23,9 +23,9 @@ def seed_globals(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def own_generators(dataset: Any) -> dict[str, Any]:
+def dataset_generators(dataset: Any) -> dict[str, Any]:
     """Those that the dataset refers to, by name."""
-    return {path: part for path, part in reachable([("dataset", dataset)]) if is_generator(part)}
+    return dict(own_generators(reachable([("dataset", dataset)])))
 
 
 def local_generators() -> dict[str, Any]:
@@ -46,8 +46,8 @@ def states_of(generators: dict[str, Any]) -> dict[str, bytes]:
     return {
         "torch's global generator": digest(torch.get_rng_state()),
         "NumPy's global generator": digest(np.random.get_state()),
-        "Python's global generator": digest(repr(random.getstate())),
-        **{name: digest(_state(generator)) for name, generator in generators.items()},
+        "Python's global generator": digest(hash(random.getstate()[1])),
+        **generator_states(list(generators.items())),
     }
 
 
@@ -62,11 +62,3 @@ def freeze(generators: Iterable[Any]) -> None:
             generator.manual_seed(_FROZEN_SEED)
         else:
             generator.seed(_FROZEN_SEED)
-
-
-def _state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, random.Random):
-        return repr(generator.getstate())
-    return generator.get_state()

@@ -13,7 +13,7 @@ import numpy as np
 from ddp_bench.auditing.conditions import DatasetReference, plain_loader, samplers_of, start_epoch
 from ddp_bench.auditing.evidence import Draws, Pass, Rereads
 from ddp_bench.auditing.fingerprints import as_table, fingerprint
-from ddp_bench.auditing.generators import freeze, own_generators, seed_globals
+from ddp_bench.auditing.generators import dataset_generators, freeze, seed_globals
 from ddp_bench.auditing.read_indices import key_batches
 from ddp_bench.data.batches import batch_bytes
 from ddp_bench.data.loaders import Loader
@@ -63,10 +63,14 @@ def read_repeatedly(loader: Loader, draws: Draws) -> Rereads:
 
 
 def _reread(keys: list[Any], read: _Reader) -> tuple[list[list[int]], bool]:
-    generators, rows = own_generators(read.dataset.get()).values(), []
+    generators, rows = dataset_generators(read.dataset.get()).values(), []
     seeds_itself = _seeds_a_generator(partial(read, keys[0]))
-    resets: list[Callable[[], None]] = [lambda: None, partial(seed_globals, 0)]
-    for reset in (*resets, partial(freeze, generators)):
+    resets: list[Callable[[], None]] = [
+        lambda: None,
+        partial(seed_globals, 0),
+        partial(freeze, generators),
+    ]
+    for reset in resets:
         for key in chain.from_iterable([key] * REREADS for key in keys):
             reset()
             rows.append(fingerprint(read(key)))
@@ -116,7 +120,7 @@ def read_share(loader: Loader, draws: Draws, seconds: float) -> Pass:
 
 
 def _read_frozen(keys: list[Any], seconds: float, read: _Reader) -> Pass:
-    generators, rows = own_generators(read.dataset.get()).values(), []
+    generators, rows = dataset_generators(read.dataset.get()).values(), []
     deadline = time.monotonic() + seconds
     for key in keys:
         freeze(generators)

@@ -56,7 +56,7 @@ class _DescribingCollate:
         samples, info = fetched if self._batched else [fetched], get_worker_info()
         self._batches += 1
         if early := self._watch_all or self._batches <= WATCHED_BATCHES:
-            own = generators.own_generators(self._dataset.get())
+            own = generators.dataset_generators(self._dataset.get())
             local = generators.local_generators().items()
             known = set(map(id, own.values()))
             self._generators = own | {name: part for name, part in local if id(part) not in known}

@@ -1,4 +1,4 @@
-"""Comparing figures that were stored at different times."""
+"""Compares figures that were stored at different times."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from ddp_bench.regression.verdicts import RISK, MetricRatio, judge
 from ddp_bench.schema.comparison import CaseComparison, Metric
 from ddp_bench.schema.figures import StoredCase, StoredResults
 
-_APART = "These were measured at different times, so any drift of the machine is in the ratio."
+_DRIFT_NOTE = "These were measured at different times, so any drift of the machine is in the ratio."
 
 
 def is_stored(name: str) -> bool:
@@ -26,24 +26,24 @@ def compare_files(
         return [_incomparable("all", f"the base is {base.kind} and the new one {new.kind}")], []
     if other := _differences(base.hardware, new.hardware):
         return [_incomparable("all", f"the hardware differs: {other}")], []
-    notes = [_APART]
+    notes = [_DRIFT_NOTE]
     if other := _differences(base.software, new.software):
         notes.append(f"The software differs: {other}.")
 
-    matched = [(case, twin) for case in base.cases if (twin := _twin(case, new))]
-    matched = [(case, twin) for case, twin in matched if not (case.skipped and twin.skipped)]
+    matched = [(case, match) for case in base.cases if (match := _matching(case, new))]
+    matched = [(case, match) for case, match in matched if not (case.skipped and match.skipped)]
     cases = [_compare(*pair, base, new, margin, RISK / len(matched)) for pair in matched]
     covered = [case.workload for case, _ in matched]
     for mine, theirs, lacking in ((base, new, "new"), (new, base, "base")):
         for case in mine.cases:
             excused = case.skipped or (case.optional and case.workload in covered)
-            if not excused and not _twin(case, theirs):
+            if not excused and not _matching(case, theirs):
                 cases.append(_incomparable(case.name, _why_missing(case, theirs, lacking)))
     cases = list({(case.name, case.reason, case.changes): case for case in cases}.values())
     return cases or [_incomparable("all", "they hold no measured case")], notes
 
 
-def _twin(case: StoredCase, others: StoredResults) -> StoredCase | None:
+def _matching(case: StoredCase, others: StoredResults) -> StoredCase | None:
     same = (o for o in others.cases if (o.name, o.workload) == (case.name, case.workload))
     return next(same, None)
 
@@ -54,8 +54,8 @@ def _why_missing(case: StoredCase, others: StoredResults, lacking: str) -> str:
         return apart, other.name != case.name
 
     # A test that is gone is not a changed form of some other test.
-    kin = [o for o in others.cases if o.name == case.name or "dataset" in o.workload]
-    if nearest := min(kin, key=distance, default=None):
+    similar = [o for o in others.cases if o.name == case.name or "dataset" in o.workload]
+    if nearest := min(similar, key=distance, default=None):
         base, new = (case, nearest) if lacking == "new" else (nearest, case)
         if other := _differences(base.workload, new.workload):
             return f"the workload differs: {other}"
@@ -87,13 +87,13 @@ def _compare(
 
 
 def _estimate(case: StoredCase, metric: Metric, results: StoredResults) -> Estimate:
-    """A trial has few observations, so its run's other trials help to say how noisy it was."""
+    """A trial has few observations, so its noise is pooled with that of the run's other trials."""
     figure = case.figures[metric]
-    peers = results.cases if "dataset" in case.workload else (case,)
+    pooled_cases = results.cases if "dataset" in case.workload else (case,)
     known = [
         (found.spread, found.count - 1)
-        for peer in peers
-        if (found := peer.figures.get(metric)) and found.spread is not None
+        for other in pooled_cases
+        if (found := other.figures.get(metric)) and found.spread is not None
     ]
     if not (freedom := sum(count for _, count in known)):
         return Estimate(figure.value)

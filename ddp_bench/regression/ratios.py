@@ -15,17 +15,17 @@ class Estimate:
 
     value: float
     error: float | None = None
-    freedom: float = 0.0
+    degrees_of_freedom: float = 0.0
 
     def half_width(self, risk: float) -> float | None:
-        if self.error is None or self.freedom <= 0:
+        if self.error is None or self.degrees_of_freedom <= 0:
             return None
         from scipy.special import stdtrit  # slow to import, and `--help` never needs it
 
-        return min(float(stdtrit(self.freedom, 1 - risk / 2)) * self.error, _WIDEST)
+        return min(float(stdtrit(self.degrees_of_freedom, 1 - risk / 2)) * self.error, _WIDEST)
 
     def interval(self, risk: float) -> tuple[float, float] | None:
-        """Misses the true value with probability `risk`."""
+        """The confidence interval, which misses the true value with probability `risk`."""
         half = self.half_width(risk)
         return None if half is None else (self.value / math.exp(half), self.value * math.exp(half))
 
@@ -33,8 +33,8 @@ class Estimate:
 def paired_ratio(base: Sequence[float], new: Sequence[float]) -> Estimate:
     """The trimmed mean of the pairs' log ratios, with Tukey and McLaughlin's standard error.
 
-    Pairing cancels a neighbour that slows both halves of a pair. Trimming drops the pairs in
-    the middle of which one came or went.
+    Pairing cancels background load that slows both halves of a pair. Trimming drops the pairs
+    during which that load changed.
     """
     logs = sorted(math.log(after / before) for before, after in zip(base, new, strict=True))
     count, cut = len(logs), int(TRIMMED_SHARE * len(logs))
@@ -47,10 +47,18 @@ def paired_ratio(base: Sequence[float], new: Sequence[float]) -> Estimate:
 
 
 def unpaired_ratio(base: Estimate, new: Estimate) -> Estimate:
-    """Welch's, for figures that were measured apart."""
+    """The ratio of figures that were measured separately, with Welch's standard error."""
     ratio = new.value / base.value
-    if base.error is None or new.error is None or not (base.freedom and new.freedom):
+    if (
+        base.error is None
+        or new.error is None
+        or not (base.degrees_of_freedom and new.degrees_of_freedom)
+    ):
         return Estimate(ratio)
     error = math.hypot(base.error, new.error)
-    spread = base.error**4 / base.freedom + new.error**4 / new.freedom
-    return Estimate(ratio, error, error**4 / spread if spread else base.freedom + new.freedom)
+    spread = base.error**4 / base.degrees_of_freedom + new.error**4 / new.degrees_of_freedom
+    return Estimate(
+        ratio,
+        error,
+        error**4 / spread if spread else base.degrees_of_freedom + new.degrees_of_freedom,
+    )

@@ -1,4 +1,4 @@
-"""Reading the figures of a stored run, or of a pytest-benchmark JSON file."""
+"""Reads the figures of a stored run, or of a pytest-benchmark JSON file."""
 
 import json
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from ddp_bench.schema.run import Run
 from ddp_bench.schema.trial import Trial
 from ddp_bench.store.runs import load_run
 
-# Rounds that follow each other share the machine's mood: thousands tell no more than this many.
+# Consecutive rounds are correlated, so thousands count as only this many independent ones.
 _MOST_ROUNDS = 30
 
 

@@ -1,4 +1,4 @@
-"""From ratios to a verdict: on a metric, on a case, and on a whole comparison."""
+"""Turns ratios into verdicts: on a metric, on a case, and on a whole comparison."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -89,13 +89,13 @@ def _change(metric: Metric, found: MetricRatio, margin: float, risk: float, fina
 
 
 def _gain(change: Change, ratio: float) -> float:
-    """A ratio in margins: -1 is as much worse as is allowed, and 1 is as much better."""
+    """The ratio in units of the margin: -1 is the most that it may worsen, and 1 as much better."""
     limit = 1 - change.margin if change.metric in _RATES else 1 + change.margin
     return -math.log(ratio) / math.log(limit)
 
 
 def _decide(rate: Change, costs: Sequence[Change], final: bool) -> tuple[Verdict, Change]:
-    """The rate decides. A cost counts against a version only where it bought no speed."""
+    """The verdict, and the metric that decided it. A cost counts only if there is no speed-up."""
     if rate.verdict in ("regressed", "improved") or rate.interval is None:
         return rate.verdict, rate
     may_be_faster = _gain(rate, rate.ratio if final else rate.interval[1]) > 1
@@ -110,8 +110,8 @@ def _decide(rate: Change, costs: Sequence[Change], final: bool) -> tuple[Verdict
 
 def _reason(verdict: Verdict, deciding: Change, costs: Sequence[Change]) -> str | None:
     if verdict == "improved":
-        dearer = [_growth(cost) for cost in costs if cost.verdict == "regressed"]
-        return f"the speed has a price: {' and '.join(dearer)}" if dearer else None
+        grown = [_growth(cost) for cost in costs if cost.verdict == "regressed"]
+        return f"the speed has a price: {' and '.join(grown)}" if grown else None
     if deciding.interval is None:
         return "there are too few observations for an interval"
     if deciding.metric in _RATES:
@@ -124,7 +124,7 @@ def _growth(cost: Change) -> str:
 
 
 def _more_seconds(change: Change, measured_s: float | None) -> float | None:
-    """Until the interval, narrowing with the root of the time, would clear the margin."""
+    """The extra time until the interval clears the margin; its width falls as 1/sqrt(time)."""
     if not measured_s:
         return None
     if change.interval is None:
@@ -132,6 +132,6 @@ def _more_seconds(change: Change, measured_s: float | None) -> float | None:
     gain = _gain(change, change.ratio)
     half_width = abs(_gain(change, change.interval[0]) - gain)
     # No time settles a change that is exactly the margin, so look no closer than half of it.
-    room = max(abs(gain + 1), 0.5)
-    # Few observations widen an interval beyond their noise, and that part soon goes.
-    return measured_s * min(max((half_width / room) ** 2 - 1, 0.5), 100)
+    distance = max(abs(gain + 1), 0.5)
+    # Capped, since few observations widen an interval far more than their noise does.
+    return measured_s * min(max((half_width / distance) ** 2 - 1, 0.5), 100)

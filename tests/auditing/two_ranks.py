@@ -3,7 +3,7 @@ import random
 import numpy as np
 import torch
 
-from ddp_bench.auditing.collect import Collector
+from ddp_bench.auditing.collect import EvidenceCollector
 from ddp_bench.auditing.judge import judge
 from ddp_bench.auditing.judge_content import needs_shares
 
@@ -15,7 +15,7 @@ def audited(build):
         torch.manual_seed(rank)
         random.seed(rank)
         np.random.seed(rank)
-        collectors.append(Collector(build(rank), timeout_s=90))
+        collectors.append(EvidenceCollector(build(rank), timeout_s=90))
         evidence.append(collectors[rank].collect())
     if needs_shares(evidence):
         evidence = [each.with_share(seen) for each, seen in zip(collectors, evidence, strict=True)]
