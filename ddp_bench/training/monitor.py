@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -177,9 +178,10 @@ class TimedIterator:
     def __class__(self) -> type:
         return type(self._timed[0])
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         _, monitor, token = self._timed
-        monitor.safely(monitor.drop, token)
+        if not is_finalizing():  # by then this module's globals are gone
+            monitor.safely(monitor.drop, token)
 
 
 _OWN_MONITORS: dict[int, LoaderMonitor] = {}

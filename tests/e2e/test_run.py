@@ -75,6 +75,7 @@ def test_every_kind_of_loader_is_counted_and_the_job_is_unchanged(tmp_path):
     watched = launch(tmp_path, *RUN, "--", PYTHON, "-m", "loops", input="typed")
     assert alone.stdout.endswith("typed\n"), alone.stderr
     assert (watched.returncode, watched.stdout) == (7, alone.stdout), watched.stderr
+    assert "Traceback" not in watched.stderr and "stopped watching" not in watched.stderr
 
     run, helper = stored(tmp_path), line("loops.py", "helper")
     assert counts(run) == {
