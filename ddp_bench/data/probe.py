@@ -15,7 +15,7 @@ import torch
 
 from ddp_bench.data import attributes, loaders, mutability
 from ddp_bench.data.generators import generator_states, own_generators
-from ddp_bench.data.probe_process import Outcome, run_worker
+from ddp_bench.data.probe_process import ProbeOutcome, run_worker
 from ddp_bench.data.probe_worker import SAMPLE, ProbeWorker, Read
 from ddp_bench.data.references import CACHED_FUNCTION, Named, reachable
 from ddp_bench.data.shared_pages import copied_bytes
@@ -74,7 +74,7 @@ def probe(
 def _with_second_reads(
     facts: DatasetFacts,
     worker: ProbeWorker,
-    outcome: Outcome,
+    outcome: ProbeOutcome,
     objects: Sequence[Named],
     patience_s: float,
 ) -> DatasetFacts:
@@ -116,7 +116,7 @@ def _typical_s(reads: Sequence[Read]) -> float:
     return statistics.median(read.seconds for read in reads[1:] or reads)
 
 
-def _same_in_both(names: Sequence[str], ours: Outcome, theirs: Outcome) -> str | None:
+def _same_in_both(names: Sequence[str], ours: ProbeOutcome, theirs: ProbeOutcome) -> str | None:
     """Which of the things that change from read to read changed alike in two workers."""
     pairs = list(zip(ours.first + ours.second, theirs.first + theirs.second, strict=False))
     for name in names if theirs.second else ():
@@ -126,7 +126,7 @@ def _same_in_both(names: Sequence[str], ours: Outcome, theirs: Outcome) -> str |
 
 
 def _not_drawn_from(
-    generators: Sequence[Named], outcome: Outcome, objects: Sequence[Named]
+    generators: Sequence[Named], outcome: ProbeOutcome, objects: Sequence[Named]
 ) -> str | None:
     """A generator that the user's reading code names, but that was neither seeded nor used in
     these few reads. Rarer samples may draw from it."""
@@ -138,7 +138,7 @@ def _not_drawn_from(
     return None
 
 
-def _retained(outcome: Outcome, objects: Sequence[Named], least: int) -> int:
+def _retained(outcome: ProbeOutcome, objects: Sequence[Named], least: int) -> int:
     """What each new sample leaves allocated, where a second read of it leaves nothing."""
     bounded = any(type(o) is CACHED_FUNCTION and o.cache_info().maxsize for _, o in objects)
     if bounded or len(outcome.second) < 2:
@@ -160,7 +160,7 @@ def _gpu_tensor(objects: Sequence[Named], loader: loaders.Loader) -> str | None:
     return None
 
 
-def _fork_problem(outcome: Outcome, threads: str | None) -> str:
+def _fork_problem(outcome: ProbeOutcome, threads: str | None) -> str:
     remedy = "Create it on first use in each process, or pass multiprocessing_context='spawn'."
     if not outcome.deadlocked:
         advice = "Keep the data on the CPU." if "CUDA" in (outcome.error or "") else remedy

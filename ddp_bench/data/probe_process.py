@@ -18,7 +18,7 @@ _SPAWN_S = 20.0  # for a new interpreter to import the script
 
 
 @dataclass
-class Outcome:
+class ProbeOutcome:
     """What the process sent before it ended or time ran out."""
 
     first: list[Read] = field(default_factory=list)
@@ -27,9 +27,9 @@ class Outcome:
     deadlocked: bool = False
 
 
-def run_worker(worker: ProbeWorker, patience_s: float, has_threads: bool = False) -> Outcome:
+def run_worker(worker: ProbeWorker, patience_s: float, has_threads: bool = False) -> ProbeOutcome:
     """With `has_threads`, a wait that polls with a timeout also counts as a deadlock."""
-    outcome = Outcome()
+    outcome = ProbeOutcome()
     start = _spawned if loaders.asks_for_spawn(worker.loader) else _forked
     with start(worker) as (pid, channel), contextlib.suppress(EOFError, OSError):
         if not channel.poll(_SPAWN_S):
