@@ -11,6 +11,7 @@ from ddp_bench.schema.trial import Bottleneck, Trial
 _SLOW_SAMPLE = 5  # times the median
 _SLOWED_STEP = 1.1  # times its length with no loader running
 _IDLE_DEVICE = 0.85  # busy for less than this share of a replayed step
+_OTHER_CORES = 1.0  # used by other programs
 _BUSY_HOST = 0.7  # of a step
 
 
@@ -65,6 +66,8 @@ def slowed_step(trial: Trial, resources: Resources) -> Iterator[str]:
     alone_s, loaded_s = resources.step_s, trial.step_s
     if trial.settings.num_workers and alone_s and loaded_s and loaded_s > _SLOWED_STEP * alone_s:
         who = "The workers and the pin thread" if trial.settings.pin_memory else "The workers"
+        if any((seen.other_cores or 0.0) > _OTHER_CORES for seen in trial.observations):
+            who += ", or other programs on the machine,"
         yield (
             f"{who} slow the step: it takes {units.duration(loaded_s)} beside them and "
             f"{units.duration(alone_s)} alone, {units.ratio(loaded_s / alone_s)} as long. That "

@@ -66,7 +66,9 @@ class Predictor:
             yield self._with(costs.sent_as_uint8(), change, _UINT8_CODE)
         costliest = sorted(costs.cpu, key=costs.cpu.__getitem__, reverse=True)
         for stage in costliest[:_MOST_STAGES]:
-            if stage not in (OTHER, READING, *costs.float_stages) and not costs.mostly_waits(stage):
+            # Without a crop the later stages would cost more, which the breakdown cannot show.
+            stays = stage in (OTHER, READING, *costs.float_stages) or stage.endswith("Crop")
+            if not stays and not costs.mostly_waits(stage):
                 yield self._with(costs.without({stage: 1.0}), _removal(stage))
 
         calm = profile.without_stalls()
@@ -107,7 +109,9 @@ class Predictor:
 
     def _with(self, changed: Profile, change: str, code: str | None = None) -> WhatIf:
         gain = predict(changed, self._resources, [self._trial.settings])[0] / self._batches_per_s
-        freed = (self._profile.all_cpu_s - changed.all_cpu_s) * self._batches_per_s
+        samples = (self._trial.batch_size or 0) * self._trial.world_size
+        batches_per_s = self._rate / samples if samples else self._batches_per_s
+        freed = (self._profile.all_cpu_s - changed.all_cpu_s) * batches_per_s
         return WhatIf(
             change=change,
             code=code,
