@@ -16,6 +16,7 @@ MOST_CHANGES = 5  # in a round, taking back included
 _LONGEST_TRIAL_S = 2.0  # and two readings
 _RATE_CHANGE, _WAIT_CHANGE, _COST_CHANGE = 0.05, 0.02, 0.25  # that begin a new round
 _ANCHOR_READINGS = 8
+_MOST_CAUTION, _CAUTION_HALF_LIFE_S = 16.0, 120.0
 _RETRY_AFTER_FAILURE_S = 300.0
 
 
@@ -78,7 +79,7 @@ class OnlineSearch:
                 self._note_kept(now, self.best)
             else:
                 verdict = f"{now.settings} ran at {now.rate / self.best.rate:.2f} times the rate"
-                self._caution = min(4.0, 2 * self._caution)
+                self._caution = min(_MOST_CAUTION, 2 * self._caution)
         if not verdict:
             self.best = now
             if now.seconds < seconds_needed(now):
@@ -107,11 +108,10 @@ class OnlineSearch:
             self._gave_back_at = new.typical_batch_s
         elif _similar(new.typical_batch_s, self._gave_back_at):
             self._regretted_at = new.typical_batch_s
-        if new.rate > (1 + 2 * _RATE_CHANGE) * old.rate:
-            self._caution = 1.0
 
     def _watch(self, reading: JobReading) -> None:
         """Begins a round after two unusual readings in a row, or one that is far off."""
+        self._caution = max(1.0, self._caution / 2 ** (reading.seconds / _CAUTION_HALF_LIFE_S))
         anchor = self._usual or self.best
         assert anchor
         noise = 3 * math.hypot(anchor.error, min(reading.error, 3 * anchor.error))

@@ -99,8 +99,8 @@ def is_better(new: JobReading, old: JobReading, final: bool) -> bool | None:
     cheaper = is_cheaper(new.settings, old.settings)
     if cheaper and new.wait <= _SAME_WAIT:
         return True  # a loader that nobody waits for has not slowed the job: the step has drifted
-    if not cheaper and old.seconds < _SHORT_S and new.stall_s > 2 * old.stall_s + 0.1 / old.rate:
-        return True  # the old reading was too short to meet a stall, so its rate was luck
+    if not cheaper and old.seconds < _SHORT_S and new.stall_s > 2 * old.stall_s:
+        ratio *= 1 + (new.stall_s - old.stall_s) * old.rate  # it was too short to meet a stall
     needed = _AS_FAST if cheaper else _FASTER
     if abs(math.log(ratio / needed)) > noise:
         return ratio >= needed

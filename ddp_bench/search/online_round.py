@@ -10,15 +10,16 @@ from ddp_bench.search.tune import Search
 
 _LOSS = 0.01  # of the rate: less is left alone
 _STARVED = 0.3
+_HANDOFF_S = 1.5e-3  # about what taking a batch of tensors from a worker costs
 _HINDERED = 0.05  # a step this much slower than it could be may be the workers' doing
 _GIVE_BACK = 0.8  # of the workers: giving back fewer is not worth a change
-_PREDICTED_LOSS, _PREDICTED_GAIN = 0.97, 1.03
+_PREDICTED_LOSS, _PREDICTED_GAIN, _WORTH_ADVISING = 0.97, 1.03, 1.1
 
 
 def seconds_needed(reading: JobReading) -> float:
     """How long to measure before choosing a change. A starved job needs no certainty, and one at
     its best rate has time to meet its rare slow batches."""
-    if min(reading.wait, reading.headroom) > _STARVED:
+    if _is_starved(reading):
         return 0.0
     return 0.6 if _is_slowed(reading) else 2.0
 
@@ -49,8 +50,7 @@ class Round:
         surplus = may_give_back and best.workers_needed <= _GIVE_BACK * now.num_workers
         if not (surplus or _is_slowed(best) or space.pinned > now.pin_memory):
             return None
-        proposal = self._search.ask(best.resources)
-        pick = proposal.settings if proposal else self._search.outcome(best.resources).settings
+        pick = self._pick(best, space)
         if pick and pick not in self._tried and space.allows(pick):
             gain = _predicted_gain(best, pick)
             if self._is_worth_trying(best, pick, gain, may_give_back):
@@ -62,17 +62,35 @@ class Round:
                     return larger, _reason(best, larger, None)
         return None
 
+    def _pick(self, best: JobReading, space: Space) -> Settings | None:
+        """A starved job goes straight to the model's setting. Its first readings are too rough to
+        contradict the model, which would make the search climb in small steps."""
+        zero = Settings.of(0, pin=best.settings.pin_memory)
+        may_return = best.settings.num_workers and zero not in self._tried and space.allows(zero)
+        if may_return and (_predicted_gain(best, zero) or 0.0) > _WORTH_ADVISING:
+            return zero
+        if best.profile and _is_starved(best) and not self._model_missed:
+            guess = best_guess(space, best.profile.with_handoff(), best.resources)
+            if guess and guess.queued_batches > best.settings.queued_batches:
+                return guess
+        proposal = self._search.ask(best.resources)
+        return proposal.settings if proposal else self._search.outcome(best.resources).settings
+
     def _is_worth_trying(
         self, best: JobReading, pick: Settings, gain: float | None, may_give_back: bool
     ) -> bool:
         now = best.settings
         if not now.num_workers:
-            return (gain or math.inf) >= _PREDICTED_GAIN
+            quick = best.profile and best.typical_batch_s + best.resources.step_s < _HANDOFF_S
+            return (gain or math.inf) >= _PREDICTED_GAIN and not (quick or self.taken_back)
         if pick.pin_memory != now.pin_memory:
+            return True
+        if not pick.num_workers:
             return True
         if not is_cheaper(pick, now):
             return _is_waiting(best)
-        harmless = self._model_missed or (gain or 1.0) >= _PREDICTED_LOSS
+        least_gain = 1.0 if _is_waiting(best) else _PREDICTED_LOSS
+        harmless = self._model_missed or (gain or 1.0) >= least_gain
         fewer = may_give_back and pick.num_workers <= _GIVE_BACK * now.num_workers
         return harmless and (fewer or (gain or 1.0) >= _PREDICTED_GAIN)
 
@@ -87,7 +105,11 @@ def advice(best: JobReading, space: Space) -> tuple[Settings, float] | None:
         guess = best_guess(Space(space.cores, fixed), best.profile.with_handoff(), best.resources)
         options += [guess] if guess else []
     gain, _, pick = max((_predicted_gain(best, each) or 0.0, each.cost, each) for each in options)
-    return (pick, gain) if gain > 1.1 else None
+    return (pick, gain) if gain > _WORTH_ADVISING else None
+
+
+def _is_starved(reading: JobReading) -> bool:
+    return min(reading.wait, reading.headroom) > _STARVED
 
 
 def _is_waiting(reading: JobReading) -> bool:
@@ -117,7 +139,7 @@ def _predicted_gain(best: JobReading, pick: Settings) -> float | None:
     if best.profile is None:
         return None
     rates = predicted_rates(best.profile.with_handoff(), best.resources, [best.settings, pick])
-    return rates[pick] / (rates[best.settings] if best.settings.num_workers else best.rate)
+    return rates[pick] / rates[best.settings]
 
 
 def _reason(best: JobReading, pick: Settings, gain: float | None) -> str:

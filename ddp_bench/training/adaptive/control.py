@@ -9,6 +9,7 @@ from ddp_bench.schema.settings import Settings
 from ddp_bench.training.adaptive.checks import DatasetCheck, dataset_snapshot
 from ddp_bench.training.adaptive.edits import EditWatch
 from ddp_bench.training.adaptive.pool import WorkerPool
+from ddp_bench.training.adaptive.seeds import SeededCalls
 from ddp_bench.training.adaptive.worker_loop import WorkerSpec
 from ddp_bench.training.costs import BatchCosts
 
@@ -30,7 +31,7 @@ class LoaderControl:
         self.edited_in_epoch = False  # by a script with no workers
         self.before_batch: Callable[[], None] = lambda: None
         self.on_failure: Callable[[Settings, str], None] = lambda failed, problem: None
-        self.edits = EditWatch()
+        self.edits, self.seeded = EditWatch(), SeededCalls()
         self.batch_tensors = 1  # each holds a descriptor while it is in the queue
         self._earlier: list[Settings] = []
         self._idle: WorkerPool | None = None
@@ -54,7 +55,7 @@ class LoaderControl:
         steps, and could not afford a check of each."""
         self.sampler_effect, self.edited_in_epoch = earlier.sampler_effect, earlier.edited_in_epoch
         if earlier.check and earlier.check.structure == dataset_snapshot(self.loader).structure:
-            self.check, self.edits = earlier.check, earlier.edits
+            self.check, self.edits, self.seeded = earlier.check, earlier.edits, earlier.seeded
             self.poll_check()
 
     def confirm_check(self) -> None:

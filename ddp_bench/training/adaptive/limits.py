@@ -75,11 +75,13 @@ def space_of(
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] / 2
     holds_depth = any(rank.holds_depth for rank in ranks)
 
+    readable_here = all(rank.spec.facts.reread_s and not rank.spec.facts.opens for rank in ranks)
+
     def allows(settings: Settings) -> bool:
         if holds_depth and settings.queued_batches > (given.queued_batches or 2):
             return False
         if not settings.num_workers:
-            return not now.num_workers
+            return not now.num_workers or (not given.num_workers and readable_here)
         if (
             settings.num_workers <= now.num_workers
             and settings.queued_batches <= now.queued_batches

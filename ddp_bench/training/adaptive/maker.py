@@ -12,7 +12,6 @@ from ddp_bench.training.adaptive.checks import dataset_snapshot
 from ddp_bench.training.adaptive.control import LoaderControl
 from ddp_bench.training.adaptive.pinning import pin_function
 from ddp_bench.training.adaptive.pool import WorkerPool
-from ddp_bench.training.adaptive.seeds import SeededCalls
 from ddp_bench.training.adaptive.worker import Pin, Task, Worker
 
 _POLL_S = 0.05
@@ -31,7 +30,7 @@ class BatchMaker:
         self._collate = control.costs.collate(loader)
         batched = loader.batch_sampler is not None
         self._fetch = _compat_adapt.map_fetcher(loader.dataset, batched, self._collate)
-        self._seeded, self._own = SeededCalls(), control.given.num_workers
+        self._seeded, self._own = control.seeded, control.given.num_workers
         self._wanted: Settings | None = None
         self._pin: Pin | None = None
         self._tended_at = 0.0
@@ -107,10 +106,13 @@ class BatchMaker:
     def _apply(self, wanted: Settings) -> None:
         control, may_start = self._control, True
         self._pin = pin_function() if wanted.pin_memory else None
+        emptied = self.pool is not None and not self.pool.workers
         if wanted.num_workers and not self.pool:
             self.pool = control.take_pool(self._base_seed, self._collate)
         if wanted.num_workers and self.pool and not self.pool.workers:
             control.confirm_check()
+            if emptied:
+                self.pool.dataset = dataset_snapshot(control.loader)
         elif self.pool and wanted.num_workers > len(self.pool.workers):
             # New workers would see the script's change to the dataset, and the old ones do not.
             may_start = self.pool.dataset == dataset_snapshot(control.loader)

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import random
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from numpy.random.mtrand import get_bit_generator
 
 _FIRST_BATCHES = 32
+_WATCH_INTERVAL_S = 0.02
 _MT19937_BYTES = 624 * 4 + 4  # the key and the position
 
 
@@ -65,18 +67,23 @@ class SeededCalls:
     the process's own generators as they were.
 
     Seeding and restoring take 0.2 ms. If the first batches draw nothing, later ones are only
-    watched, and one that does draw is made again.
+    watched, at most 50 a second, and one that does draw is made again.
     """
 
     def __init__(self) -> None:
-        self._calls, self._draws = 0, False
+        self._calls, self._draws, self._watch_at = 0, False, 0.0
 
     def __call__(self, seed: int, make: Callable[[], Any]) -> Any:
-        if threading.current_thread() is not threading.main_thread():
-            return make()  # restoring would undo the draws that the step makes meanwhile
         self._calls += 1
+        quiet, now = self._calls > _FIRST_BATCHES and not self._draws, time.monotonic()
+        # Off the main thread, restoring would undo the draws that the step makes meanwhile.
+        if (
+            quiet and now < self._watch_at
+        ) or threading.current_thread() != threading.main_thread():
+            return make()
+        self._watch_at = now + _WATCH_INTERVAL_S
         state = GlobalRandomState()
-        if self._calls > _FIRST_BATCHES and not self._draws:
+        if quiet:
             try:
                 batch = make()
             except Exception:
