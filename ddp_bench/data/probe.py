@@ -4,6 +4,7 @@ The caller's dataset, file positions and random state stay as they are. Further 
 made only to settle a suspicion that the first has raised.
 """
 
+import bisect
 import re
 import statistics
 import threading
@@ -23,6 +24,7 @@ from ddp_bench.schema.loader_spec import DatasetFacts
 
 PATIENCE_S = 0.6  # for one fork's reads
 _SUSPECT_PATIENCE_S = 2.5  # where the dataset holds a generator, a thread or a shared lock
+_MANY_WORKERS = 64
 _CHEAPER, _COSTLY_S = 0.5, 1e-4
 _FEW_BYTES, _NOISE_BYTES = 512, 32_768  # malloc keeps some small blocks that are freed
 _FORK_ERROR = re.compile(r"\bfork|CUDA.*(initializ|subprocess)|(child|different) process", re.I)
@@ -68,6 +70,8 @@ def probe(
         sample_bytes=max((read.sample_bytes for read in reads), default=0),
         shared_file=next((read.moved_file for read in reads if read.moved_file), None),
     )
+    if forks and reads and not outcome.error and loaders.is_stream(loader):
+        facts = replace(facts, most_workers=_most_workers(worker, patience_s))
     return _with_second_reads(facts, worker, outcome, objects, patience_s)
 
 
@@ -110,6 +114,18 @@ def _with_second_reads(
         neighbour = run_worker(replace(worker, worker=1), patience_s)
         facts = replace(facts, repeats_in_workers=_same_in_both(changed, outcome, neighbour))
     return facts
+
+
+def _most_workers(worker: ProbeWorker, patience_s: float) -> int | None:
+    """WebDataset, for one, raises in a worker that has no shard. The last worker is the first to
+    have none, so this tries that one."""
+
+    def fails(last: int) -> bool:
+        return bool(run_worker(replace(worker, worker=last, samples=1), patience_s).error)
+
+    if not fails(_MANY_WORKERS - 1):
+        return None
+    return bisect.bisect_left(range(_MANY_WORKERS - 1), True, lo=1, key=fails)
 
 
 def _typical_s(reads: Sequence[Read]) -> float:

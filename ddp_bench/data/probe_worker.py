@@ -25,7 +25,6 @@ from ddp_bench.data.batches import batch_bytes
 from ddp_bench.data.digest import digest
 from ddp_bench.data.factories import one_line
 from ddp_bench.data.generators import generator_states
-from ddp_bench.data.generators import is_generator as is_generator
 from ddp_bench.data.references import Named
 from ddp_bench.process.offsets import moved_since, read_positions
 
@@ -121,7 +120,7 @@ class ProbeWorker:
     def _start_worker(self, stream: bool) -> None:
         seed = self.base_seed + self.worker
         _seed(seed)
-        workers = 1 if stream else 2  # a stream's second worker may have nothing to read
+        workers = self.worker + 1 if stream else 2  # a stream may have a single shard
         info = _compat_safety.worker_info(self.worker, workers, seed, self.loader.dataset)
         _compat.set_worker_info(info)
         if self.loader.worker_init_fn:

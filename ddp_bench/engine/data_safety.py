@@ -39,6 +39,7 @@ class DataSafety:
             self._frozen_dataset(settings)
             or self._shared_with_workers()
             or self._repeated_draws(settings)
+            or self._too_few_shards(settings.num_workers)
             or self._repeated_stream(settings, probe)
             or self._changed_length(settings.num_workers)
         )
@@ -122,6 +123,12 @@ class DataSafety:
         ):
             return f"Every epoch's workers would repeat the same draws, from {source}. {_RESEED}"
         return None
+
+    def _too_few_shards(self, workers: int) -> str | None:
+        most = min((spec.facts.most_workers or workers for spec in self._specs), default=workers)
+        if workers <= most:
+            return None
+        return f"The stream raises with over {most} workers on a rank. Split it into more shards."
 
     def _repeated_stream(self, settings: Settings, probe: bool) -> str | None:
         if settings.num_workers < 2 or not self._stream:

@@ -34,6 +34,7 @@ class DatasetFacts:
     repeats_in_workers: str | None = None  # one that draws the same in every worker
     worker_state: str | None = None  # makes a sample depend on what its worker has read before
     opens: str | None = None  # a file, socket, mapping or thread that reading left in the process
+    most_workers: int | None = None  # of a stream that raises in a worker with no shard
     sample_bytes: int = 0
     unverified_generator: str | None = None  # one that it holds, and that the reads told nothing of
     mutator: str | None = None  # the user's code that can change it between epochs

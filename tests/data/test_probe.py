@@ -241,3 +241,14 @@ def test_a_spawning_loader_is_probed_in_a_spawned_process():
     assert facts.read_s
     unpicklable = DataLoader(Reads(lambda data, index: 0), **spawning)
     assert probe(unpicklable, spawn=True).read_s == ()
+
+
+@pytest.mark.parametrize(("strict", "most"), [(True, 3), (False, None)])
+def test_a_stream_that_raises_in_a_worker_with_no_shard(strict, most):
+    class ThreeShards(IterableDataset):
+        def __iter__(self):
+            shards = range(3)[get_worker_info().id :: get_worker_info().num_workers]
+            assert shards or not strict
+            return iter(shards)
+
+    assert probe(DataLoader(ThreeShards()), patience_s=20).most_workers == most

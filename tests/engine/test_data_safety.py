@@ -42,6 +42,7 @@ def safety(own, **facts):
         ("4p", {"mutator": "Tiles.close_mosaic"}, "0 1 1p 4 4p"),
         ("4", {"switch": "dataset.mosaic"}, "0 1 4"),
         ("0", {"switch": "dataset.mosaic"}, "0 1 1p 4 4p"),
+        ("0", {"most_workers": 3}, "0 1 1p"),
         ("0", {"shared_file": "records"}, "0"),
         ("0", {"handles": ("dataset.link (socket)",)}, "0"),
     ],
