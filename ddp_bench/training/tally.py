@@ -13,6 +13,7 @@ from ddp_bench.training.periods import Period, unhindered_step_s
 _RECENT_PERIODS = 120
 _RECENT_BATCHES = 600
 _KEPT_INTERVALS = 2000
+_IN_STEP = 1.15  # ranks whose times for a batch are this close are taken to wait for each other
 
 
 @dataclass
@@ -127,6 +128,9 @@ class SettingTally:
         ranks = [self.ranks[rank] for rank in sorted(self.ranks)]
         waits_s = np.array([rank.long_run_wait_s(self.settings.num_workers) for rank in ranks])
         seconds = waits_s + [rank.step_s for rank in ranks]
+        counts = np.array([rank.batches for rank in ranks])
+        if (slowest_s := (seconds / counts).max()) < _IN_STEP * (seconds / counts).min():
+            seconds = slowest_s * counts  # what a rank left out, it spent waiting for the others
         rate = float(np.mean([rank.samples for rank in ranks] / seconds)) * world_size
         mean_s, batches = float(seconds.mean()), max(rank.batches for rank in ranks)
         least_step_s = min(rank.step_s for rank in ranks)
