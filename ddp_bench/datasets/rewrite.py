@@ -148,8 +148,8 @@ def _decode_to_tensors(dataset: Any) -> Rewrite | None:
 
 def _loader_code() -> str:
     """The `tensor` pipeline's imports and its `load`."""
-    head = source_code("tensor").partition("def transform")[0]
-    return re.sub(r"\nMEAN, STD = .*\n", "", head).strip()
+    head = source_code("tensor").partition("def random_box")[0]
+    return re.sub(r"import random\n|\nMEAN, STD = .*\n", "", head).strip()
 
 
 def _split_conversion(steps: list[Any]) -> tuple[list[Any], str] | None:

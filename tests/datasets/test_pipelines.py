@@ -3,6 +3,7 @@ import io
 import itertools
 import os
 import pickle
+import random
 import shutil
 import threading
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
+from scipy.stats import ks_2samp
 from torchvision import datasets
 
 from ddp_bench.datasets import resized_sample
@@ -26,8 +28,13 @@ from ddp_bench.workloads.uint8_batches import normalized
 LEVEL = 1 / 255 / 0.224  # one step of uint8, after normalizing
 
 
-def photo(seed, size=(400, 300)):
-    coarse = np.random.default_rng(seed).integers(0, 256, (6, 8, 3), dtype=np.uint8)
+def seed(number):
+    torch.manual_seed(number)
+    random.seed(number)
+
+
+def photo(number, size=(400, 300)):
+    coarse = np.random.default_rng(number).integers(0, 256, (6, 8, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
 
 
@@ -50,13 +57,14 @@ def loader_of(folder, pipeline, threads=0):
 def fixed_crop(monkeypatch):
     """The same part of the picture, whatever its size, and always flipped."""
 
-    def box(image, scale, ratio):
-        _, height, width = torchvision.transforms.functional.get_dimensions(image)
+    def box(height, width):
         return 0, 0, height * 3 // 4, width
 
-    for module in (torchvision.transforms, torchvision.transforms.v2):
-        monkeypatch.setattr(module.RandomResizedCrop, "get_params", staticmethod(box))
+    get_params = staticmethod(lambda image, scale, ratio: box(image.height, image.width))
+    monkeypatch.setattr(torchvision.transforms.RandomResizedCrop, "get_params", get_params)
+    monkeypatch.setattr(tensor, "random_box", box)
     monkeypatch.setattr(torch, "rand", lambda size: torch.zeros(size))
+    monkeypatch.setattr(random, "random", lambda: 0.0)
 
 
 @pytest.mark.parametrize(
@@ -81,19 +89,19 @@ def test_a_copied_module_does_what_is_measured(folder, module):
     theirs = datasets.ImageFolder(folder, module.transform, loader=module.load)
     assert "ddp_bench" not in inspect.getsource(module)
     for index, path in enumerate(ours.files()):
-        torch.manual_seed(index)
+        seed(index)
         image = ours[index][0]
-        torch.manual_seed(index)
+        seed(index)
         assert torch.equal(image, theirs[[file for file, _ in theirs.samples].index(path)][0])
 
 
-def test_tensor_draws_the_crops_and_flips_that_pillow_does(folder):
-    floats, integers = open_source(str(folder)), open_source(str(folder), "tensor")
-    for seed in range(12):
-        torch.manual_seed(seed)
-        wanted = floats[0][0]
-        torch.manual_seed(seed)
-        assert (tensor.to_device(integers[0][0], "cpu") - wanted).abs().max() <= 2.01 * LEVEL
+@pytest.mark.parametrize("size", [(375, 500), (300, 40), (20, 900), (1, 1)])
+def test_tensor_draws_crops_as_torchvision_does(size):
+    seed(0)
+    image, get_params = torch.empty(3, *size), torchvision.transforms.RandomResizedCrop.get_params
+    theirs = np.array([get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(600)])
+    ours = np.array([tensor.random_box(*size) for _ in range(600)])
+    assert min(ks_2samp(ours[:, part], theirs[:, part]).pvalue for part in range(4)) > 0.001
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -3,6 +3,7 @@
 Use it as `ImageFolder(root, transform, loader=load)`, and call `to_device` in the training step.
 """
 
+import random
 from pathlib import Path
 
 import torch
@@ -18,8 +19,10 @@ MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 def decode(data: bytes) -> torch.Tensor:
-    # TorchCodec rotates a photo as its EXIF block says. Pillow does not, so hide the block.
-    plain = bytearray(data.replace(b"Exif\0\0", b"Skip\0\0", 1))
+    plain = bytearray(data)
+    # TorchCodec rotates a photo as its EXIF header says. Pillow does not, so hide that header.
+    if (at := data.find(b"Exif\0\0", 0, data.find(b"\xff\xda"))) >= 0:
+        plain[at] = 0
     return decode_jpeg(torch.frombuffer(plain, dtype=torch.uint8), mode="RGB")
 
 
@@ -31,11 +34,21 @@ def load(path: str) -> torch.Tensor:
             return v2.functional.pil_to_tensor(image.convert("RGB"))
 
 
+def random_box(height: int, width: int) -> tuple[int, int, int, int]:
+    """The crops of RandomResizedCrop, whose own draws cost a tenth of a sample's time."""
+    for _ in range(10):
+        area = height * width * random.uniform(0.08, 1.0)
+        ratio = (4 / 3) ** random.uniform(-1, 1)
+        h, w = round((area / ratio) ** 0.5), round((area * ratio) ** 0.5)
+        if 0 < h <= height and 0 < w <= width:
+            return random.randint(0, height - h), random.randint(0, width - w), h, w
+    h, w = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
+    return (height - h) // 2, (width - w) // 2, h, w
+
+
 def transform(image: torch.Tensor) -> torch.Tensor:
-    """RandomResizedCrop(224) and RandomHorizontalFlip(), without the classes' overhead."""
-    box = v2.RandomResizedCrop.get_params(image, scale=[0.08, 1.0], ratio=[3 / 4, 4 / 3])
-    image = v2.functional.resized_crop(image, *box, size=[224, 224])
-    return image.flip(-1) if torch.rand(1) < 0.5 else image
+    image = v2.functional.resized_crop(image, *random_box(*image.shape[1:]), size=[224, 224])
+    return image.flip(-1) if random.random() < 0.5 else image
 
 
 def to_device(images: torch.Tensor, device: torch.device) -> torch.Tensor:
