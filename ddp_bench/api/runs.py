@@ -6,7 +6,8 @@ from pathlib import Path
 from ddp_bench.errors import UserError
 from ddp_bench.schema.options import Options
 from ddp_bench.schema.parsing import flag_name
-from ddp_bench.schema.run import Notice, Run
+from ddp_bench.schema.run import Notice, Recommendation, Run
+from ddp_bench.schema.trial import Trial
 from ddp_bench.store.runs import load_run, read_run, runs_in
 from ddp_bench.telemetry.machine import this_machine
 
@@ -47,7 +48,7 @@ def recommend(out: str | Path, dataset: Sequence[str] = (), gpus: Sequence[int] 
         key=lambda run: (run.complete, run.created),
     )
     found = {
-        (pick.dataset, pick.world_size, pick.batch_size, pick.step): (run, pick)
+        _case_of(pick): (run, pick)
         for run in ours
         for pick in run.recommendations
         if (not dataset or pick.dataset in dataset) and (not gpus or pick.world_size in gpus)
@@ -63,8 +64,7 @@ def recommend(out: str | Path, dataset: Sequence[str] = (), gpus: Sequence[int] 
         trial
         for key, (run, pick) in found.items()
         for trial in run.trials
-        if (trial.dataset, trial.world_size, trial.batch_size, trial.step) == key
-        and trial.settings == pick.settings
+        if _case_of(trial) == key and trial.settings == pick.settings
     ]
     newest = max((run for run, _ in found.values()), key=lambda run: run.created)
     return Run(
@@ -77,3 +77,7 @@ def recommend(out: str | Path, dataset: Sequence[str] = (), gpus: Sequence[int] 
         recommendations=tuple(pick for _, pick in found.values()),
         warnings=(*dict.fromkeys(n for run, _ in found.values() for n in run.warnings), *unread),
     )
+
+
+def _case_of(record: Recommendation | Trial) -> tuple[object, ...]:
+    return record.dataset, record.loader, record.world_size, record.batch_size, record.step

@@ -3,14 +3,13 @@
 import json
 import time
 from contextlib import ExitStack, closing
-from datetime import datetime, timezone
 
 import torch
 
 from ddp_bench import _compat_lead, units
 from ddp_bench.data import loaders
 from ddp_bench.engine import findings
-from ddp_bench.engine.answers import Answer
+from ddp_bench.engine.answers import Answer, tuning_run
 from ddp_bench.engine.evaluator import Evaluator
 from ddp_bench.engine.request import TuningRequest
 from ddp_bench.engine.trial_runner import TrialRunner
@@ -30,7 +29,6 @@ from ddp_bench.executors.failures import OutOfTime
 from ddp_bench.executors.in_job import InJob
 from ddp_bench.schema.case import Case, StepSpec
 from ddp_bench.schema.run import Notice, Run
-from ddp_bench.telemetry.machine import this_machine, this_software
 from ddp_bench.workloads.restore import preserved, preserved_random_state
 
 _BREAKDOWN_S = 0.2
@@ -91,12 +89,7 @@ def _lead(job: InJob, case: Case, request: TuningRequest) -> tuple[Answer, bool]
         notices += findings.notices(evaluator, tuned.pick)
         diagnoses.append(findings.diagnosis(evaluator, tuned.pick, _BREAKDOWN_S))
     notices += _caveats(case, request, trials, tuned)
-    run = Run(
-        command="tune",
-        created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        complete=True,
-        machine=this_machine(),
-        software=this_software(),
+    run = tuning_run(
         trials=tuple(trials.by_settings.values()),
         recommendations=(tuned.recommendation,),
         diagnoses=tuple(diagnoses),
