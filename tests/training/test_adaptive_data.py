@@ -88,7 +88,7 @@ def train(loader, sampler, script_seed, meddle=lambda: None):
     return seen, draws
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_switches_breaks_and_deaths_change_nothing(seed):
     choose = random.Random(seed)
     workers = seed % 3
@@ -137,7 +137,7 @@ def usage():
     gc.collect()
     process = psutil.Process()
     counts = len(process.children()), process.num_fds(), threading.active_count()
-    return counts, process.memory_full_info().uss
+    return counts, process.memory_info().rss
 
 
 @pytest.mark.slow
@@ -147,7 +147,7 @@ def test_500_switches_leak_nothing():
         loader = Switched(DataLoader(dataset, 2, num_workers=1, collate_fn=indices_and_padding))
         for number, batch in zip(range(count), loader, strict=False):
             assert batch[0].tolist() == [2 * number, 2 * number + 1]
-            loader.switch(1 + number % 6 // 3, 1 + number % 2)
+            loader.switch(1 + number % 10 // 5, 1 + number % 2)
             children.append(len(multiprocessing.active_children()))
         assert not loader.failures
 

@@ -180,3 +180,16 @@ def test_bad_arguments_are_named():
         adaptive(Slow())
     with pytest.raises(UserError, match="max_memory"):
         adaptive(DataLoader(Slow()), max_memory="1 GB")
+
+
+class DiesInThirdWorker(Slow):
+    def value(self, index):
+        if (info := get_worker_info()) and info.id == 2:
+            os._exit(1)
+        return 0.0
+
+
+def test_the_job_outlives_new_workers_that_die_and_the_log_says_so(caplog):
+    loader = adaptive(DataLoader(DiesInThirdWorker(60)))
+    assert epoch(loader)[0] == tuple(range(60))
+    assert "taken back: a worker" in caplog.text and "exited unexpectedly" in caplog.text
