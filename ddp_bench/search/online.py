@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 
 from ddp_bench.schema.settings import Settings
-from ddp_bench.search.online_reading import JobReading, is_better, is_cheaper, merged
+from ddp_bench.search.online_reading import JobReading, is_better, is_cheaper, is_other_job, merged
 from ddp_bench.search.online_round import Round, seconds_needed
 from ddp_bench.search.space import Space
 
@@ -52,6 +52,8 @@ class OnlineSearch:
         if self.settled:
             self._watch(reading)
             return None
+        if self.best and self.best.settings.num_workers and is_other_job(reading, self.best):
+            self._begin_round()
         self._readings.append(reading)
         return self._tune(merged(self._readings), _capped(space, self._cap) if self._cap else space)
 

@@ -14,6 +14,8 @@ _FASTER = 1.005  # what a costlier setting must gain
 _AS_FAST = 0.99  # what a cheaper one must keep
 _SAME_WAIT = 0.005
 _SHORT_S = 2.0
+_SURE_GAIN = 0.06  # believed however noisy the job is
+_OTHER_COSTS = 1.6
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,15 @@ def is_cheaper(one: Settings, other: Settings) -> bool:
     return one.cost < other.cost and one.pin_memory == other.pin_memory
 
 
+def is_other_job(new: JobReading, old: JobReading) -> bool:
+    """Whether a batch's cost has changed by more than the change of workers could explain."""
+    if not (new.profile and old.profile):
+        return False
+    ratio = (new.typical_batch_s + 2e-3) / (old.typical_batch_s + 2e-3)
+    crowding = max(1, new.settings.num_workers) / max(1, old.settings.num_workers)
+    return not min(1, crowding) / _OTHER_COSTS < ratio < max(1, crowding) * _OTHER_COSTS
+
+
 def is_better(new: JobReading, old: JobReading, final: bool) -> bool | None:
     """Whether to keep the new setting. None, unless `final`, while noise could decide it."""
     ratio, noise = new.rate / old.rate, 2 * math.hypot(new.error, old.error)
@@ -108,4 +119,5 @@ def is_better(new: JobReading, old: JobReading, final: bool) -> bool | None:
         return None
     # In doubt the cheaper setting wins, unless the job has stopped waiting with the costlier.
     ended_wait = new.wait < old.wait / 2
-    return ratio >= needed * (1 - noise / 4 if cheaper else 1 if ended_wait else 1 + 0.75 * noise)
+    margin = 0.0 if ended_wait else min(0.75 * noise, _SURE_GAIN)
+    return ratio >= needed * (1 - min(noise / 4, _SURE_GAIN) if cheaper else 1 + margin)

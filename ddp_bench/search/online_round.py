@@ -89,7 +89,7 @@ class Round:
             return True
         if not is_cheaper(pick, now):
             return _is_waiting(best)
-        least_gain = 1.0 if _is_waiting(best) else _PREDICTED_LOSS
+        least_gain = 1.0 if _is_starved(best) else _PREDICTED_LOSS
         harmless = self._model_missed or (gain or 1.0) >= least_gain
         fewer = may_give_back and pick.num_workers <= _GIVE_BACK * now.num_workers
         return harmless and (fewer or (gain or 1.0) >= _PREDICTED_GAIN)
@@ -131,6 +131,7 @@ def _larger(best: JobReading, space: Space) -> list[Settings]:
     deeper = space.at([now.num_workers], [2 * depth]) if depth < 32 else []
     uneven = best.stall_s > 0.1 / best.rate or best.resources.fetch_batches > 1
     spare = best.workers_needed < now.num_workers
+    wider = wider if 2 * best.workers_needed > now.num_workers else []
     options = wider if not spare else deeper + wider if uneven else wider + deeper
     return [each for each in options if each.queued_batches > now.queued_batches]
 

@@ -120,6 +120,14 @@ def test_it_follows_the_costs_up_and_gives_workers_back_when_they_fall():
     assert job.settings.num_workers <= 3
 
 
+def test_costs_that_change_during_a_trial_are_not_blamed_on_it():
+    quick, job = Machine(32, 2, cpu_s=0.02, wait_s=0.05, step_s=0.03), Job(1)
+    slow = replace(quick, wait_s=0.5)
+    assert job.run(quick, 0.1)
+    job.run(slow, 3)
+    assert slow.share_of_best(job.settings.num_workers) > 0.95
+
+
 def test_a_change_that_gains_nothing_is_taken_back():
     machine, job = Machine(32, 1, cpu_s=0.001, wait_s=0.1, step_s=0.005, readers=4), Job(4)
     changes = job.run(machine, 300)
