@@ -14,6 +14,7 @@ from ddp_bench.training.adaptive.window import Rate, RateWindow
 from ddp_bench.training.periods import profile_of_periods, resources_of
 
 _TUNING_S, _SETTLED_S = 0.3, 1.0  # of training in one reading, at least
+_UNSETTLED_WAIT = 0.2  # a setting with more waiting is not recommended while another is on trial
 _PROFILED = 3  # between rounds, one reading in so many has the batches' costs
 _PATIENCE_S = 2.0  # of training, after which ranks that have sent no measurements are left out
 
@@ -24,14 +25,16 @@ class Decider:
         self._search = OnlineSearch()
         self._ranks: list[RankLimits] = []
         self._first: JobReading | None = None
-        self._readings = 0
+        self._readings, self._concluded_once = 0, False
 
     def after_failure(self, plan: Plan, failure: Failure) -> Plan:
         if failure.failed != plan.settings or failure.fallback == plan.settings:
             return plan  # it is already dealt with, or the worker was only replaced
         self._search.failed(failure.failed, failure.fallback)
         reason = f"taken back: {failure.problem}"
-        return replace(_next(plan, True), settings=failure.fallback, reason=reason)
+        return replace(
+            _next(plan, True), settings=failure.fallback, reason=reason, recommended=None
+        )
 
     def decide(
         self, plan: Plan, window: RateWindow, limits: RankLimits, control: LoaderControl
@@ -60,6 +63,9 @@ class Decider:
         self._first = self._first or reading
         if change := search.observe(reading, space):
             plan = replace(_next(plan, True), settings=change.settings, reason=change.reason)
+            # The job may end during the trial. Until then the best measured setting stands.
+            proven = search.best and search.best.wait < _UNSETTLED_WAIT and search.best.settings
+            plan = replace(plan, recommended=proven or None)
         if search.settled and not settled:
             return self._concluded(plan, space, given)
         return _next(plan, True) if settled and not search.settled else plan
@@ -86,9 +92,9 @@ class Decider:
         best, first = self._search.best, self._first
         assert best and first
         notes, recommended, gain = list(plan.notes), best.settings, plan.gain
-        if plan.recommended is None and first.settings == given != best.settings:
+        if not self._concluded_once and first.settings == given != best.settings:
             gain = best.rate / first.rate
-        elif plan.recommended is None and first.settings != given and best.profile:
+        elif not self._concluded_once and first.settings != given and best.profile:
             rate = predicted_rates(best.profile, best.resources, [given])[given]
             notes.append(
                 f"{given} was not run. It is predicted to give {rate / best.rate:.0%} of the rate."
@@ -106,7 +112,7 @@ class Decider:
                 f"Predicted: {settings} would be {predicted:.1f}x as fast. Set it {caveat}."
             )
             recommended = recommended if held else settings
-        notes = list(dict.fromkeys(notes))
+        notes, self._concluded_once = list(dict.fromkeys(notes)), True
         return replace(_next(plan, False), notes=tuple(notes), recommended=recommended, gain=gain)
 
 
