@@ -15,6 +15,7 @@ from ddp_bench.training.periods import profile_of_periods, resources_of
 
 _TUNING_S, _SETTLED_S = 0.3, 1.0  # of training in one reading, at least
 _UNSETTLED_WAIT = 0.2  # a setting with more waiting is not recommended while another is on trial
+_HANDOVER_S = 2e-4  # from a receiving thread to the loop
 _PROFILED = 3  # between rounds, one reading in so many has the batches' costs
 _PATIENCE_S = 2.0  # of training, after which ranks that have sent no measurements are left out
 
@@ -82,6 +83,12 @@ class Decider:
         profile = None if skipped else profile_of_periods(by_rank)
         if profile and control.may_keep_workers:
             profile = replace(profile, fork_s=0.0, boot_cpu_s=0.0, boot_wait_s=0.0, stop_s=0.0)
+        if profile and profile.workers and control.stateless:
+            # Our threads receive a batch during the step, as far as the step leaves them the GIL.
+            idle_s = max(0.0, resources.step_s - resources.step_cpu_s)
+            receive_s = max(min(profile.receive_s, _HANDOVER_S), profile.receive_s - idle_s)
+            busy_s = max(0.0, profile.receive_busy_s - idle_s)
+            profile = replace(profile, receive_s=receive_s, receive_busy_s=busy_s)
         step_share = resources.step_s * rate.batches / rate.seconds
         wait = max(notes[0].wait, min(sum(note.wait for note in notes), 1 - step_share))
         return JobReading(
