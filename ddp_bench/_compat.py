@@ -7,37 +7,54 @@ says which one has broken. Imports are lazy, because the command's own process h
 from __future__ import annotations
 
 import contextlib
+import functools
 import multiprocessing
 import os
+import random
 import select
 import time
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 
 # By a module's name, or by a description of the object that has the attributes.
 PRIVATE_NAMES = {
+    "torch._C": ("_set_deterministic_algorithms",),
+    "torch._utils": ("ExceptionWrapper",),
     "torch.distributed.distributed_c10d": ("_get_default_store", "_abort_process_group"),
+    "torch.multiprocessing": ("_set_thread_name",),
+    "torch.utils.data._utils.fetch": ("_MapDatasetFetcher",),
     "torch.utils.data._utils.pin_memory": ("pin_memory",),
     "torch.utils.data._utils.signal_handling": (
         "_SIGCHLD_handler_set",
-        "_set_SIGCHLD_handler",
         "_remove_worker_pids",
+        "_set_SIGCHLD_handler",
+        "_set_worker_signal_handlers",
     ),
-    "torch.utils.data._utils.worker": ("_worker_info",),
+    "torch.utils.data._utils.worker": ("WorkerInfo", "_generate_state", "_worker_info"),
+    "torch.utils.data.dataloader": ("_BaseDataLoaderIter",),
     "multiprocessing.forkserver": ("_forkserver",),
     "multiprocessing.process": ("_children",),
     "multiprocessing.util": ("_finalizer_registry", "_run_after_forkers"),
-    "a DataLoader": ("_iterator", "_DataLoader__multiprocessing_context"),
+    "a DataLoader": ("_DataLoader__multiprocessing_context", "_get_iterator", "_iterator"),
     "a DataLoader's iterator": (
+        "_collate_fn",
         "_data_queue",
         "_index_queues",
+        "_next_index",
+        "_num_workers",
+        "_prefetch_factor",
+        "_reset",
+        "_sampler_iter",
         "_shutdown",
         "_shutdown_workers",
         "_task_info",
+        "_try_get_data",
+        "_try_put_index",
         "_worker_pids_set",
         "_worker_result_queue",
         "_workers",
@@ -229,3 +246,202 @@ def lightning_adds_sampler(trainer: Any) -> bool:
     """Whether this Trainer will put a DistributedSampler into a loader that has none."""
     connector = getattr(trainer, "_accelerator_connector", None)
     return bool(connector and connector.use_distributed_sampler and connector.is_distributed)
+
+
+# The timed loop.
+
+
+def on_new_iterator(loader: Any, callback: Callable[[Any], None]) -> None:
+    """Calls back with each iterator that the loader makes, however a subclass wraps it."""
+    make = loader._get_iterator
+
+    def make_and_tell() -> Any:
+        callback(iterator := make())
+        return iterator
+
+    vars(loader)["_get_iterator"] = make_and_tell
+
+
+def poll_while_waiting(iterator: Any, check: Callable[[], None], period_s: float) -> None:
+    """Has the iterator call `check`, which may raise, while it waits for a worker. It then also
+    notices a worker's death within the period."""
+    try_get = iterator._try_get_data
+
+    def polling(timeout: float = period_s) -> Any:
+        ends = time.monotonic() + timeout
+        while not (answer := try_get(period_s))[0] and time.monotonic() < ends:
+            check()
+        return answer
+
+    iterator._try_get_data = polling
+
+
+def release_pinned_cache() -> None:
+    """Gives back the pinned blocks that torch keeps for reuse, where it has a way to."""
+    import torch
+
+    if torch.cuda.is_initialized():
+        public = getattr(torch.accelerator, "empty_host_cache", None)
+        if release := public or getattr(torch._C, "_host_emptyCache", None):
+            release()
+
+
+# The dataset probe.
+
+# Where a Hugging Face Trainer keeps its evaluation loaders when their workers are persistent.
+TRAINER_EVAL_LOADERS = "_eval_dataloaders"
+
+
+def worker_info(worker: int, num_workers: int, seed: int, dataset: Any) -> Any:
+    """What `get_worker_info()` returns in such a worker."""
+    from torch.utils.data._utils.worker import WorkerInfo
+
+    return WorkerInfo(id=worker, num_workers=num_workers, seed=seed, dataset=dataset)
+
+
+def is_loader_iterator(value: object) -> bool:
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+    return isinstance(value, _BaseDataLoaderIter)
+
+
+def fill_empty_tensors() -> None:
+    """Has `torch.empty` and its kin return a constant. `torch.use_deterministic_algorithms` would
+    also import the compiler, which takes a second."""
+    import torch
+
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+
+
+# Watching a job.
+
+
+class BatchObserver(Protocol):
+    def collate(self, loader: Any) -> Callable[[Any], Any]: ...
+
+    def follow(self, sampler_iterator: object) -> None: ...
+
+    def indices(self, indices: Any, to_workers: bool) -> Any: ...
+
+
+def observe_iterators(observer_for: Callable[[Any], BatchObserver | None]) -> None:
+    """Has each new iterator of torch or torchdata take its collate function from
+    `observer_for(loader)`, and pass its indices through it. The loader itself is unchanged."""
+    from torch.utils.data import dataloader
+
+    base: Any = dataloader._BaseDataLoaderIter
+    stock_init, stock_next_index = base.__init__, base._next_index
+
+    @functools.wraps(stock_init)
+    def init(iterator: Any, loader: Any) -> None:
+        stock_init(iterator, loader)
+        known = type(iterator).__module__.startswith(("torch.", "torchdata."))
+        if known and (observer := observer_for(loader)):
+            iterator.batch_observer, iterator._collate_fn = observer, observer.collate(loader)
+
+    def next_index(iterator: Any) -> Any:
+        indices = stock_next_index(iterator)
+        if observer := getattr(iterator, "batch_observer", None):
+            observer.follow(iterator._sampler_iter)
+            return observer.indices(indices, iterator._num_workers > 0)
+        return indices
+
+    base.__init__, base._next_index = init, next_index
+
+
+# The adaptive loader.
+
+
+class Resettable:
+    """An iterator that a DataLoader with persistent workers can keep, and start again."""
+
+    def restart(self) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _shutdown_workers(self) -> None:  # scripts call this on torch's iterator
+        self.close()
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        self.restart()
+
+
+def replace_iterators(make: Callable[[Any, Callable[[], Any]], Iterator[Any]]) -> None:
+    """Has every DataLoader get its iterator from `make(loader, make_stock_iterator)`. That is
+    below `__iter__`, so a subclass's own `__iter__` still runs."""
+    from torch.utils.data import DataLoader
+
+    stock = DataLoader._get_iterator
+
+    @functools.wraps(stock)
+    def get_iterator(loader: Any) -> Any:
+        return make(loader, lambda: stock(loader))
+
+    DataLoader._get_iterator = get_iterator  # type: ignore[method-assign, assignment]
+
+
+def has_own_iterator(loader: Any) -> bool:
+    from torch.utils.data import DataLoader
+
+    return type(loader)._get_iterator is not DataLoader._get_iterator
+
+
+def restart_iterator(iterator: Any, loader: Any) -> None:
+    """Begins the next epoch of a stock iterator whose workers persist."""
+    iterator._reset(loader)
+
+
+def change_prefetch(iterator: Any, old: int, new: int) -> None:
+    """Changes how far ahead a running stock iterator works. A shallower queue drains."""
+    surplus = vars(iterator).pop("_try_put_index", None)
+    to_skip = (old - new) * iterator._num_workers + (surplus.left if surplus else 0)
+    iterator._prefetch_factor = max(new, iterator._prefetch_factor)  # it is only asserted
+    for _ in range(-to_skip):
+        iterator._try_put_index()
+    if to_skip > 0:
+        iterator._try_put_index = _SkippedRequests(iterator, to_skip)
+
+
+class _SkippedRequests:
+    def __init__(self, iterator: Any, count: int) -> None:
+        self._owner, self.left = weakref.ref(iterator), count
+
+    def __call__(self) -> None:
+        self.left -= 1
+        if not self.left:
+            del vars(self._owner())["_try_put_index"]
+
+
+def kill_worker(process: Any) -> None:
+    """Kills it if it is alive, and removes the sockets and shared memory that it leaves."""
+    _kill([process])
+
+
+def start_as_worker(base_seed: int, worker_id: int) -> None:
+    """Sets this process's signal handlers, name and seeds as a DataLoader's worker does."""
+    import numpy as np
+    import torch
+    from torch.utils.data._utils import signal_handling, worker
+
+    signal_handling._set_worker_signal_handlers()  # type: ignore[attr-defined]
+    torch.multiprocessing._set_thread_name("pt_data_worker")
+    random.seed(base_seed + worker_id)
+    torch.manual_seed(base_seed + worker_id)
+    np.random.seed(worker._generate_state(base_seed, worker_id))
+
+
+def map_fetcher(dataset: Any, batched: bool, collate_fn: Any) -> Callable[[Any], Any]:
+    """The function with which a DataLoader turns indices into a batch."""
+    from torch.utils.data._utils.fetch import _MapDatasetFetcher
+
+    fetch: Callable[[Any], Any] = _MapDatasetFetcher(dataset, batched, collate_fn, False).fetch
+    return fetch
+
+
+def wrap_exception(worker_id: int) -> Any:
+    """The exception being handled, as a worker sends it. It has `exc_msg` and `reraise()`."""
+    from torch._utils import ExceptionWrapper
+
+    return ExceptionWrapper(where=f"in DataLoader worker process {worker_id}")

@@ -17,7 +17,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from ddp_bench import _compat, _compat_safety
+from ddp_bench import _compat
 from ddp_bench.api.autotune import autotune, can_measure, tune_request
 from ddp_bench.data import loaders, wrappers
 from ddp_bench.engine.request import TuningRequest
@@ -60,7 +60,7 @@ def tune_trainer(trainer: Any, **arguments: Any) -> dict[str, Any]:
     accumulation window."""
     with (
         patch.object(trainer.accelerator, "prepare", lambda loader: loader),
-        patch.object(trainer, _compat_safety.TRAINER_EVAL_LOADERS, {}, create=True),
+        patch.object(trainer, _compat.TRAINER_EVAL_LOADERS, {}, create=True),
     ):
         loader = trainer.get_train_dataloader()
         held, notices = _limits_of_evaluation(trainer) if can_measure() else ({}, [])

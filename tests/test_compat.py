@@ -17,11 +17,7 @@ from torch.utils.data import DataLoader
 from ddp_bench import _compat
 
 PACKAGE = Path(_compat.__file__).parent
-TABLES = [
-    importlib.import_module(f"ddp_bench.{path.stem}").PRIVATE_NAMES
-    for path in PACKAGE.glob("_compat*.py")
-]
-NAMES = [(owner, name) for table in TABLES for owner, names in table.items() for name in names]
+NAMES = [(owner, name) for owner, names in _compat.PRIVATE_NAMES.items() for name in names]
 
 
 @pytest.fixture
@@ -102,7 +98,7 @@ def test_private_names_are_used_nowhere_else_and_all_are_listed():
     elsewhere = {
         f"{path.relative_to(PACKAGE)}: {name}"
         for path, source in sources.items()
-        if not path.name.startswith("_compat")
+        if path.name != "_compat.py"
         for name in foreign_private_names(source, ours)
     }
     assert not elsewhere, "Move these to _compat.py:\n" + "\n".join(sorted(elsewhere))

@@ -19,7 +19,7 @@ import psutil
 import torch
 from torch.utils import data as torch_data
 
-from ddp_bench import _compat, _compat_safety
+from ddp_bench import _compat
 from ddp_bench.data import loaders
 from ddp_bench.data.batches import batch_bytes
 from ddp_bench.data.digest import digest
@@ -121,7 +121,7 @@ class ProbeWorker:
         seed = self.base_seed + self.worker
         _seed(seed)
         workers = self.worker + 1 if stream else 2  # a stream may have a single shard
-        info = _compat_safety.worker_info(self.worker, workers, seed, self.loader.dataset)
+        info = _compat.worker_info(self.worker, workers, seed, self.loader.dataset)
         _compat.set_worker_info(info)
         if self.loader.worker_init_fn:
             self.loader.worker_init_fn(self.worker)
@@ -165,7 +165,7 @@ def _fill_empty_arrays() -> None:
             array.fill(0)
         return array
 
-    _compat_safety.fill_empty_tensors()
+    _compat.fill_empty_tensors()
     vars(np).update(empty=partial(filled, np.empty), empty_like=partial(filled, np.empty_like))
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ddp_bench import _compat, _compat_safety
+from ddp_bench import _compat
 from ddp_bench.data import loaders
 from ddp_bench.data.loaders import Loader
 from ddp_bench.data.references import attributes, entries
@@ -46,7 +46,7 @@ def why_fixed(loader: Loader) -> str | None:
     if type(loader).__iter__ is DataLoader.__iter__:
         return None
     for name, part in attributes(loader).items():
-        reads_from = _compat_safety.is_loader_iterator(part) or _is_loader(part)
+        reads_from = _compat.is_loader_iterator(part) or _is_loader(part)
         if name != _compat.LOADER_ITERATOR and (reads_from or type(part) is types.GeneratorType):
             return (
                 f"{type(loader).__name__} reads from an iterator or loader that it has already "

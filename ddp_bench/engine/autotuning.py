@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 
 import torch
 
-from ddp_bench import _compat_lead, units
+from ddp_bench import _compat, units
 from ddp_bench.data import loaders
 from ddp_bench.engine import findings
 from ddp_bench.engine.answers import Answer, tuning_run
@@ -58,7 +58,7 @@ def tune_live(request: TuningRequest, group: ControlGroup, deadline: float) -> t
     with ExitStack() as stack:
         stack.enter_context(preserved_random_state())
         if request.step:
-            stack.callback(_compat_lead.release_pinned_cache)
+            stack.callback(_compat.release_pinned_cache)
             stack.enter_context(preserved(request.restore))
         job = InJob(group, request.loader, case, request.step, deadline)
         return stack.enter_context(closing(job)).lead(lambda: _lead(job, case, request))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ddp_bench import _compat, _compat_lead
+from ddp_bench import _compat
 from ddp_bench.data.loaders import Loader
 
 _POLL_S = 0.05
@@ -17,7 +17,7 @@ class TrialWorkers:
 
     def __init__(self, loader: Loader, guard: Callable[[], None] | None) -> None:
         self._loader, self._guard, self._iterators = loader, guard, list[Any]()
-        _compat_lead.on_new_iterator(loader, self._adopt)
+        _compat.on_new_iterator(loader, self._adopt)
 
     @property
     def pids(self) -> list[int]:
@@ -35,4 +35,4 @@ class TrialWorkers:
         self._iterators.append(iterator)
         if self._guard and _compat.worker_processes(iterator):
             _compat.ignore_worker_deaths(iterator)
-            _compat_lead.poll_while_waiting(iterator, self._guard, _POLL_S)
+            _compat.poll_while_waiting(iterator, self._guard, _POLL_S)

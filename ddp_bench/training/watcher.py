@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from ddp_bench import _compat_watch
+from ddp_bench import _compat
 from ddp_bench.training import hook
 from ddp_bench.training.activity import ACTIVITY
 from ddp_bench.training.faults import report_fault
@@ -24,7 +24,7 @@ def start_watching() -> None:
     os.register_at_fork(after_in_child=_MONITORS.clear)
     ACTIVITY.count_optimizer_steps_and_saves()
     hook.install(_on_iter, on_build=_import_monitor)
-    _compat_watch.observe_iterators(_costs_of)
+    _compat.observe_iterators(_costs_of)
 
 
 def start_tuning() -> None:

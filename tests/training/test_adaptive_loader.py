@@ -165,7 +165,7 @@ def test_a_stateful_loader_is_left_alone():
 
 
 def test_a_streams_queue_can_deepen_and_drain_without_changing_its_batches():
-    from ddp_bench._compat_adapt import change_prefetch
+    from ddp_bench._compat import change_prefetch
 
     iterator, seen = iter(DataLoader(Stream(), num_workers=2)), []
     for number, batch in enumerate(iterator):

@@ -4,10 +4,10 @@ import random
 import numpy as np
 import pytest
 import torch
+from ddp_bench.workloads.pinning import pinning_pays, release_pinned_cache
 from torch import nn
 
 from ddp_bench.errors import UserError
-from ddp_bench.workloads.pinning import pinning_pays, release_pinned_cache
 from ddp_bench.workloads.restore import preserved, preserved_random_state
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from ddp_bench import _compat_adapt, _compat_watch
+from ddp_bench import _compat
 from ddp_bench.data import loaders
 from ddp_bench.training import hook
 from ddp_bench.training.adaptive.announcer import Announcer
@@ -58,7 +58,7 @@ def make_adaptive(
 
 @functools.cache
 def install() -> None:
-    _compat_adapt.replace_iterators(_make_iterator)
+    _compat.replace_iterators(_make_iterator)
     stock_iter = DataLoader.__iter__
     if hasattr(stock_iter, "intercepted"):  # `run` times every loader already
         return
@@ -74,7 +74,7 @@ def install() -> None:
         return attached.monitor.costs if attached and attached.control else None
 
     DataLoader.__iter__ = timed_iter  # type: ignore[method-assign, assignment]
-    _compat_watch.observe_iterators(costs_of)
+    _compat.observe_iterators(costs_of)
 
 
 def _attach(loader: loaders.Loader, monitor: LoaderMonitor) -> None:

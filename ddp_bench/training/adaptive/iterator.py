@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ddp_bench import _compat_adapt
+from ddp_bench import _compat
 from ddp_bench.data import loaders
 from ddp_bench.data.batches import leaves
 from ddp_bench.training.adaptive.control import LoaderControl
@@ -17,7 +17,7 @@ from ddp_bench.training.adaptive.seeds import batch_seed
 from ddp_bench.training.adaptive.worker import Task
 
 
-class AdaptiveIterator(_compat_adapt.Resettable):
+class AdaptiveIterator(_compat.Resettable):
     """Uses the sampler and the generators exactly as a DataLoader's iterator with the user's
     workers does, or with one worker if the user has none."""
 

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from typing import Any
 
-from ddp_bench import _compat_adapt
+from ddp_bench import _compat
 from ddp_bench.schema.settings import Settings
 from ddp_bench.training.adaptive.checks import dataset_snapshot
 from ddp_bench.training.adaptive.control import LoaderControl
@@ -29,7 +29,7 @@ class BatchMaker:
         self.pool: WorkerPool | None = None
         self._collate = control.costs.collate(loader)
         batched = loader.batch_sampler is not None
-        self._fetch = _compat_adapt.map_fetcher(loader.dataset, batched, self._collate)
+        self._fetch = _compat.map_fetcher(loader.dataset, batched, self._collate)
         self._seeded, self._own = control.seeded, control.given.num_workers
         self._wanted: Settings | None = None
         self._pin: Pin | None = None

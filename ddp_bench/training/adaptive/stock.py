@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe, MapDataPipe
 
-from ddp_bench import _compat, _compat_adapt
+from ddp_bench import _compat
 from ddp_bench.data import loaders, wrappers
 from ddp_bench.training.adaptive.control import LoaderControl
 
@@ -18,7 +18,7 @@ def why_untuned(loader: loaders.Loader) -> str | None:
 
 def _why_opaque(loader: loaders.Loader) -> str | None:
     context = loader.multiprocessing_context
-    if _compat_adapt.has_own_iterator(loader) or hasattr(loader, "state_dict"):
+    if _compat.has_own_iterator(loader) or hasattr(loader, "state_dict"):
         return (
             f"{type(loader).__name__} has an iterator or saved state of its own, which may fit "
             "only these settings."
@@ -39,7 +39,7 @@ def why_stock(loader: loaders.Loader) -> str | None:
     return None
 
 
-class StockIterator(_compat_adapt.Resettable):
+class StockIterator(_compat.Resettable):
     """Passes torch's batches on, and has its queue follow the settings."""
 
     def __init__(self, control: LoaderControl, iterator: Iterator[Any]) -> None:
@@ -47,7 +47,7 @@ class StockIterator(_compat_adapt.Resettable):
         self._prefetch = control.given.prefetch_factor
 
     def restart(self) -> None:
-        _compat_adapt.restart_iterator(self._stock, self._control.loader)
+        _compat.restart_iterator(self._stock, self._control.loader)
 
     def close(self) -> None:
         _compat.stop_iterator(self._stock, grace_s=5.0)
@@ -65,7 +65,7 @@ class StockIterator(_compat_adapt.Resettable):
         control = self._control
         control.before_batch()
         if self._prefetch and (wanted := control.settings.prefetch_factor or 1) != self._prefetch:
-            _compat_adapt.change_prefetch(self._stock, self._prefetch, wanted)
+            _compat.change_prefetch(self._stock, self._prefetch, wanted)
             self._prefetch = wanted
         control.running = control.settings
         return next(self._stock)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from ddp_bench import _compat_adapt
+from ddp_bench import _compat
 from ddp_bench.training.adaptive.worker_loop import STOP, WorkerSpec, run_worker
 
 Pin = Callable[[Any], Any]
@@ -84,7 +84,7 @@ class Worker:
     def close(self, grace_s: float = 0.0) -> None:
         """Kills it if it has not exited after `grace_s`, and releases all that it held."""
         self._process.join(grace_s)
-        _compat_adapt.kill_worker(self._process)
+        _compat.kill_worker(self._process)
         with socket.fromfd(self._channel.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as pipe:
             pipe.shutdown(socket.SHUT_RDWR)  # a child of the worker may still hold the other end
         if self._thread.is_alive() and self._thread is not threading.current_thread():

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ddp_bench import _compat, _compat_adapt, _compat_safety
+from ddp_bench import _compat
 from ddp_bench.training.adaptive.seeds import seed_globals
 
 STOP = b""
@@ -33,11 +33,11 @@ class WorkerSpec:
 
 def run_worker(spec: WorkerSpec, worker_id: int, num_workers: int, channel: Connection) -> None:
     """Answers each pickled `(ticket, seed, indices)` with `(ticket, batch, error)`."""
-    _compat_adapt.start_as_worker(spec.base_seed, worker_id)
+    _compat.start_as_worker(spec.base_seed, worker_id)
     torch.set_num_threads(1)
 
     def set_info(seed: int) -> None:
-        info = _compat_safety.worker_info(worker_id, num_workers, seed, spec.dataset)
+        info = _compat.worker_info(worker_id, num_workers, seed, spec.dataset)
         _compat.set_worker_info(info)
 
     set_info(spec.base_seed + worker_id)
@@ -51,8 +51,8 @@ def run_worker(spec: WorkerSpec, worker_id: int, num_workers: int, channel: Conn
             if spec.worker_init_fn:
                 spec.worker_init_fn(worker_id)
         except Exception:
-            init_error = _compat_adapt.wrap_exception(worker_id)
-        fetch = _compat_adapt.map_fetcher(spec.dataset, spec.batched, spec.collate_fn)
+            init_error = _compat.wrap_exception(worker_id)
+        fetch = _compat.map_fetcher(spec.dataset, spec.batched, spec.collate_fn)
         while (task := tasks.get()) != STOP and not stopped.is_set():
             ticket, seed, indices = pickle.loads(task)
             seed_globals(seed)
@@ -61,7 +61,7 @@ def run_worker(spec: WorkerSpec, worker_id: int, num_workers: int, channel: Conn
                 batch = None if init_error else fetch(indices)
                 answer = ForkingPickler.dumps((ticket, batch, init_error))
             except Exception:
-                answer = pickle.dumps((ticket, None, _compat_adapt.wrap_exception(worker_id)))  # type: ignore[assignment]
+                answer = pickle.dumps((ticket, None, _compat.wrap_exception(worker_id)))  # type: ignore[assignment]
             answers.put(answer)
             batch = None
 
