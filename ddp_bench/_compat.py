@@ -23,6 +23,7 @@ import psutil
 
 # By a module's name, or by a description of the object that has the attributes.
 PRIVATE_NAMES = {
+    "torch": ("_C",),
     "torch._C": ("_set_deterministic_algorithms",),
     "torch._utils": ("ExceptionWrapper",),
     "torch.distributed.distributed_c10d": ("_get_default_store", "_abort_process_group"),

@@ -57,7 +57,8 @@ def notices(evaluator: Evaluator, pick: Trial) -> Iterator[Notice]:
     if runner.uneven:
         yield Notice(kind="uneven_steps", message=runner.uneven)
     yield from runner.safety.notices(pick.settings)
-    if case.page_cache == "warm" and runner.time_left() > 1:
+    reads_copies = case.variant.pipeline == "resized"
+    if case.page_cache == "warm" and not reads_copies and runner.time_left() > 1:
         with suppress(JobFailure):
             size = runner.call(lambda rank: _file_bytes(rank, case))[0]
             yield from warnings.page_cache(case.dataset, size, place)

@@ -1,4 +1,4 @@
-"""Reasons not to believe a figure."""
+"""Warnings: conditions under which a figure may be wrong."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,8 +12,8 @@ _WIDE = 0.15  # an interval's upper side
 
 
 def other_load(observations: Sequence[Observation], place: RankInfo) -> Iterator[Notice]:
-    seconds = sum(one.seconds for one in observations)
-    cores = sum((one.other_cores or 0.0) * one.seconds for one in observations) / (seconds or 1)
+    seconds = sum(seen.seconds for seen in observations)
+    cores = sum((seen.other_cores or 0.0) * seen.seconds for seen in observations) / (seconds or 1)
     usable = len(place.affinity)
     if cores > max(0.3, 0.1 * usable, usable - place.cores):
         yield Notice(
@@ -28,7 +28,7 @@ def wide_interval(pick: Trial) -> Iterator[Notice]:
         yield Notice(
             kind="wide_interval",
             message=f"The interval for {pick.dataset} on {units.count(pick.world_size, 'rank')} is "
-            f"wide ({units.margin(pick.samples_per_s, pick.interval)}), so close settings may be "
+            f"wider than ±{_WIDE:.0%}, so close settings may be "
             "in the wrong order. Measure again on a quiet machine, or with a larger --budget.",
         )
 

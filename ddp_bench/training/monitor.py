@@ -4,15 +4,14 @@ import contextlib
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, SequentialSampler
 
 from ddp_bench.schema.settings import Settings
-from ddp_bench.training import hook, watcher
+from ddp_bench.training import hook
 from ddp_bench.training.activity import ACTIVITY
 from ddp_bench.training.batch_log import BatchLog
 from ddp_bench.training.costs import BatchCosts
@@ -182,19 +181,6 @@ class TimedIterator:
         _, monitor, token = self._timed
         if not is_finalizing():  # by then this module's globals are gone
             monitor.safely(monitor.drop, token)
-
-
-_OWN_MONITORS: dict[int, LoaderMonitor] = {}
-
-
-def monitor_of(loader: hook.Loader) -> LoaderMonitor:
-    """The monitor that `run` has for this loader, or else one that lives as long as the loader."""
-    if (name := hook.loader_name(loader)) and (monitor := watcher.monitor_named(name)):
-        return cast(LoaderMonitor, monitor)
-    if id(loader) not in _OWN_MONITORS:
-        _OWN_MONITORS[id(loader)] = LoaderMonitor(type(loader).__name__)
-        weakref.finalize(loader, _OWN_MONITORS.pop, id(loader))
-    return _OWN_MONITORS[id(loader)]
 
 
 def settings_of(loader: hook.Loader) -> Settings:

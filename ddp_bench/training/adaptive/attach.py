@@ -15,10 +15,11 @@ from ddp_bench.training.adaptive.announcer import Announcer
 from ddp_bench.training.adaptive.control import LoaderControl
 from ddp_bench.training.adaptive.iterator import AdaptiveIterator
 from ddp_bench.training.adaptive.mark import AdaptiveCollate, mark_of
+from ddp_bench.training.adaptive.monitors import monitor_of
 from ddp_bench.training.adaptive.report import TuningReport, log_line
 from ddp_bench.training.adaptive.stock import StockIterator, why_stock, why_untuned
 from ddp_bench.training.adaptive.tuner import LiveTuner
-from ddp_bench.training.monitor import LoaderMonitor, monitor_of
+from ddp_bench.training.monitor import LoaderMonitor
 
 
 @dataclass
