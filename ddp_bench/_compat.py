@@ -270,8 +270,10 @@ def poll_while_waiting(iterator: Any, check: Callable[[], None], period_s: float
 
     def polling(timeout: float = period_s) -> Any:
         ends = time.monotonic() + timeout
-        while not (answer := try_get(period_s))[0] and time.monotonic() < ends:
+        while not (answer := try_get(period_s))[0]:
             check()
+            if time.monotonic() >= ends:
+                break
         return answer
 
     iterator._try_get_data = polling

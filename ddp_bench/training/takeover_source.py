@@ -49,8 +49,9 @@ def purpose(frames: Sequence[FrameType]) -> Purpose | None:
             line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
             # In a caller's `best_val = run(train_loader)`, only the right side counts.
             texts.append(line if frame is script[0] else line.split(" = ", 1)[-1])
-        if not _is_test(frame):
-            texts.append(frame.f_code.co_name)
+        if _is_test(frame):
+            break
+        texts.append(frame.f_code.co_name)
     return purpose_of(texts)
 
 
@@ -86,7 +87,7 @@ def _script_frames(frames: Sequence[FrameType]) -> list[FrameType]:
 
 
 def _is_test(frame: FrameType) -> bool:
-    """Whether it is a pytest function, whose name says nothing about evaluation."""
+    """Whether it is a pytest function, whose name and callers say nothing about evaluation."""
     file = os.path.basename(frame.f_code.co_filename)
     return file.startswith("test_") and frame.f_code.co_name.startswith("test_")
 

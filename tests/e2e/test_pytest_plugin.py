@@ -28,10 +28,11 @@ def run_pytest(folder, source, *flags):
     (folder / "suite").mkdir(exist_ok=True)
     (folder / "suite/test_mine.py").write_text(source)
     plugins = ["-p", "ddp_bench.pytest_plugin"]
+    own = {name: value for name, value in os.environ.items() if "XDIST" not in name}
     return subprocess.run(
         [sys.executable, "-m", "pytest", *plugins, *flags],
         cwd=folder,
-        env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        env={**own, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,
         text=True,
     )

@@ -109,7 +109,7 @@ def test_tune_from_the_shell(tmp_path):
     (pick,) = run["recommendations"]
     assert pick["settings"]["prefetch_factor"] == 3
     assert by_workers(run)[pick["settings"]["num_workers"]]["status"] == "ok"
-    assert run["diagnoses"][0]["ceiling_samples_per_s"] <= 2 * 4 / 0.005
+    assert run["diagnoses"][0]["ceiling_samples_per_s"] == pytest.approx(2 * 4 / 0.005)
     assert document("recommend", "--out", tmp_path)["recommendations"] == [pick]
 
 

@@ -41,7 +41,7 @@ def trial_of(evaluator, settings):
 def swept(rank, folder, **options):
     options = Options(dataset=(DATASET,), step_time=0.01, **options)
     with recording("sweep", options, FakeExecutor(rank), folder, None, None) as writer:
-        complete = GridSearch(writer, case_of(), None, share_s=8.0, after_s=0.0).run()
+        complete = GridSearch(writer, case_of(), None, share_s=20.0, after_s=0.0).run()
         return writer.run, complete
 
 

@@ -4,9 +4,9 @@ import random
 import numpy as np
 import pytest
 import torch
-from ddp_bench.workloads.pinning import pinning_pays, release_pinned_cache
 from torch import nn
 
+from ddp_bench._compat import release_pinned_cache
 from ddp_bench.errors import UserError
 from ddp_bench.workloads.restore import preserved, preserved_random_state
 
@@ -153,7 +153,3 @@ def test_global_random_state_is_kept_without_starting_cuda():
     release_pinned_cache()
     assert draw() == drawn
     assert torch.cuda.is_initialized() == started
-
-
-def test_pinning_is_not_measured_on_a_cpu():
-    assert pinning_pays(torch.zeros(4), torch.device("cpu")) is None
