@@ -99,6 +99,8 @@ def _step_ends(
     """When each step ends, by batch and candidate. Row 0 is the start of the epoch."""
     workers = np.array([settings.num_workers for settings in candidates])
     ahead = np.array([settings.queued_batches for settings in candidates])
+    if profile.drifts:  # a deep queue would span much of this short epoch, and little of a real one
+        ahead = np.minimum(ahead, 2 * workers)
     slowdown = np.array([cost.worker_slowdown for cost in costs])[:, None, None]
     receive_s = np.array([cost.receive_s for cost in costs])[:, None, None]
     step_s = np.array([cost.step_s for cost in costs])[:, None]

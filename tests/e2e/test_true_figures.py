@@ -45,7 +45,7 @@ class Sorted(Dataset):
 
 def test_a_cost_that_rises_along_the_epoch_is_seen():
     found = autotune(Sorted(), **QUICK)
-    assert found["num_workers"] >= 2
+    assert found["num_workers"] >= 2 and found["prefetch_factor"] <= 2
     assert "drifting_cost" in kinds(found)
 
 
