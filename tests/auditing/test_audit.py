@@ -18,7 +18,7 @@ from ddp_bench.samplers import DistributedBucketSampler, DistributedWeightedSamp
 from tests.auditing.two_ranks import audited
 from tests.e2e.running import FAULTS, document, program
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 
 
 class Rows(Dataset):
@@ -110,13 +110,11 @@ def test_a_correct_pipeline_gets_no_error(name):
     assert found.ok, found.findings
 
 
-@pytest.mark.slow
 def test_100_samples_on_3_ranks_are_padded_by_2():
     found = document("audit", "--dataset", "synthetic:samples=100,shape=4", "--gpus", 3)
     (finding,) = found["findings"]
     assert (finding["kind"], finding["count"], finding["severity"]) == ("padding", 2, "warning")
 
 
-@pytest.mark.slow
 def test_an_error_exits_1():
     assert "error uneven_steps" in program("audit", "--dataset", f"{FAULTS}:uneven", status=1)[0]

@@ -9,6 +9,7 @@ from PIL import Image, JpegImagePlugin
 
 from ddp_bench.datasets.imagenet_style import ensure_images
 
+pytestmark = pytest.mark.slow
 GENERATE = "from ddp_bench.datasets.imagenet_style import ensure_images; print(ensure_images(%s))"
 
 

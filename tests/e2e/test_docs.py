@@ -8,8 +8,9 @@ from tests.e2e.running import ROOT, finish, start
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/tuning.md", "docs/audit.md"])
-def test_the_python_examples_run_as_scripts_with_no_main_guard(page, tmp_path):
+def test_the_python_examples_run_as_scripts(page, tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     (script := tmp_path / "example.py").write_text(code)
     assert finish(start(sys.executable, script))[0]

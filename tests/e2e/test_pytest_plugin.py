@@ -10,6 +10,7 @@ from ddp_bench import compare
 USERS_TEST = """
 import time
 
+pytestmark = pytest.mark.slow
 class Data:
     def __len__(self):
         return 32

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 import ddp_bench
 from tests.e2e.running import FAULTS, by_workers, document, finish, program, start
 
+pytestmark = pytest.mark.slow
 WAITING = "synthetic:samples=96,shape=8,cpu=0,wait=3ms"
 
 
@@ -86,7 +87,8 @@ def test_an_untidy_image_folder_read_cold(tmp_path):
         Image.new("RGB", (64, 48)).save(folder / f"{number}.JPG")
     (folder / "empty.jpg").touch()
     flags = "--gpus", 1, "--batch-size", 4, "--num-workers", 1, "--page-cache", "cold"
-    run = document("sweep", "--dataset", "photos", *flags, "--model", "none", cwd=tmp_path)
+    flags += "--model", "none"
+    run = document("sweep", "--dataset", "photos", *flags, cwd=tmp_path, fork=True)
     assert {(trial["status"], trial["page_cache"]) for trial in run["trials"]} == {("ok", "cold")}
     warnings = {warning["kind"]: warning["message"] for warning in run["warnings"]}
     assert "empty.jpg" in warnings["bad_images"]
@@ -96,7 +98,7 @@ def test_an_untidy_image_folder_read_cold(tmp_path):
 def test_strategies_are_compared_and_kept_out_of_the_recommendation(tmp_path):
     flags = "--accumulation", "1,2", "--env", "NCCL_ALGO=Ring", "--env", "NCCL_ALGO=Tree"
     sizes = "--gpus", 1, "--batch-size", 16, "--num-workers", 0, "--step-time", "2ms"
-    run = document("sweep", "--dataset", WAITING, *flags, *sizes, "--out", tmp_path)
+    run = document("sweep", "--dataset", WAITING, *flags, *sizes, "--out", tmp_path, fork=True)
     assert [row["global_batch_size"] for row in run["strategies"]] == [16, 32, 16, 32]
     assert run["strategies"][1]["learning_rate"] == pytest.approx(0.1 * 32 / 256)
     (pick,) = run["recommendations"]
@@ -105,7 +107,7 @@ def test_strategies_are_compared_and_kept_out_of_the_recommendation(tmp_path):
 
 def test_tune_from_the_shell(tmp_path):
     flags = "--gpus", 2, "--batch-size", 4, "--step-time", "5ms", "--prefetch-factor", 3
-    run = document("tune", "--dataset", WAITING, *flags, "--out", tmp_path)
+    run = document("tune", "--dataset", WAITING, *flags, "--out", tmp_path, fork=True)
     (pick,) = run["recommendations"]
     assert pick["settings"]["prefetch_factor"] == 3
     assert by_workers(run)[pick["settings"]["num_workers"]]["status"] == "ok"
@@ -132,7 +134,7 @@ def test_tune_from_the_shell(tmp_path):
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_no_run(tmp_path, arguments, cause):
-    out, err = program(*arguments.split(), status=2, cwd=tmp_path)
+    out, err = program(*arguments.split(), status=2, cwd=tmp_path, fork=True)
     assert cause in err.splitlines()[-1]
     assert not out
     assert "Traceback" not in err

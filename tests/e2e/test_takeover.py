@@ -15,6 +15,7 @@ from ddp_bench.errors import UserError
 from tests.e2e.running import ENVIRONMENT, program, until
 from tests.e2e.test_compare_live import git
 
+pytestmark = pytest.mark.slow
 JOB = Path(__file__).with_name("takeover_job.py")
 
 
@@ -29,7 +30,6 @@ def running_in(folder):
     ]
 
 
-@pytest.mark.slow
 def test_two_versions_of_a_script_that_fixes_its_port(tmp_path):
     (project := tmp_path / "project").mkdir()
     script = Path(shutil.copy(JOB, project / "train.py"))
@@ -50,7 +50,6 @@ def test_two_versions_of_a_script_that_fixes_its_port(tmp_path):
     assert not (tmp_path / "checkpoint").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "job", "built_by"),
     [

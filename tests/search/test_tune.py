@@ -108,6 +108,7 @@ def tune(machine, space, given=None):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_the_pick_is_near_the_best_on_any_machine(kind):
     shares = []
     for seed, (cores, ranks) in enumerate(itertools.product((8, 32, 256), (1, 4, 8))):

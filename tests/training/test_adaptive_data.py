@@ -21,7 +21,7 @@ from ddp_bench.training.adaptive.control import LoaderControl
 from ddp_bench.training.adaptive.iterator import AdaptiveIterator
 from ddp_bench.training.costs import BatchCosts
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 
 
 class Augmented(Dataset):
@@ -140,7 +140,6 @@ def usage():
     return counts, process.memory_info().rss
 
 
-@pytest.mark.slow
 def test_500_switches_leak_nothing():
     def switch_often(count):
         dataset = Augmented(10**5, padding=10**5)

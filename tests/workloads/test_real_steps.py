@@ -16,6 +16,7 @@ from ddp_bench.workloads.device import Clock, Spans
 from ddp_bench.workloads.hooks import timed_hook
 from ddp_bench.workloads.images import images_and_labels
 
+pytestmark = pytest.mark.slow
 IMAGES, LABELS = torch.rand(2, 3, 32, 32), torch.tensor([1, 5000])
 
 
