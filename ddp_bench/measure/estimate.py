@@ -90,9 +90,15 @@ def estimate(
 
 
 def stopping_s(trace: Trace) -> float:
-    """The time to stop the workers at an epoch's end. A run that was cut short does not show it,
-    and then it is taken to equal the time to fork them: both go by the size of the process."""
-    return trace.started_s if trace.cut_short else float(trace.ended_s - trace.stepped_s[-1])
+    """The time to stop the workers at an epoch's end. A run that was cut short does not show it.
+    Ending a worker takes about the CPU time of forking it, since both go by the size of the
+    process, but workers end side by side."""
+    if not trace.cut_short:
+        return float(trace.ended_s - trace.stepped_s[-1])
+    if trace.start_cpu_s is None or trace.made is None or not len(trace.made):
+        return trace.started_s
+    together = min(len(set(trace.made["worker"])), int(trace.made["cores"].max()))
+    return trace.start_cpu_s / max(1, together)
 
 
 def timeline(traces: Sequence[Trace]) -> tuple[RankTimeline, ...]:

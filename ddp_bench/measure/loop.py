@@ -42,6 +42,7 @@ class TimedLoop:
 
         tick(Phase.LOADING)
         timer, opened_queued_s = StepTimer(), scheduler_seconds().queued_s
+        cpu_before = time.thread_time()
         self.origin, self.iterator = timer.origin, iter(batches)
         started_s, cpu_at, process_at = timer.elapsed_s(), time.thread_time(), time.process_time()
         for batch in self.iterator:
@@ -90,6 +91,7 @@ class TimedLoop:
             memory=memory,
             memory_cpu_s=memory_cpu_s,
             cut_short=cut_short,
+            start_cpu_s=cpu_at - cpu_before,
             lead=window.lead,
             queued_s=scheduler_seconds().queued_s - opened_queued_s,
             pin_cpu_s=pin_cpu_s,

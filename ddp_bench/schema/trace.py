@@ -63,6 +63,7 @@ class Trace:
     memory: Memory | None = None
     memory_cpu_s: float = 0.0  # CPU time that we spent on reading it
     cut_short: bool = False  # the loop left the loader with its queue still full
+    start_cpu_s: float | None = None  # of the main thread, in iter()
     lead: int = 0  # the steps before the steady part
     queued_s: float = 0.0  # in the steady part: the main thread was ready, with no core free
     pin_cpu_s: float = 0.0  # of the pin thread

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ddp_bench.engine.windows import WindowPlanner
-from ddp_bench.measure.estimate import estimate
+from ddp_bench.measure.estimate import estimate, stopping_s
 from ddp_bench.measure.summary import summarize
 from ddp_bench.schema.profile import Resources
 from ddp_bench.schema.settings import Settings
@@ -67,6 +67,13 @@ def test_wait_and_both_utilizations_describe_the_same_epoch():
     trial = summarize(BLANK, [seen])  # half of the epoch is its start
     assert (trial.gpu_utilization, trial.nvml_utilization) == pytest.approx((0.4, 0.4), abs=0.01)
     assert trial.data_wait == pytest.approx(0.6, abs=0.01)
+
+
+@pytest.mark.parametrize(("cores", "seconds"), [(2, 0.08), (64, 0.04)])
+def test_workers_are_forked_in_turn_but_stop_side_by_side(cores, seconds):
+    cut = simulate(Window(Settings.of(4), 12, lead=4), 400, 0.0, 0.1, 0.01)
+    cut.made["cores"] = cores
+    assert stopping_s(replace(cut, started_s=0.3, start_cpu_s=0.16)) == pytest.approx(seconds)
 
 
 def test_the_slowest_rank_sets_the_rate_of_all():
