@@ -2,7 +2,7 @@
 
 Needs `pip install loadtune==0.3.0`. Steps sleep or use the host; there is no GPU. The plain loop
 runs the grid once, and then the grid's best and every pick in turns; shares are of the best rate in
-that second part.
+that second part. `--short` takes half the time: on two ranks it runs only the busy steps.
 """
 
 import itertools
@@ -23,7 +23,7 @@ from bench import results
 from bench.plain_loop import epochs, host_step, on_ranks, slowest
 from bench.zoo import BUSY_PIPELINES, PIPELINES
 
-_GRID = [(0, None, False), *itertools.product((16, 8, 4, 2, 1, 32), (2, 8), [True])]
+_GRID = [(0, None, False), *itertools.product((16, 8, 4, 2, 1), (2, 8), [True])]
 _BUSY_GRID = [(0, None, False), *itertools.product((2, 3, 4, 1, 8), (2, 8), [True])]
 _ALL = PIPELINES | BUSY_PIPELINES
 _ROUNDS = 3
@@ -133,9 +133,10 @@ def contests(names, earlier):
     return {name: contest(name, earlier) for name in names}
 
 
-def main(names):
+def main(names, short):
     alone = on_ranks(1, contests, names, None)
-    rows = [*alone.values(), *on_ranks(2, contests, names, alone).values()]
+    paired = [name for name in names if name in BUSY_PIPELINES or not short]
+    rows = [*alone.values(), *on_ranks(2, contests, paired, alone).values()]
     summary = {}
     for way in rows[0]["ways"]:
         shares, seconds = ([row["ways"][way][key] for row in rows] for key in ("share", "seconds"))
@@ -151,4 +152,5 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(_ALL))
+    named = [argument for argument in sys.argv[1:] if argument != "--short"]
+    main(named or list(_ALL), "--short" in sys.argv)

@@ -7,10 +7,9 @@ import pytest
 
 from ddp_bench import compare
 
+pytestmark = pytest.mark.slow
 USERS_TEST = """
 import time
-
-pytestmark = pytest.mark.slow
 class Data:
     def __len__(self):
         return 32

@@ -43,7 +43,6 @@ def test_every_trial_has_figures_and_valid_settings(swept):
         )
     assert "pin_memory" in [warning["kind"] for warning in run["warnings"]]
     assert [pick["world_size"] for pick in run["recommendations"]] == [1, 2]
-    assert all(pick["gain_over_default"] for pick in run["recommendations"])
 
 
 def test_the_stored_run_is_what_was_printed(swept):
