@@ -1,8 +1,8 @@
-"""`autotune` beside loadtune, two rules and the grid: `python -m bench.tuners`, 25 minutes.
+"""`autotune` beside loadtune, rules and a grid: `python -m bench.tuners --short`, 25 minutes.
 
 Needs `pip install loadtune==0.3.0`. Steps sleep or use the host; there is no GPU. The plain loop
 runs the grid once, and then the grid's best and every pick in turns; shares are of the best rate in
-that second part. `--short` takes half the time: on two ranks it runs only the busy steps.
+that second part. Without `--short`, two ranks run every pipeline and not only the busy steps.
 """
 
 import itertools
