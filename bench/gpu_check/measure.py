@@ -1,74 +1,25 @@
-"""Measures one job on one GPU with a plain loop, which shares no code with the package, and asks
-`sweep` and `autotune` about the same job. Prints the figures as JSON.
+"""Measures one job on one GPU with a plain loop, and has `sweep`, `autotune` and `adaptive` work
+on the same job. Prints the figures as JSON.
 
 Usage: python -m bench.gpu_check.measure JOB FOLDER
 """
 
-import contextlib
 import itertools
 import json
-import os
-import statistics
 import sys
-import tempfile
-import threading
-import time
 from functools import partial
+from statistics import mean
 
-import pynvml
-import torch
-import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import ddp_bench
 from bench.gpu_check.jobs import JOBS, REHEARSAL, training_step
+from bench.gpu_check.plain import DEVICE, only_rank, steady_pass
 from bench.gpu_check.verdicts import setting_key
 from ddp_bench.telemetry.limits import usable_cores
 
-WINDOW_S, SWEEP_S, AUTOTUNE_S = (0.1, 60, 30) if REHEARSAL else (3.0, 80, 40)
+SWEEP_S, AUTOTUNE_S, RETUNING_S = (60, 30, 0.5) if REHEARSAL else (80, 40, 10)
 PASSES = 1 if REHEARSAL else 2
-
-
-@contextlib.contextmanager
-def nvml_readings(device):
-    """Collects NVML's utilization, 0 to 1. The list stays empty where NVML has none."""
-    readings, done = [], threading.Event()
-
-    def read():
-        with contextlib.suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
-            handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-            done.wait(1.0)  # the driver's figure looks back as far as that
-            while not done.wait(0.1):
-                readings.append(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100)
-
-    if device.type == "cuda":
-        threading.Thread(target=read, daemon=True).start()
-    try:
-        yield readings
-    finally:
-        done.set()
-
-
-def steady_pass(batches, step, device, burst=1, warm_up=3):
-    """Times whole bursts of batches, after the first queue's worth and far from the epoch's end."""
-
-    def now():
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter()
-
-    for batch in itertools.islice(batches, warm_up):
-        step(batch)
-    samples, began = 0, now()
-    with nvml_readings(device) as readings:
-        while time.perf_counter() - began < WINDOW_S:
-            for batch in itertools.islice(batches, burst):
-                step(batch)
-                samples += len(batch[1])
-        seconds = now() - began
-    return {"rate": samples / seconds, "nvml": statistics.mean(readings) if readings else None}
 
 
 def axes(name):
@@ -94,13 +45,35 @@ def sweep(name, out):
     return run.model_dump(mode="json")
 
 
+def queue_then_pass(batches, step, settings):
+    workers, prefetch, _ = setting_key(settings)
+    return steady_pass(batches, step, max(1, workers), max(3, workers * ((prefetch or 0) + 1)))
+
+
+def retune(loader, step, best_pass):
+    """From no workers. After its first seconds it takes turns with the best fixed setting."""
+    report, batches = ddp_bench.adaptive(loader).tuning_report, iter(loader)
+    first = steady_pass(batches, step, warm_up=0, least_s=RETUNING_S)
+    passes, best = [], []
+    for _ in range(PASSES):
+        passes.append(queue_then_pass(batches, step, dict(report.settings)))
+        best.append(best_pass())
+    changes = [f"{each.at_s:.1f} s: {each.settings} ({each.reason})" for each in report.changes]
+    return {
+        "settings": dict(report.settings),
+        "changes": changes,
+        "first": first,
+        "passes": passes,
+        "best_fixed": best,
+    }
+
+
 def measure(name, run):
     job, grid = JOBS[name], axes(name)
-    device = torch.device("cpu" if REHEARSAL else "cuda:0")
-    dataset, (step, state) = job.dataset(), training_step(job.model, device)
+    dataset, (step, state) = job.dataset(), training_step(job.model, DEVICE)
     loader = partial(DataLoader, dataset, job.batch_size)
     replayed = itertools.repeat(next(iter(loader(pin_memory=not REHEARSAL))))
-    ceilings = [steady_pass(replayed, step, device, warm_up=10)]
+    ceilings = [steady_pass(replayed, step, warm_up=10)]
     tuned = ddp_bench.autotune(loader(), step=step, restore=state, budget=AUTOTUNE_S, cache=False)
 
     candidates = [dict(zip(grid, row, strict=True)) for row in itertools.product(*grid.values())]
@@ -110,31 +83,29 @@ def measure(name, run):
         ]
         candidates = [each["settings"] for each in (*ran, *run["recommendations"])]
     plain = {setting_key(each): {"settings": each, "passes": []} for each in [*candidates, tuned]}
+
+    def plain_pass(settings):
+        return queue_then_pass(iter(loader(**settings)), step, settings)
+
     for turn in range(PASSES):
         for entry in list(plain.values())[:: -1 if turn % 2 else 1]:  # so that drift favours none
-            workers, prefetch, _ = setting_key(entry["settings"])
-            batches = iter(loader(**entry["settings"]))
-            warm_up = max(3, workers * ((prefetch or 0) + 1))
-            entry["passes"].append(steady_pass(batches, step, device, max(1, workers), warm_up))
-            del batches
-    ceilings.append(steady_pass(replayed, step, device))
+            entry["passes"].append(plain_pass(entry["settings"]))
+    best = max(plain.values(), key=lambda entry: mean(each["rate"] for each in entry["passes"]))
+    retuned = retune(loader(), step, lambda: plain_pass(best["settings"]))
+    ceilings.append(steady_pass(replayed, step))
     return {
         "sweep": run,
         "autotune": {"settings": tuned, "rate": tuned.report.recommendations[0].samples_per_s},
+        "adaptive": retuned,
         "ceiling": [each["rate"] for each in ceilings],
         "plain": list(plain.values()),
     }
 
 
 def main(name, out):
-    torch.set_num_threads(1)  # as in the sweep's ranks
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     run = sweep(name, out) if name == "photos" else None
-    with tempfile.TemporaryDirectory() as folder:
-        backend = "gloo" if REHEARSAL else "nccl"
-        dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
+    with only_rank():
         print(json.dumps(measure(name, run)))
-        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

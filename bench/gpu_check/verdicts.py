@@ -43,6 +43,21 @@ def judge(measured):
     tuned = measured["autotune"]
     yield _pick("autotune's pick", tuned["settings"], plain)
     yield _rate("autotune's rate", tuned["rate"], plain[setting_key(tuned["settings"])])
+    if retuned := measured.get("adaptive"):
+        ours, best = (
+            mean(each["rate"] for each in retuned[key]) for key in ("passes", "best_fixed")
+        )
+        figures = f"{_label(retuned['settings'])} gives {ours / best:.0%} of the best fixed setting"
+        yield Check("adaptive's pick", ours / best >= LEAST_SHARE_OF_BEST, figures)
+
+
+def judge_watching(own, trial):
+    """The checks of `ddp-bench run`, from the script's own account and the stored trial."""
+    yield _rate("run's rate", trial["samples_per_s"], [own])
+    said, nvml = trial["nvml_utilization"], own["nvml"]
+    passed = None if nvml is None else said is not None and abs(said - nvml) <= UTILIZATION_POINTS
+    figures = f"{_shown(said, '.0%')}; the script read {_shown(nvml, '.0%')}"
+    yield Check("run's utilization", passed, figures)
 
 
 def _rate(name, said, passes):

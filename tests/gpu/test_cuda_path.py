@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
-from ddp_bench import _compat
+from ddp_bench import _compat, adaptive
 from ddp_bench.data.loaders import with_settings
 from ddp_bench.schema.case import Case, StepSpec, Variant
 from ddp_bench.schema.settings import Settings
@@ -118,6 +118,31 @@ def test_stopping_a_pinning_loader_ends_its_pin_thread(device):
     assert next(iterator).is_pinned()
     _compat.stop_iterator(iterator)
     assert set(threading.enumerate()) <= threads
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4000
+
+    def __getitem__(self, index):
+        time.sleep(0.002)
+        return torch.randn(4), index
+
+
+def test_retuning_pins_and_leaves_the_losses_as_they_are(device):
+    def train(workers):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1)).to(device)
+        loader, losses = adaptive(DataLoader(Noisy(), 8, shuffle=True, num_workers=workers)), []
+        for inputs, _ in loader:
+            losses.append(model(inputs.to(device, non_blocking=True)).sum().item())
+            pinned.add(inputs.is_pinned())
+            time.sleep(0.005)
+        return losses
+
+    pinned = set()
+    assert train(0) == train(2)
+    assert pinned == {False, True}
 
 
 def test_training_on_the_gpu_is_undone(device):

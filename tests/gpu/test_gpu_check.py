@@ -98,7 +98,7 @@ def test_a_rehearsal_reaches_every_comparison(tmp_path, monkeypatch):
     assert "NVML has no figure" in lines.pop("utilization", ""), out + err
     assert lines.pop("the sweep's trials") == "1 worked"
     assert not re.search("not measured|^None", "\n".join(lines.values()), re.M), out
-    picks = {"the sweep's pick", "autotune's pick"}
+    picks = {"the sweep's pick", "autotune's pick", "adaptive's pick"}
     assert lines.keys() == {"rate", "diagnosis", "our step's length", "autotune's rate", *picks}
 
 

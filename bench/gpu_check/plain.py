@@ -1,0 +1,91 @@
+"""The plain loop that the package is held against. It shares no code with the package.
+
+As a script it is a job for `ddp-bench run` to watch, and prints its own account as JSON:
+python -m bench.gpu_check.plain JOB SETTINGS_AS_JSON
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import statistics
+import sys
+import tempfile
+import threading
+import time
+
+import pynvml
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from bench.gpu_check.jobs import JOBS, REHEARSAL, training_step
+
+WINDOW_S = 0.1 if REHEARSAL else 3.0
+DEVICE = torch.device("cpu" if REHEARSAL else "cuda:0")
+
+
+@contextlib.contextmanager
+def only_rank():
+    torch.set_num_threads(1)  # as in the sweep's ranks
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    with tempfile.TemporaryDirectory() as folder:
+        backend = "gloo" if REHEARSAL else "nccl"
+        dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
+        yield
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def nvml_readings():
+    """Collects NVML's utilization, 0 to 1. The list stays empty where NVML has none."""
+    readings, done = [], threading.Event()
+
+    def read():
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            uuid = f"GPU-{torch.cuda.get_device_properties(DEVICE).uuid}"
+            handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            done.wait(1.0)  # the driver's figure looks back as far as that
+            while not done.wait(0.1):
+                readings.append(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100)
+
+    if DEVICE.type == "cuda":
+        threading.Thread(target=read, daemon=True).start()
+    try:
+        yield readings
+    finally:
+        done.set()
+
+
+def steady_pass(batches, step, burst=1, warm_up=3, least_s=WINDOW_S):
+    """Times whole bursts of batches, after the first queue's worth and far from the epoch's end."""
+
+    def now():
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize(DEVICE)
+        return time.perf_counter()
+
+    for batch in itertools.islice(batches, warm_up):
+        step(batch)
+    samples, began = 0, now()
+    with nvml_readings() as readings:
+        while time.perf_counter() - began < least_s:
+            for batch in itertools.islice(batches, burst):
+                step(batch)
+                samples += len(batch[1])
+        seconds = now() - began
+    return {"rate": samples / seconds, "nvml": statistics.mean(readings) if readings else None}
+
+
+def main(name, settings):
+    job, settings = JOBS[name], json.loads(settings)
+    with only_rank():
+        loader = DataLoader(job.dataset(), job.batch_size, **settings)
+        step, _ = training_step(job.model, DEVICE)
+        burst = max(1, loader.num_workers)
+        print(json.dumps(steady_pass(iter(loader), step, burst, burst, 4 * WINDOW_S)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
