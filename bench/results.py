@@ -1,9 +1,15 @@
-"""Where the long benchmarks keep their figures."""
+"""Where the long benchmarks keep their figures, and what they do first."""
 
+import compileall
 import json
 from pathlib import Path
 
 from ddp_bench.telemetry.machine import this_machine, this_software
+
+
+def compile_package():
+    """As pip does when it installs, so that a start is not timed with compiling in it."""
+    compileall.compile_dir(Path(__file__).parents[1] / "ddp_bench", quiet=1)
 
 
 def save(name, figures):

@@ -1,19 +1,19 @@
-"""A bare loop that reports its start, its time for a step and its memory, to show what watching
-costs.
+"""A bare loop that steps when `bench.watching_cost` tells it to, and reports its time and memory.
 
-    python bench/watched_steps.py STEPS STEP_SECONDS RESULT.json [traceml]
+    python bench/watched_steps.py SOCKET STEP_SECONDS [traceml]
 """
 
 import contextlib
-import json
+import itertools
+import os
 import sys
 import time
+from multiprocessing.connection import Client
 
-import psutil
 import torch
 from torch.utils.data import DataLoader
 
-steps, step_s, path, *traced = int(sys.argv[1]), float(sys.argv[2]), *sys.argv[3:]
+address, step_s, *traced = sys.argv[1], float(sys.argv[2]), *sys.argv[3:]
 torch.set_num_threads(1)
 model = torch.nn.Linear(4, 1)
 if traced:
@@ -21,23 +21,23 @@ if traced:
 
     traceml_ai.init(mode="auto")
 
-watcher = psutil.Process().parent()
-loader = DataLoader(range(4 * steps), batch_size=4, num_workers=1 if step_s else 0)
-memory = []
-for number, batch in enumerate(loader):
-    if number == 0:
-        first_batch_at = time.monotonic()
-    if step_s:
-        # A step of fixed length that keeps its core busy, so that none of the cost is hidden.
-        with traceml_ai.trace_step(model) if traced else contextlib.nullcontext():
-            until = time.thread_time() + step_s
-            model(batch.float()).sum().backward()
-            while time.thread_time() < until:
-                pass
-    if number in (steps // 5, steps - 1):
-        memory.append([process.memory_info().rss for process in (psutil.Process(), watcher)])
-        ended_at = time.monotonic()
 
-with open(path, "w") as file:
-    each_s = (ended_at - first_batch_at) / steps
-    json.dump({"first_batch_at": first_batch_at, "step_s": each_s, "memory": memory}, file)
+def step(batch):
+    """It keeps its core busy for a fixed time, so that none of the cost is hidden."""
+    with traceml_ai.trace_step(model) if traced else contextlib.nullcontext():
+        until = time.thread_time() + step_s
+        model(batch.float()).sum().backward()
+        while time.thread_time() < until:
+            pass
+
+
+batches = iter(DataLoader(range(10**8), batch_size=4, num_workers=1 if step_s else 0))
+next(batches)
+with Client(address) as benchmark:
+    benchmark.send((time.monotonic(), os.getpid()))
+    while steps := benchmark.recv():
+        began = time.monotonic()
+        for batch in itertools.islice(batches, steps):
+            if step_s:
+                step(batch)
+        benchmark.send((time.monotonic() - began) / steps)
