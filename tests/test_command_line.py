@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from ddp_bench.cli.app import invoke
 from ddp_bench.cli.main import run
 
 STORED = "tests/store/format-1"
@@ -50,3 +51,22 @@ print(shown, [run([name]) for name in ("sweep", "tune", "run", "recommend", "com
 def test_run_refuses_bad_input_before_it_starts_anything(arguments, said, capsys):
     assert run(["run", *arguments]) == 2
     assert said in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--tune", "--steps 5 --out there --tune", "--out -- --tune", "--steps=5"]
+)
+def test_run_reads_its_flags_alike_with_typer_and_without(flags, monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        "ddp_bench.api.run.watch_command", lambda *line, **how: calls.append((line, how)) or 0
+    )
+    line = ["run", *flags.split(), "--", "python", "train.py", "--tune", "--", "x"]
+    assert run(line) == invoke("ddp-bench", line) == 0
+    assert calls[0] == calls[1]
+
+
+def test_run_starts_its_command_without_importing_typer():
+    script = "import sys, ddp_bench.cli.main as m\nm.run(['run','--','true'])\nprint(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "ddp_bench.api.run" in done.stdout.split() and "typer" not in done.stdout.split()

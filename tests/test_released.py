@@ -12,7 +12,8 @@ import typer
 from pydantic import BaseModel
 
 import ddp_bench
-from ddp_bench.cli.main import app, run
+from ddp_bench.cli.app import app
+from ddp_bench.cli.main import run
 from ddp_bench.schema.audit import Audit, Kind
 from ddp_bench.schema.comparison import Comparison, Verdict
 from ddp_bench.schema.options import Options
