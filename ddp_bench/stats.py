@@ -35,12 +35,12 @@ def interval(
 ) -> tuple[float, float] | None:
     """A 95% t-interval. Two observations can agree by chance, so their scatter is blended with
     that of the other settings in the run (Smyth's moderated t). None if nothing was repeated."""
-    from scipy.special import stdtrit
-
     own, others = Scatter.pooled([rates]), others or Scatter()
     borrowed = min(others.degrees, _BORROWED_DEGREES)
     if not (degrees := own.degrees + borrowed):
         return None
+    from scipy.special import stdtrit  # slow to import, and `run` has no intervals
+
     blended = (own.variance * own.degrees + others.variance * borrowed) / degrees
     factor = math.exp(stdtrit(degrees, 0.975) * math.sqrt(blended / len(rates)))
     return centre / factor, centre * factor

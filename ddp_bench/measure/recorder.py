@@ -4,6 +4,7 @@ A batch starts when its indices are unpickled in a worker, and ends when it has 
 """
 
 import contextlib
+import io
 import os
 import struct
 import time
@@ -73,6 +74,7 @@ class Recorder:
     def __init__(self, collate: Callable[[Any], Any], path: Path, full_size: int | None) -> None:
         self._collate, self._path, self._full_size = collate, path, full_size
         self._own_rows = bytearray()  # without workers, a write would hold up the step
+        self._file: io.FileIO | None = None  # opened in a worker
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -101,11 +103,8 @@ class Recorder:
             self._own_rows += row
             return batch
         with contextlib.suppress(OSError):  # a lost row must not end a worker
-            descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
-            try:
-                os.write(descriptor, row)
-            finally:
-                os.close(descriptor)
+            self._file = self._file or io.FileIO(self._path, "a")
+            self._file.write(row)
         return batch
 
     def clear(self) -> None:

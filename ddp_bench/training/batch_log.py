@@ -14,8 +14,10 @@ from ddp_bench.training.costs import BatchCosts
 from ddp_bench.training.pauses import FETCH_ONLY_S, PauseFinder
 from ddp_bench.training.periods import Period
 
-_QUICK_BATCH_S = 2e-3  # with quicker batches, the CPU clocks are read only now and then
-_QUICK_SAMPLING = 17  # a prime, so that it meets every part of an accumulation window
+# Reading the CPU clocks around a step costs it 0.1 ms, so that is done for two batches in every so
+# many. These are primes, so that they meet every part of an accumulation window.
+_SAMPLINGS = (2, 5, 11, 17, 37, 101)
+_SAMPLES_IN_A_PERIOD = 6  # at least
 _STEPS_TO_JUDGE = 4  # before the first period, so that a slow first step can be told from the rest
 _NOT_READ = (math.nan,) * 3
 
@@ -29,6 +31,7 @@ class BatchLog:
         self.stepping = False
         self._costs, self._pauses, self._clocks = costs, PauseFinder(), CpuClocks()
         self._sampling, self._computed, self._batch_bytes = 1, 0, 0
+        self._means: dict[str, float] = {}
         self.start(None, None)
 
     def start(self, batch_size: int | None, epoch_batches: int | None) -> None:
@@ -42,7 +45,6 @@ class BatchLog:
         self._cut_s, self.timer = 0.0, StepTimer()
 
     def arrived(self, batch: Any) -> None:
-        self._arrived_s, self.stepping = self.timer.arrived(), True
         self._number, samples = self._costs.deliver()
         self._samples = samples or self._batch_size or count_samples(batch)
         if not self._batch_bytes:
@@ -55,18 +57,23 @@ class BatchLog:
         self._optimizer_steps = ACTIVITY.optimizer_steps()
         sampled = self.batches % self._sampling < 2
         self._arrived_clocks = self._clocks.read() if sampled else _NOT_READ
+        self._arrived_s, self.stepping = (
+            self.timer.arrived(),
+            True,
+        )  # last: our time is waiting
 
     def stepped(self) -> float:
         """Returns the length of the open period, or 0 where it is a bad moment to close it."""
         now_s, self.stepping = self.timer.stepped(), False
-        process_s, thread_s, queued_s = before = self._arrived_clocks
-        clocks = _NOT_READ if before is _NOT_READ else self._clocks.read()
+        cpu = clocks = _NOT_READ
+        if self._arrived_clocks is not _NOT_READ:
+            (process_s, thread_s, queued_s), clocks = self._arrived_clocks, self._clocks.read()
+            cpu = clocks[0] - process_s, clocks[2] - queued_s, thread_s - self._asked_clocks[1]
         interrupted = ACTIVITY.interruptions != self._interruptions
         optimized = ACTIVITY.optimizer_steps() != self._optimizer_steps
         # One gap in a validation loader's batches may hold any amount of training.
         self.optimizes |= optimized and (self._optimized_before or not interrupted)
         self._optimized_before = optimized
-        cpu = clocks[0] - process_s, clocks[2] - queued_s, thread_s - self._asked_clocks[1]
         self._rows.append((self._number, self._samples, interrupted, *cpu))
         self._asked_clocks = clocks
 
@@ -89,8 +96,10 @@ class BatchLog:
             self.batches += 1
             self.stepping, self._left_early = False, True
 
-    def take(self, settings: Settings, trains: bool, ends_epoch: bool = False) -> Period | None:
-        """Closes the open period. None if no step has ended in it."""
+    def take(
+        self, settings: Settings, trains: bool, ends_epoch: bool, period_s: float
+    ) -> Period | None:
+        """Closes the open period; None if no step has ended in it. The next lasts `period_s`."""
         if not self._rows:
             return None
         now_s, began = self.timer.elapsed_s(), self.timer.origin + self._cut_s
@@ -106,7 +115,7 @@ class BatchLog:
         step_s = float(steps_s.sum() - pauses_s.sum())
         if ends_epoch and self._last_step_unseen():
             step_s += self._pauses.usual_s
-        records = self._costs.take_records(numbers)
+        records, paused = self._costs.take_records(numbers), pauses_s > 0
         period = Period(
             settings=settings,
             began=began,
@@ -117,8 +126,8 @@ class BatchLog:
             step_s=step_s,
             started_s=self.started_s,
             ends_epoch=ends_epoch,
-            step_cpu_s=float(_filled(cpu_s, pauses_s > 0).sum()),
-            receive_cpu_s=float(_filled(receive_cpu_s, False).sum()),
+            step_cpu_s=float(self._filled("step", cpu_s, paused).sum()),
+            receive_cpu_s=float(self._filled("receive", receive_cpu_s, False).sum()),
             fetch_batches=self._pauses.fetch_batches,
             epoch_batches=self._epoch_batches,
             batch_bytes=self._batch_bytes,
@@ -126,22 +135,23 @@ class BatchLog:
             arrived_s=arrived_s - self._cut_s,
             stepped_s=stepped_s - self._cut_s,
             pauses_s=pauses_s,
-            queued_s=_filled(queued_s, pauses_s > 0),
+            queued_s=self._filled("queued", queued_s, paused),
             records=records,
         )
-        self._sampling = _QUICK_SAMPLING if period.seconds < _QUICK_BATCH_S * len(numbers) else 1
+        most = period_s * len(numbers) / period.seconds / _SAMPLES_IN_A_PERIOD
+        self._sampling = max((each for each in _SAMPLINGS if each <= most), default=1)
         self._rows, self._cut_s, self.started_s = [], cut_s, None
         if self._asked_clocks is not _NOT_READ:
             self._asked_clocks = (math.nan, time.thread_time(), math.nan)
         return period
 
+    def _filled(self, clock: str, values: Any, unusable: Any) -> Any:
+        """With the latest mean in place of those that were not read, or are unusable."""
+        if (known := ~(np.isnan(values) | unusable)).any():
+            self._means[clock] = float(values[known].mean())
+        return np.maximum(0.0, np.where(known, values, self._means.get(clock, 0.0)))
+
     def _last_step_unseen(self) -> bool:
         """Accelerate and other wrappers read one batch ahead, so the loader ends a step early."""
         computes = self._pauses.usual_s > 2 * FETCH_ONLY_S
         return computes and self._reads_ahead >= self._pauses.fetch_batches
-
-
-def _filled(values: Any, unusable: Any) -> Any:
-    """With the mean of the others in place of those that were not read, or are unusable."""
-    known = ~(np.isnan(values) | unusable)
-    return np.where(known, np.maximum(values, 0.0), values[known].mean() if known.any() else 0.0)

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ class BatchCosts:
     def indices(self, indices: Any, to_workers: bool) -> Any:
         """What to send in place of a batch's indices. Call it once a batch, in delivery order."""
         number, self._issued = self._issued, self._issued + 1
-        samples = len(indices) if self._batched and isinstance(indices, Sized) else 0
+        samples = len(indices) if self._batched and hasattr(indices, "__len__") else 0
         self._pending.append((number, samples))
         return TimedIndices(number, indices) if to_workers else start_batch(number, indices)
 

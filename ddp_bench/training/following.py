@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+import threading
 import time
 from collections.abc import Callable
 from datetime import datetime, timezone
@@ -16,7 +17,7 @@ from ddp_bench.telemetry.machine import this_machine, this_software
 from ddp_bench.training.collector import JobCollector
 
 _POLL_S = 1.0
-_SAVING_DUTY = 0.004  # shares of a core, since the job may need them all
+_SAVING_DUTY = 0.002  # shares of a core, since the job may need them all
 _ASSESSING_DUTY = 0.002
 _LONGEST_UNSAVED_S = 5.0
 _FIRST_ASSESSMENT_S = 15.0  # after the first batches
@@ -42,7 +43,9 @@ class JobFollower:
     def follow(self, child: "subprocess.Popen[bytes]", announce: Callable[[Path], None]) -> None:
         """Returns when the command has ended. `announce(folder)` is called at the first save."""
         unsaved = terminated = False
-        while not _ended(child):
+        waiter = threading.Thread(target=child.wait, daemon=True)  # a timed wait() would poll
+        waiter.start()
+        while waiter.join(_POLL_S) or waiter.is_alive():
             unsaved |= self.collector.poll()
             if unsaved and time.monotonic() > self._save_at:
                 announced = self._stored is not None
@@ -83,9 +86,3 @@ class JobFollower:
         self.save(self.collector.fill(self._run))
         pause_s = (time.process_time() - began_s) / _SAVING_DUTY
         self._save_at = now + min(pause_s, _LONGEST_UNSAVED_S - _POLL_S)
-
-
-def _ended(child: "subprocess.Popen[bytes]") -> bool:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(_POLL_S)
-    return child.returncode is not None

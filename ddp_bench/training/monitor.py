@@ -33,7 +33,7 @@ class LoaderMonitor:
 
     def __init__(self, name: str) -> None:
         self.name, self.on = name, True
-        self.period_s = 1.0
+        self.period_s = 2.0  # closing one costs the loop a few milliseconds
         self.listeners: list[Callable[[Period], None]] = []
         self.costs = BatchCosts()
         self.log = BatchLog(self.costs)
@@ -125,7 +125,7 @@ class LoaderMonitor:
         return self._current
 
     def _close_period(self, ends_epoch: bool = False) -> None:
-        if period := self.log.take(self.settings, self.trains, ends_epoch):
+        if period := self.log.take(self.settings, self.trains, ends_epoch, self.period_s):
             for listener in self.listeners:
                 listener(period)
 
