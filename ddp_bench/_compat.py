@@ -62,6 +62,7 @@ PRIVATE_NAMES = {
         "_workers_done_event",
     ),
     "an iterator that pins": ("_pin_memory_thread", "_pin_memory_thread_done_event"),
+    "a storage": ("_new_shared_fd_cpu", "_share_fd_cpu_"),
     "a Process": ("_config", "_popen"),
     "a Queue": ("_reader", "_writer", "_thread"),
     "an Event": ("_flag",),
@@ -415,6 +416,18 @@ class _SkippedRequests:
         self.left -= 1
         if not self.left:
             del vars(self._owner())["_try_put_index"]
+
+
+def share(storage: Any) -> int:
+    """Moves it to shared memory, if it is not there yet. The storage owns the descriptor."""
+    return int(storage._share_fd_cpu_()[0])
+
+
+def map_shared(descriptor: int, size: int) -> Any:
+    """The storage that another process has shared. It takes a copy of the descriptor."""
+    import torch
+
+    return torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)  # type: ignore[attr-defined]
 
 
 def kill_worker(process: Any) -> None:

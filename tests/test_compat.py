@@ -44,6 +44,7 @@ def example_of(owner, request):
         return iter(DataLoader([0], num_workers=1, pin_memory=True))
     return {
         "a DataLoader": lambda: DataLoader([0]),
+        "a storage": lambda: torch.ones(1).untyped_storage(),
         "a Process": multiprocessing.Process,
         "a Queue": multiprocessing.Queue,
         "an Event": multiprocessing.Event,

@@ -12,6 +12,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from ddp_bench import _compat
+from ddp_bench.training.adaptive.handoff import Handoff
 from ddp_bench.training.adaptive.worker_loop import STOP, WorkerSpec, run_worker
 
 Pin = Callable[[Any], Any]
@@ -57,6 +58,7 @@ class Worker:
             except BaseException:
                 self._channel.close()
                 raise
+        self._handoff = Handoff(self._channel)
         self.pid: int = self._process.pid
         self._thread = threading.Thread(target=self._receive, daemon=True)
 
@@ -85,17 +87,18 @@ class Worker:
         """Kills it if it has not exited after `grace_s`, and releases all that it held."""
         self._process.join(grace_s)
         _compat.kill_worker(self._process)
-        with socket.fromfd(self._channel.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as pipe:
-            pipe.shutdown(socket.SHUT_RDWR)  # a child of the worker may still hold the other end
+        # A child of the worker may still hold the other end.
+        self._handoff.socket.shutdown(socket.SHUT_RDWR)
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(1.0)
+        self._handoff.socket.close()
         self._channel.close()
         self.unfinished.clear()
 
     def _receive(self) -> None:
         try:
             while True:
-                self._deliver(*self._channel.recv())
+                self._deliver(*self._handoff.receive())
         except (EOFError, ConnectionError, FileNotFoundError):
             self.problem = f"worker (pid {self.pid}) exited unexpectedly"
         except Exception as error:

@@ -1,23 +1,25 @@
 """What runs in a worker process. To the dataset it is a DataLoader's worker."""
 
 import contextlib
+import gc
 import os
 import pickle
 import queue
+import select
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 
 from ddp_bench import _compat
+from ddp_bench.training.adaptive.handoff import Handoff, Packed, pack
 from ddp_bench.training.adaptive.seeds import seed_globals
 
 STOP = b""
-_PARENT_CHECK_S = 1.0
+_PARENT_CHECK_MS = 1000
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class WorkerSpec:
 
 def run_worker(spec: WorkerSpec, worker_id: int, num_workers: int, channel: Connection) -> None:
     """Answers each pickled `(ticket, seed, indices)` with `(ticket, batch, error)`."""
+    gc.freeze()  # a collection would copy every page of the objects that a fork inherits
     _compat.start_as_worker(spec.base_seed, worker_id)
     torch.set_num_threads(1)
 
@@ -42,10 +45,10 @@ def run_worker(spec: WorkerSpec, worker_id: int, num_workers: int, channel: Conn
 
     set_info(spec.base_seed + worker_id)
     tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    answers: queue.SimpleQueue[Packed] = queue.SimpleQueue()
     stopped, init_error = threading.Event(), None
+    threading.Thread(target=_write, args=(Handoff(channel), answers), daemon=True).start()
     threading.Thread(target=_read, args=(channel, tasks, stopped), daemon=True).start()
-    threading.Thread(target=_write, args=(channel, answers), daemon=True).start()
     with contextlib.suppress(KeyboardInterrupt):
         try:
             if spec.worker_init_fn:
@@ -58,20 +61,18 @@ def run_worker(spec: WorkerSpec, worker_id: int, num_workers: int, channel: Conn
             seed_globals(seed)
             set_info(seed)
             try:
-                batch = None if init_error else fetch(indices)
-                answer = ForkingPickler.dumps((ticket, batch, init_error))
+                answers.put(pack((ticket, None if init_error else fetch(indices), init_error)))
             except Exception:
-                answer = pickle.dumps((ticket, None, _compat.wrap_exception(worker_id)))  # type: ignore[assignment]
-            answers.put(answer)
-            batch = None
+                answers.put(pack((ticket, None, _compat.wrap_exception(worker_id))))
 
 
 def _read(channel: Connection, tasks: queue.SimpleQueue[bytes], stopped: threading.Event) -> None:
     """Empties the pipe at once, so that the training process never waits to write to it."""
-    parent = os.getppid()
+    parent, poller = os.getppid(), select.poll()
+    poller.register(channel, select.POLLIN)
     with contextlib.suppress(EOFError, OSError):
         while os.getppid() == parent:
-            if channel.poll(_PARENT_CHECK_S):
+            if poller.poll(_PARENT_CHECK_MS):
                 if (task := channel.recv_bytes()) == STOP:
                     break
                 tasks.put(task)
@@ -79,7 +80,7 @@ def _read(channel: Connection, tasks: queue.SimpleQueue[bytes], stopped: threadi
     tasks.put(STOP)
 
 
-def _write(channel: Connection, answers: queue.SimpleQueue[Any]) -> None:
+def _write(handoff: Handoff, answers: queue.SimpleQueue[Packed]) -> None:
     with contextlib.suppress(OSError):
         while True:
-            channel.send_bytes(answers.get())
+            handoff.send(answers.get())
