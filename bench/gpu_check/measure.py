@@ -95,7 +95,11 @@ def measure(name, run):
     ceilings.append(steady_pass(replayed, step))
     return {
         "sweep": run,
-        "autotune": {"settings": tuned, "rate": tuned.report.recommendations[0].samples_per_s},
+        "autotune": {
+            "settings": tuned,
+            "rate": tuned.report.recommendations[0].samples_per_s,
+            "trials": [f"{each.settings}: {each.samples_per_s}" for each in tuned.report.trials],
+        },
         "adaptive": retuned,
         "ceiling": [each["rate"] for each in ceilings],
         "plain": list(plain.values()),

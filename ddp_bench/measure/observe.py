@@ -58,6 +58,8 @@ def observe(rank: Rank, case: Case, window: Window, keep_batches: bool = False) 
             _warm_up(rank, case, window, loader, sampler, recorder)
         if case.page_cache == "cold":
             _drop_files(rank, case)
+        if loader.pin_memory and state.sample_batches:
+            _reserve_pinned(state.sample_batches[0][0], window.settings.queued_batches + 2)
         recorder.clear()
         dealt = state.cursor.deal(window.batches - window.lead)
         sampler.load(state.cursor.epoch() if window.whole else dealt, window.batches)
@@ -134,6 +136,14 @@ def _warm_up(
     source = cursor.epoch() if window.rehearse else cursor.deal(workers)
     sampler.load(itertools.islice(source, batches), batches)
     TimedLoop(Step(), rank.heartbeat, Window(window.settings, batches, whole=True)).run(loader)
+
+
+def _reserve_pinned(batch: Any, count: int) -> None:
+    """Has torch cache pinned memory for a full queue, as it has by a job's second epoch. Allocating
+    it holds up the step, and a queue that fills slowly would go on doing so through the window."""
+    sizes = [leaf.nbytes for leaf in leaves(batch) if torch.is_tensor(leaf) and not leaf.is_sparse]
+    blocks = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in sizes * count]
+    blocks.clear()
 
 
 @contextmanager
