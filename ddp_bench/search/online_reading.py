@@ -64,6 +64,14 @@ class JobReading:
             return self.settings.num_workers
         return max(1, math.ceil(SPARE * self.rate * self.profile.making_s))
 
+    @property
+    def cpu_share(self) -> float:
+        """Of a busy worker's time. For the rest it waits, as for storage."""
+        profile = self.profile
+        return (
+            min(1.0, (profile.mean_cpu_s + profile.send_s) / profile.making_s) if profile else 0.0
+        )
+
 
 def merged(readings: Sequence[JobReading]) -> JobReading:
     """Several readings at one setting as one."""
@@ -117,7 +125,11 @@ def is_better(new: JobReading, old: JobReading, final: bool) -> bool | None:
         return ratio >= needed
     if not final:
         return None
-    # In doubt the cheaper setting wins, unless the job has stopped waiting with the costlier.
-    ended_wait = new.wait < old.wait / 2
-    margin = 0.0 if ended_wait else min(0.75 * noise, _SURE_GAIN)
-    return ratio >= needed * (1 - min(noise / 4, _SURE_GAIN) if cheaper else 1 + margin)
+    # In doubt the cheaper setting wins, by a margin that grows with the workers that it saves,
+    # unless the job waits twice as long with it.
+    lean, rich = (new, old) if cheaper else (old, new)
+    if lean.wait > 2 * rich.wait + _SAME_WAIT:
+        return ratio >= _FASTER
+    doublings = math.log2((rich.settings.queued_batches + 1) / (lean.settings.queued_batches + 1))
+    margin = min(0.75 * noise, _SURE_GAIN) * min(1.0, abs(doublings))
+    return ratio >= needed * (1 - margin / 3 if cheaper else 1 + margin)

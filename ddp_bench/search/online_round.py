@@ -12,14 +12,15 @@ _LOSS = 0.01  # of the rate: less is left alone
 _STARVED = 0.3
 _HANDOFF_S = 1.5e-3  # about what taking a batch of tensors from a worker costs
 _HINDERED = 0.05  # a step this much slower than it could be may be the workers' doing
-_GIVE_BACK = 0.8  # of the workers: giving back fewer is not worth a change
+_SPARE_WAITING = 0.5  # a worker that waits uses no core, so plan for half as much waiting again
+_GIVE_BACK = 0.75  # of the workers: giving back fewer is not worth a change
 _PREDICTED_LOSS, _PREDICTED_GAIN, _WORTH_ADVISING = 0.97, 1.03, 1.1
 
 
 def seconds_needed(reading: JobReading) -> float:
     """How long to measure before choosing a change. A starved job needs no certainty, and one at
     its best rate has time to meet its rare slow batches."""
-    if _is_starved(reading):
+    if _is_starved(reading) and not 0 < reading.typical_batch_s < 2 * _HANDOFF_S:
         return 0.0
     return 0.6 if _is_slowed(reading) else 2.0
 
@@ -50,7 +51,7 @@ class Round:
         surplus = may_give_back and best.workers_needed <= _GIVE_BACK * now.num_workers
         if not (surplus or _is_slowed(best) or space.pinned > now.pin_memory):
             return None
-        pick = self._pick(best, space)
+        pick = _with_spare_workers(self._pick(best, space, surplus), best, space)
         if pick and pick not in self._tried and space.allows(pick):
             gain = _predicted_gain(best, pick)
             if self._is_worth_trying(best, pick, gain, may_give_back):
@@ -62,16 +63,16 @@ class Round:
                     return larger, _reason(best, larger, None)
         return None
 
-    def _pick(self, best: JobReading, space: Space) -> Settings | None:
-        """A starved job goes straight to the model's setting. Its first readings are too rough to
-        contradict the model, which would make the search climb in small steps."""
+    def _pick(self, best: JobReading, space: Space, surplus: bool) -> Settings | None:
+        """A starved job, or one with idle workers, goes straight to the model's setting. Its first
+        readings are too rough to contradict the model, which would send the search in steps."""
         zero = Settings.of(0, pin=best.settings.pin_memory)
         may_return = best.settings.num_workers and zero not in self._tried and space.allows(zero)
         if may_return and (_predicted_gain(best, zero) or 0.0) > _WORTH_ADVISING:
             return zero
-        if best.profile and _is_starved(best) and not self._model_missed:
+        if best.profile and (surplus or _is_starved(best)) and not self._model_missed:
             guess = best_guess(space, best.profile.with_handoff(), best.resources)
-            if guess and guess.queued_batches > best.settings.queued_batches:
+            if guess and is_cheaper(guess, best.settings) == surplus and guess != best.settings:
                 return guess
         proposal = self._search.ask(best.resources)
         return proposal.settings if proposal else self._search.outcome(best.resources).settings
@@ -120,6 +121,21 @@ def _is_slowed(reading: JobReading) -> bool:
     return _is_waiting(reading) or reading.rate * reading.resources.step_s < 1 - _HINDERED
 
 
+def _with_spare_workers(pick: Settings | None, best: JobReading, space: Space) -> Settings | None:
+    """The model's pick is the fewest workers that keep up, and one too few costs far more than one
+    too many. A pick that thins out workers which are all busy is meant to relieve their storage."""
+    if not (pick and pick.num_workers and best.profile):
+        return pick
+    if pick.num_workers < best.settings.num_workers <= best.workers_needed:
+        return pick
+    rate = predicted_rates(best.profile.with_handoff(), best.resources, [pick])[pick]
+    busy = rate * best.profile.making_s
+    wanted = busy * (1 + _SPARE_WAITING * (1 - best.cpu_share))
+    counts = [count for count in space.workers() if count >= max(wanted, pick.num_workers)]
+    padded = pick.model_copy(update={"num_workers": min(counts, default=pick.num_workers)})
+    return padded if best.cpu_share < 0.5 and space.allows(padded) else pick
+
+
 def _larger(best: JobReading, space: Space) -> list[Settings]:
     """For a wait that the model does not explain: more workers if they are busy, else a deeper
     queue."""
@@ -131,7 +147,8 @@ def _larger(best: JobReading, space: Space) -> list[Settings]:
     deeper = space.at([now.num_workers], [2 * depth]) if depth < 32 else []
     uneven = best.stall_s > 0.1 / best.rate or best.resources.fetch_batches > 1
     spare = best.workers_needed < now.num_workers
-    wider = wider if 2 * best.workers_needed > now.num_workers else []
+    fills_the_cores = now.num_workers * best.cpu_share > 0.9 * space.cores
+    wider = wider if 2 * best.workers_needed > now.num_workers and not fills_the_cores else []
     options = wider if not spare else deeper + wider if uneven else wider + deeper
     return [each for each in options if each.queued_batches > now.queued_batches]
 

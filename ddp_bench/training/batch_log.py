@@ -74,7 +74,7 @@ class BatchLog:
         # One gap in a validation loader's batches may hold any amount of training.
         self.optimizes |= optimized and (self._optimized_before or not interrupted)
         self._optimized_before = optimized
-        self._rows.append((self._number, self._samples, interrupted, *cpu))
+        self._rows.append((self._number, self._samples, self._costs.was_ready, interrupted, *cpu))
         self._asked_clocks = clocks
 
         computed = now_s - self._arrived_s > FETCH_ONLY_S
@@ -92,7 +92,9 @@ class BatchLog:
         sees that step end, so it is taken to be a usual one."""
         if self.stepping and self.batches:
             self.timer.stepped()
-            self._rows.append((self._number, self._samples, False, *_NOT_READ))
+            self._rows.append(
+                (self._number, self._samples, self._costs.was_ready, False, *_NOT_READ)
+            )
             self.batches += 1
             self.stepping, self._left_early = False, True
 
@@ -104,7 +106,7 @@ class BatchLog:
             return None
         now_s, began = self.timer.elapsed_s(), self.timer.origin + self._cut_s
         arrived_s, stepped_s = self.timer.take()
-        numbers, samples, interrupted, cpu_s, queued_s, receive_cpu_s = np.array(self._rows).T
+        numbers, samples, ready, interrupted, cpu_s, queued_s, receive_s = np.array(self._rows).T
         pauses_s = np.zeros(len(numbers))
         if seen := len(numbers) - self._left_early:
             pauses_s[:seen] = self._pauses.find(
@@ -127,7 +129,7 @@ class BatchLog:
             started_s=self.started_s,
             ends_epoch=ends_epoch,
             step_cpu_s=float(self._filled("step", cpu_s, paused).sum()),
-            receive_cpu_s=float(self._filled("receive", receive_cpu_s, False).sum()),
+            receive_cpu_s=float(self._filled("receive", receive_s, False).sum()),
             fetch_batches=self._pauses.fetch_batches,
             epoch_batches=self._epoch_batches,
             batch_bytes=self._batch_bytes,
@@ -136,6 +138,7 @@ class BatchLog:
             stepped_s=stepped_s - self._cut_s,
             pauses_s=pauses_s,
             queued_s=self._filled("queued", queued_s, paused),
+            was_ready=ready > 0,
             records=records,
         )
         most = period_s * len(numbers) / period.seconds / _SAMPLES_IN_A_PERIOD

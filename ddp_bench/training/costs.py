@@ -28,6 +28,7 @@ class BatchCosts:
         self._pending: deque[tuple[int, int]] = deque(maxlen=_MOST_PENDING)  # number, samples
         self._issued = 0
         self._batched = False
+        self.was_ready = False  # the latest batch was there before the loop asked, where known
         self._sampler_iterator: object = None
 
     def collate(self, loader: DataLoader[Any], collate: Callable[[Any], Any] | None = None) -> Any:

@@ -43,9 +43,9 @@ class JobFollower:
     def follow(self, child: "subprocess.Popen[bytes]", announce: Callable[[Path], None]) -> None:
         """Returns when the command has ended. `announce(folder)` is called at the first save."""
         unsaved = terminated = False
-        waiter = threading.Thread(target=child.wait, daemon=True)  # a timed wait() would poll
-        waiter.start()
-        while waiter.join(_POLL_S) or waiter.is_alive():
+        ended = threading.Event()  # child.wait(timeout) would wake twenty times a second
+        threading.Thread(target=_tell_of_end, args=(child, ended), daemon=True).start()
+        while not ended.wait(_POLL_S):
             unsaved |= self.collector.poll()
             if unsaved and time.monotonic() > self._save_at:
                 announced = self._stored is not None
@@ -86,3 +86,8 @@ class JobFollower:
         self.save(self.collector.fill(self._run))
         pause_s = (time.process_time() - began_s) / _SAVING_DUTY
         self._save_at = now + min(pause_s, _LONGEST_UNSAVED_S - _POLL_S)
+
+
+def _tell_of_end(child: "subprocess.Popen[bytes]", ended: threading.Event) -> None:
+    child.wait()
+    ended.set()

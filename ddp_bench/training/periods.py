@@ -37,6 +37,7 @@ class Period:
     stepped_s: Array
     pauses_s: Array  # the part of the step that was a checkpoint, validation or compiling
     queued_s: Array  # the part in which the step's threads waited for a core
+    was_ready: Array  # before the loop asked for it; known only for an adaptive loader
     records: Array  # BATCH_RECORD, for those that were recorded; times are time.monotonic()
 
     @property

@@ -58,6 +58,7 @@ class AdaptiveIterator(_compat.Resettable):
         watched = not (control.given.num_workers or control.edited_in_epoch)
         if watched and control.edits.edited_in_step(control.loader):
             maker.give_up_workers()
+        control.costs.was_ready = maker.tasks[0].result is not None
         control.before_batch()
         if maker.follow_control():
             self._fill()

@@ -15,8 +15,8 @@ from ddp_bench.training.adaptive.window import RateWindow
 from ddp_bench.training.monitor import LoaderMonitor
 from ddp_bench.training.periods import Period
 
-_TUNING_PERIOD_S, _SETTLED_PERIOD_S = 0.15, 1.0
-_TUNING_POLL_S, _SETTLED_POLL_S = 0.05, 0.3
+_TUNING_PERIOD_S, _SETTLED_PERIOD_S = 0.15, 1.5
+_TUNING_POLL_S, _SETTLED_POLL_S = 0.05, 0.5
 _MEMORY_POLL_S = 2.0
 _PERIODS_SENT = 12
 

@@ -10,7 +10,7 @@ from ddp_bench.training.periods import Period
 
 _SHORT_EPOCH_S, _DRAINING_EPOCH_S = 1.5, 10.0
 _STARVED = 0.4
-_HANDOVER_S = 5e-4  # at most: what taking a ready batch costs, which no setting changes
+_HANDOVER_S = 5e-4  # at most: what taking a ready batch from torch's own iterator costs
 _KEPT_PERIODS, _KEPT_BATCHES = 64, 50_000
 
 
@@ -36,7 +36,8 @@ class RateWindow:
         if (valid := numbers >= self.valid_from).any():
             times_s = period.waits_s + period.steps_s
             times_s[-1] += max(0.0, period.seconds - times_s.sum())  # the epoch's end
-            columns = np.stack([times_s, period.waits_s, numbers - epoch_began])
+            waits_s = period.waits_s * ~period.was_ready  # no setting shortens the others
+            columns = np.stack([times_s, waits_s, numbers - epoch_began])
             self._columns = np.hstack([self._columns[:, -_KEPT_BATCHES:], columns[:, valid]])
             self.periods = [*self.periods[-_KEPT_PERIODS:], period]
 
