@@ -23,9 +23,8 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
-from bench.adaptive_job import CHANGES, rate_of
+from bench.adaptive_job import CHANGES, PIPELINES, rate_of
 from bench.results import save
-from bench.zoo import PIPELINES
 
 ROOT = Path(__file__).parents[1]
 FAR_TOO_MANY = 32
@@ -62,13 +61,15 @@ def launch(job, *flags, tuned):
             run = [sys.executable, "-m", "ddp_bench", "run", "--tune", "--out", folder, "--"]
             command = run + command
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        done = subprocess.run(
-            list(map(str, command)), cwd=ROOT, env=environment, capture_output=True, text=True
-        )
-        if done.returncode:
-            sys.exit(f"{job} failed:\n{done.stderr}")
-        lines = [line for line in done.stderr.splitlines() if ": now num_workers" in line]
-        return json.loads(result.read_text()), [line.split(": now ")[1] for line in lines]
+        with subprocess.Popen(
+            list(map(str, command)), cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True
+        ) as process:
+            lines = [(time.monotonic(), line) for line in process.stderr]
+        if process.returncode:
+            sys.exit(f"{job} failed:\n{''.join(line for _, line in lines)}")
+        result = json.loads(result.read_text())
+    changes = [(at, line.split(": now ")[1]) for at, line in lines if ": now num_workers" in line]
+    return result, [f"{at - result['began']:.1f} s: {text.strip()}" for at, text in changes]
 
 
 def reference(job, seconds):

@@ -14,8 +14,11 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from bench.zoo import PIPELINES, Pipeline, burn, costly
+from bench import zoo
+from bench.zoo import Pipeline, burn, costly
 
+PIPELINES = {name: pipeline for name, pipeline in zoo.PIPELINES.items() if pipeline.step_s}
+PIPELINES["many small tensors"] = zoo.MANY_TENSORS
 WORKERS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
 # The pipeline before the change, and after it.
@@ -53,8 +56,7 @@ class Job:
         while True:
             self.sampler.set_epoch(len(ends))
             for _ in loader:
-                if self.pipeline.step_s:
-                    (burn if self.busy else time.sleep)(self.pipeline.step_s)
+                (burn if self.busy else time.sleep)(self.pipeline.step_s)
                 done = self.agree(time.monotonic() - began > seconds and len(ends) >= least_batches)
                 ends.append(time.monotonic() - began)
                 if done:
@@ -127,9 +129,15 @@ def main():
     job.agree(0)
     if flags.change_at:
         dataset.at = time.monotonic() + flags.change_at
+    began = time.monotonic()
     ends = job.train(settings, flags.seconds, 2 * pipeline.batches * flags.find_best)
     if rank == 0:
-        result = {"settings": settings, "epoch_batches": pipeline.batches, "ends": ends}
+        result = {
+            "settings": settings,
+            "epoch_batches": pipeline.batches,
+            "began": began,
+            "ends": ends,
+        }
         flags.result.write_text(json.dumps(result))
     if ranks > 1:
         dist.destroy_process_group()

@@ -1,6 +1,6 @@
 """A bare loop that steps when `bench.watching_cost` tells it to, and reports its time and memory.
 
-    python bench/watched_steps.py SOCKET STEP_SECONDS [traceml]
+python bench/watched_steps.py SOCKET STEP_SECONDS [traceml]
 """
 
 import contextlib

@@ -78,6 +78,20 @@ def in_memory(samples):
     return TensorDataset(torch.zeros(samples, 32), torch.zeros(samples, dtype=torch.long))
 
 
+@dataclass
+class Records(Dataset):
+    """Each sample is a dict of many small tensors, as a recommender's features are."""
+
+    samples: int
+
+    def __len__(self):
+        return self.samples
+
+    def __getitem__(self, index):
+        burn(0.0005)
+        return {f"feature {number}": torch.full((8,), index) for number in range(12)}
+
+
 def busy_step(device):
     return host_step(0.010, 0.010)
 
@@ -99,6 +113,7 @@ PIPELINES = {
     "short epochs": Pipeline(costly(cpu=0.0003, wait=0.002), 16, 12, 0.020),
     "large tensors": Pipeline(costly(cpu=0.0005, shape=(3, 224, 224)), 16, 50, 0.020),
 }
+MANY_TENSORS = Pipeline(Records, 16, 100, 0.020)
 BUSY_PIPELINES = {
     "busy step, heavy cpu": Pipeline(costly(cpu=0.001), 16, 120, 0.010, 0.010),
     "busy step, light cpu": Pipeline(costly(cpu=0.0004), 16, 120, 0.010, 0.010),
