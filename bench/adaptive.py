@@ -1,14 +1,15 @@
 """`run --tune` against the best fixed setting, on scripts that time themselves.
 
-    python -m bench.adaptive [--seconds 60] [--minutes 15] [--only PIPELINE] [--fresh]
+    python -m bench.adaptive [--minutes 25] [--passes 1] [--seconds 60] [--only PIPELINE] [--fresh]
 
-A job is a pipeline, a number of ranks and a kind of step. Each is run tuned from zero workers, from
-far too many and from its best fixed setting, or, if its costs change partway, from zero workers
-only. Every case is stored as it ends, and a later call goes on where this one stopped. The jobs
-are ordered so that any number of them is spread over pipelines, ranks and steps.
+A job is a pipeline, a number of ranks and a kind of step. In a pass, which takes about 55 minutes,
+each pipeline meets one of the four kinds of job. Every job is stored as it ends, and a later call
+goes on where this one stopped.
 
-The best fixed setting is found by short runs and then run for `--reference-seconds`. Its rate over
-the script's length is that run, start included, extended at the rate of its later epochs.
+A job is run tuned from zero workers, from far too many and from its best fixed setting, or, if its
+costs change partway, from zero workers only. The best fixed setting is found by short runs. It is
+then run before and after each tuned run, so that both meet the same drift. Its rate over the
+script's length is that of those runs, start included, extended at the rate of their later epochs.
 """
 
 import argparse
@@ -19,36 +20,33 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import harmonic_mean, mean, median
 
 import numpy as np
 from tabulate import tabulate
 
 from bench.adaptive_job import CHANGES, PIPELINES, rate_of
-from bench.results import save
+from bench.results import compile_package, save
 
 ROOT = Path(__file__).parents[1]
 FAR_TOO_MANY = 32
-SETTLED_BY_S = 10.0
+FIXED_RUN_S, SETTLED_BY_S = 6.0, 10.0
 KINDS = ((1, False), (2, True), (2, False), (1, True))  # ranks, and whether the step is busy
 
 
-def jobs():
-    """Four passes over the pipelines, in each of which a pipeline meets another kind of job."""
+def jobs(passes):
+    """In an order that spreads any number of them over pipelines, ranks and steps."""
     names = list(PIPELINES)
     for place, name in enumerate(CHANGES):
         names.insert(2 + 4 * place, name)
-    for turn in range(len(KINDS)):
+    for turn in range(passes):
         for place, name in enumerate(names):
             ranks, busy = KINDS[(place + place // len(KINDS) + turn) % len(KINDS)]
-            if not busy or name in CHANGES or PIPELINES[name].step_s:
-                yield {"pipeline": name, "ranks": ranks, "step": "busy" if busy else "sleeping"}
-
-
-def starts(job):
-    return ["costs change"] if job["pipeline"] in CHANGES else ["zero", "too many", "best"]
+            yield {"pipeline": name, "ranks": ranks, "step": "busy" if busy else "sleeping"}
 
 
 def launch(job, *flags, tuned):
+    """The script's own result, and the changes that rank 0 logged."""
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         command = [sys.executable, "-m"]
@@ -72,84 +70,80 @@ def launch(job, *flags, tuned):
     return result, [f"{at - result['began']:.1f} s: {text.strip()}" for at, text in changes]
 
 
-def reference(job, seconds):
-    result, _ = launch(job, "--find-best", "--seconds", seconds, tuned=False)
+def fixed_run(job, *flags):
+    result, _ = launch(job, *flags, "--seconds", FIXED_RUN_S, "--least-epochs", 2, tuned=False)
     ends, length = result["ends"], result["epoch_batches"]
     rate = rate_of(ends, length, length)
     start_s = ends[length - 1] - length / rate  # what the first epoch takes more than later ones
-    return {**job, "settings": result["settings"], "rate": rate, "start_s": start_s, "s": ends[-1]}
+    return {"settings": result["settings"], "rate": rate, "start_s": start_s}
 
 
-def measure(job, start, best, seconds):
-    settings = {"too many": {"num_workers": FAR_TOO_MANY}, "best": best["settings"]}.get(start, {})
-    change_s = seconds / 4 if start == "costs change" else 0.0
-    flags = "--settings", json.dumps(settings), "--seconds", seconds, "--change-at", change_s
-    result, changes = launch(job, *flags, tuned=True)
+def measure(job, seconds):
+    fixed = [fixed_run(job, "--find-best")]
+    best, change_s = fixed[0]["settings"], seconds / 4 * (job["pipeline"] in CHANGES)
+    starts = {"zero": {}, "too many": {"num_workers": FAR_TOO_MANY}, "best": best}
+    tuned = {}
+    for start, settings in ({"costs change": {}} if change_s else starts).items():
+        flags = "--settings", json.dumps(settings), "--seconds", seconds, "--change-at", change_s
+        tuned[start] = launch(job, *flags, tuned=True)
+        fixed.append(fixed_run(job, "--settings", json.dumps(best)))
+    rates = [each["rate"] for each in fixed]
+    rate, start_s = harmonic_mean(rates), median(each["start_s"] for each in fixed)
+    runs = {
+        start: {**shares(result, rate, start_s, change_s), "changes": changes}
+        for start, (result, changes) in tuned.items()
+    }
+    return {**job, "seconds": seconds, "best": best, "fixed_rates": rates, "runs": runs}
+
+
+def shares(result, best_rate, best_start_s, change_s):
+    """Of the best fixed setting's rate. Times count from the start, or from the change."""
     ends, length = np.array(result["ends"]), result["epoch_batches"]
     late = int(ends.searchsorted(change_s + SETTLED_BY_S)) + 1
-    whole = len(ends) / (best["rate"] * (ends[-1] - best["start_s"]))
-    near = np.flatnonzero(length / (ends[length:] - ends[:-length]) >= 0.95 * best["rate"])
+    whole = len(ends) / (best_rate * (ends[-1] - best_start_s))
+    near = np.flatnonzero(length / (ends[length:] - ends[:-length]) >= 0.95 * best_rate)
     near_s = ends[near][ends[near] >= change_s] - change_s
     return {
-        **job,
-        "start": start,
-        "seconds": seconds,
         "whole": None if change_s else whole,
-        "after_10_s": rate_of(ends, late, length) / best["rate"] if late < len(ends) else None,
-        "within_5_percent_at_s": float(near_s[0]) if len(near_s) else None,
-        "changes": changes,
+        "after_10_s": rate_of(ends, late, length) / best_rate,
+        "within_5_percent_from_s": float(near_s[0]) if len(near_s) else None,
     }
 
 
-def summary(cases):
-    rows = []
-    for start, seconds in sorted({(case["start"], case["seconds"]) for case in cases}):
-        own = [case for case in cases if (case["start"], case["seconds"]) == (start, seconds)]
-        row = {"start": start, "script_s": seconds, "cases": len(own)}
-        row["of"] = sum(start in starts(job) for job in jobs())
+def summary(measured):
+    for start in dict.fromkeys(start for job in measured for start in job["runs"]):
+        runs = [job["runs"][start] for job in measured if start in job["runs"]]
+        row = {"start": start, "jobs": len(runs)}
         for name in ("whole", "after_10_s"):
-            shares = [case[name] for case in own if case[name] is not None]
-            row[f"{name}_mean"] = float(np.mean(shares)) if shares else None
-            row[f"{name}_worst"] = min(shares, default=None)
-        times_s = [case["within_5_percent_at_s"] for case in own]
+            known = [run[name] for run in runs if run[name] is not None]
+            row[f"{name}_mean"] = mean(known) if known else None
+            row[f"{name}_worst"] = min(known, default=None)
+        times_s = [run["within_5_percent_from_s"] for run in runs]
         reached_s = [time_s for time_s in times_s if time_s is not None]
-        row["within_5_percent_median_s"] = float(np.median(reached_s)) if reached_s else None
-        rows.append({**row, "never_within_5_percent": times_s.count(None)})
-    return rows
+        row["within_5_percent_median_s"] = median(reached_s) if reached_s else None
+        yield {**row, "never_within_5_percent": times_s.count(None)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=60, help="the script's length")
-    parser.add_argument("--reference-seconds", type=float, default=8)
-    parser.add_argument("--minutes", type=float, default=np.inf, help="begin no case after this")
+    parser.add_argument("--minutes", type=float, default=25, help="begin no job after this")
+    parser.add_argument("--passes", type=int, default=1, choices=range(1, len(KINDS) + 1))
     parser.add_argument("--only", action="append", choices=[*PIPELINES, *CHANGES])
-    parser.add_argument("--fresh", action="store_true", help="forget the stored cases")
-    flags = parser.parse_args()
-    path, deadline = (
-        ROOT / "results/benchmarks/adaptive.json",
-        time.monotonic() + 60 * flags.minutes,
-    )
-    stored = json.loads(path.read_text()) if path.exists() and not flags.fresh else {}
-    references, cases = stored.get("references", []), stored.get("cases", [])
-
-    def find(records, wanted):
-        return next((record for record in records if wanted.items() <= record.items()), None)
-
-    for job in (job for job in jobs() if job["pipeline"] in (flags.only or [job["pipeline"]])):
-        for start in starts(job):
-            wanted = {**job, "start": start, "seconds": flags.seconds}
-            if time.monotonic() < deadline and not find(cases, wanted):
-                if not find(references, job):
-                    references.append(reference(job, flags.reference_seconds))
-                cases.append(measure(job, start, find(references, job), flags.seconds))
-                print(json.dumps(cases[-1]), file=sys.stderr)
-                save(
-                    "adaptive",
-                    {"summary": summary(cases), "references": references, "cases": cases},
-                )
+    parser.add_argument("--fresh", action="store_true", help="forget the stored jobs")
+    flags, path = parser.parse_args(), ROOT / "results/benchmarks/adaptive.json"
+    deadline = time.monotonic() + 60 * flags.minutes
+    measured = json.loads(path.read_text())["jobs"] if path.exists() and not flags.fresh else []
+    compile_package()
+    for job in jobs(flags.passes):
+        done = any(job.items() <= other.items() for other in measured)
+        wanted = not flags.only or job["pipeline"] in flags.only
+        if wanted and not done and time.monotonic() < deadline:
+            measured.append(measure(job, flags.seconds))
+            print(json.dumps(measured[-1]), file=sys.stderr)
+            save("adaptive", {"summary": list(summary(measured)), "jobs": measured})
     print("Rates are shares of the best fixed setting's. `whole` includes the tuning.")
-    print(tabulate(summary(cases), headers="keys", floatfmt=".3f"))
+    print(tabulate(summary(measured), headers="keys", floatfmt=".3f"))
 
 
 if __name__ == "__main__":

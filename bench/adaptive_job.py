@@ -110,6 +110,7 @@ def main():
     parser.add_argument("--busy", action="store_true")
     parser.add_argument("--settings", type=json.loads, default={})
     parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--least-epochs", type=int, default=0)
     parser.add_argument("--change-at", type=float, default=0)
     parser.add_argument("--find-best", action="store_true")
     parser.add_argument("--result", type=Path, required=True)
@@ -130,7 +131,7 @@ def main():
     if flags.change_at:
         dataset.at = time.monotonic() + flags.change_at
     began = time.monotonic()
-    ends = job.train(settings, flags.seconds, 2 * pipeline.batches * flags.find_best)
+    ends = job.train(settings, flags.seconds, flags.least_epochs * pipeline.batches)
     if rank == 0:
         result = {
             "settings": settings,

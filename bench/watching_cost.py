@@ -1,8 +1,8 @@
-"""What does `ddp-bench run` cost? `python -m bench.watching_cost [--quick]`, about 6 minutes.
+"""What does `ddp-bench run` cost? `python -m bench.watching_cost [--quick]`, about 8 minutes.
 
-One script runs alone, under `run`, and under TraceML (`pip install traceml-ai`) if that is
-installed. The copies stay alive and take turns of 100 steps, so that all meet the same drift.
-`--quick` only shows that it runs, and stores nothing.
+One script runs alone, under `run`, under `run --tune`, and under TraceML (`pip install traceml-ai`)
+if that is installed. The copies stay alive and take turns of 100 steps, so that all meet the same
+drift. `--quick` only shows that it runs, and stores nothing.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ def command(tool, *arguments):
         ports = f"--master-port={free_port()}", f"--aggregator-port={free_port()}"
         program = Path(sys.executable).with_name("traceml")
         return [program, "run", SCRIPT, *ports, "--args", *arguments, "traceml"]
-    watcher = [sys.executable, "-m", "ddp_bench", "run", "--"] if tool == "ddp-bench" else []
+    watcher = [sys.executable, "-m", "ddp_bench", *tool.split(), "--"] if tool != "alone" else []
     return [*watcher, sys.executable, SCRIPT, *arguments]
 
 
@@ -77,7 +77,7 @@ def step_cost(tools, launches, turns):
             jobs = {tool: stack.enter_context(Job(tool)) for tool in tools}
             for job in jobs.values():
                 job.step_s()
-            watcher = jobs["ddp-bench"].launcher
+            watcher = jobs["run"].launcher
             watcher.cpu_percent()
             for turn in range(turns):
                 for tool in in_turn(tools, turn):
@@ -92,11 +92,11 @@ def step_cost(tools, launches, turns):
 
 
 def start_up(tools, turns):
-    """TraceML's is long enough to be told from a few turns."""
+    """The tools after the first two get only a few turns."""
     added_s = {tool: [] for tool in tools[1:]}
     for turn in range(turns):
         starts_s = {}
-        for tool in in_turn(tools if turn < 2 else tools[:2], turn):
+        for tool in in_turn(tools if turn < 3 else tools[:2], turn):
             with Job(tool) as job:
                 starts_s[tool] = job.start_s
         for tool in starts_s.keys() - {"alone"}:
@@ -106,8 +106,8 @@ def start_up(tools, turns):
 
 def memory_growth(steps):
     """Over so many steps, after a fifth as many."""
-    with Job("ddp-bench", step_s=0) as job:
-        processes, readings = {"job": job.script, "ddp-bench": job.launcher}, []
+    with Job("run", step_s=0) as job:
+        processes, readings = {"job": job.script, "run": job.launcher}, []
         for count in (steps // 5, steps):
             job.step_s(count)
             readings.append({name: each.memory_info().rss for name, each in processes.items()})
@@ -117,7 +117,8 @@ def memory_growth(steps):
 
 def main(quick):
     compile_package()
-    tools = ["alone", "ddp-bench", *["TraceML"] * bool(importlib.util.find_spec("traceml_ai"))]
+    tools = ["alone", "run", "run --tune"]
+    tools += ["TraceML"] * bool(importlib.util.find_spec("traceml_ai"))
     if quick:
         figures = step_cost(tools[:2], 1, 2) | start_up(tools[:2], 1) | memory_growth(1000)
     else:
