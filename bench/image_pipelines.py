@@ -1,4 +1,4 @@
-"""Image pipelines and what-ifs against a plain loop: `python -m bench.image_pipelines`, 7 minutes.
+"""Image pipelines and what-ifs against a plain loop: `python -m bench.image_pipelines`, 11 minutes.
 
 First `sweep --pipeline` picks each pipeline's settings on `imagenet-style`, with no step. Then our
 observations take turns with a plain loop over torchvision's ImageFolder and the module that a user
@@ -13,6 +13,7 @@ import itertools
 import sys
 import tempfile
 import time
+import warnings
 from contextlib import closing
 from functools import partial
 from statistics import harmonic_mean
@@ -68,6 +69,7 @@ def plain_pipeline(name, settings):
     if name == "resized":
         sample = ensure_resized(ensure_images())
         dataset.samples = [(sample.path_of(index), label) for index, label in sample.images]
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     sampler, workers = endless(dataset, BATCH_SIZE), settings.num_workers
     if name == "spdl":
         batches = spdl_threads.batches(dataset, sampler, workers, settings.prefetch_factor, False)
@@ -159,7 +161,7 @@ def main():
     quick = parser.parse_args().quick
     picks, jobs = swept(quick), list(JOBS.items())[: 1 if quick else None]
     with closing(LocalExecutor(1)) as ours, closing(LocalExecutor(1)) as theirs:
-        rows = list(pipelines(ours, theirs, picks, turns=1 if quick else 8))
+        rows = list(pipelines(ours, theirs, picks, turns=1 if quick else 16))
         print(tabulate(rows, "keys", floatfmt=".3f"), flush=True)
         gains = [what_if(ours, theirs, *job, turns=1 if quick else 3) for job in jobs]
         print(tabulate(gains, "keys", floatfmt=".3f"))

@@ -5,6 +5,7 @@ class's first image, and where each string starts. Then come the strings, each e
 images' paths below the root, and the classes' names.
 """
 
+import bisect
 import io
 import os
 import time
@@ -42,9 +43,10 @@ class ImageIndex:
         data = np.asarray(np.load(self.file, mmap_mode="r"))
         self._images, classes = data[:16].view(np.int64).tolist()
         text_start = 8 * (2 + classes + self._images + classes + 1)
-        numbers = data[16:text_start].view(np.int64)
+        # Indexing NumPy arrays would cost a fiftieth of a sample's time.
+        numbers, self._text = data[16:text_start].data.cast("q"), data[text_start:].data
         self._class_starts, self._string_starts = numbers[:classes], numbers[classes:]
-        self._text = data[text_start:]
+        self._prefix = os.path.join(self.root, "")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ImageIndex, (self.root,)  # a spawned worker maps the file, and is sent no copy
@@ -57,10 +59,10 @@ class ImageIndex:
         return [self._string(len(self) + label) for label in range(len(self._class_starts))]
 
     def path_of(self, image: int) -> str:
-        return os.path.join(self.root, self._string(image))
+        return self._prefix + self._string(image)
 
     def label_of(self, image: int) -> int:
-        return int(self._class_starts.searchsorted(image, side="right")) - 1
+        return bisect.bisect_right(self._class_starts, image) - 1
 
     def _string(self, number: int) -> str:
         start, end = self._string_starts[number : number + 2]

@@ -1,5 +1,6 @@
 """Reading one image file of any kind as a uint8 tensor, with the pixels that `read_rgb` gives."""
 
+import os
 import struct
 from contextlib import suppress
 
@@ -14,8 +15,8 @@ _FRAME_MARKERS = (0xFFC0, 0xFFC1, 0xFFC2)  # baseline, extended and progressive
 
 def read_tensor(path: str) -> torch.Tensor:
     """Pillow takes whatever is not a sound JPEG: it reads the file, or says what is wrong."""
-    with suppress(OSError, RuntimeError, struct.error), open(path, "rb") as file:
-        if file.peek(2).startswith(b"\xff\xd8"):
+    with suppress(OSError, RuntimeError, struct.error), open(path, "rb", buffering=0) as file:
+        if os.pread(file.fileno(), 2, 0) == b"\xff\xd8":
             data = file.read()
             if 0 < _jpeg_pixels(data) <= MAX_PIXELS:
                 return decode(data)

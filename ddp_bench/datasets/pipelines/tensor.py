@@ -47,7 +47,10 @@ def random_box(height: int, width: int) -> tuple[int, int, int, int]:
 
 
 def transform(image: torch.Tensor) -> torch.Tensor:
-    image = v2.functional.resized_crop(image, *random_box(*image.shape[1:]), size=[224, 224])
+    """This is the kernel of v2's resized_crop, whose checks cost a twentieth of a sample's time."""
+    top, left, h, w = random_box(*image.shape[1:])
+    crop = image[None, :, top : top + h, left : left + w]
+    image = torch.nn.functional.interpolate(crop, 224, mode="bilinear", antialias=True)[0]
     return image.flip(-1) if random.random() < 0.5 else image
 
 
