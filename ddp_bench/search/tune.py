@@ -219,7 +219,8 @@ class Search:
             rates = self._rates_at(seen, run.settings.num_workers)
             if run.settings not in rates or rates[run.settings] >= 0.95 * max(rates.values()):
                 fair[run.settings.num_workers] = run
-        if not any(fair):
+        fair.pop(0, None)  # one worker may be no faster than none, and two much faster
+        if not fair:
             return max(settings.num_workers for settings in seen.measured)
         pick = _cheapest_measured(seen, list(fair.values()))
         assert pick is not None

@@ -159,3 +159,14 @@ def test_workers_that_were_slow_to_start_do_not_rule_out_persistent_ones():
 
     pick = tune(Busy(2, 1, 0, cpu=0.001, wait=0.02, batches=24), Space(2)).settings
     assert pick.persistent_workers
+
+
+def test_one_worker_that_gains_nothing_does_not_rule_out_two():
+    class QuickStep(Machine):
+        """As a table of numbers and a 2.7 ms step on an H200, where two workers gained 13%."""
+
+        def rate(self, settings, step=None):
+            return {0: 233, 1: 225}.get(settings.num_workers, 264)
+
+    machine = QuickStep(16, 1, 0, cpu=0.0015, step=0.0027, host=1.0, send=3e-4, receive=1e-4)
+    assert tune(machine, Space(16)).settings.num_workers >= 2
