@@ -18,13 +18,9 @@ _READING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "_
 
 def mutator(objects: Sequence[Named]) -> str | None:
     """A method or function of the user's that can change what the dataset reads."""
+    if method := mutating_method(objects):
+        return method
     instances = [(path, part) for path, part in objects if _has_settings(part)]
-    for part in {type(part): part for _, part in instances}.values():
-        shared = {name for name, value in attributes(part).items() if is_shared(value)}
-        for name, code in _outside_reading(type(part)):
-            changes = any(_assigned(code, "STORE_ATTR")) or _returns_nothing(code)
-            if is_users(code) and changes and shared.isdisjoint(code.co_names):
-                return f"{type(part).__name__}.{name}"
     owners = {name: path for path, part in reversed(instances) for name in attributes(part)}
     functions = [part for _, part in objects if type(part) is types.FunctionType]
     own_code = {inner for function in functions for inner in nested_code(function.__code__)}
@@ -37,6 +33,17 @@ def mutator(objects: Sequence[Named]) -> str | None:
             for name in _assigned(code, "STORE_GLOBAL"):
                 if name in read:
                     return f"{code.co_name}() assigns to {name}"
+    return None
+
+
+def mutating_method(objects: Sequence[Named]) -> str | None:
+    """Unlike a plain assignment, such a method may change what is hard to compare."""
+    for part in {type(part): part for _, part in objects if _has_settings(part)}.values():
+        shared = {name for name, value in attributes(part).items() if is_shared(value)}
+        for name, code in _outside_reading(type(part)):
+            changes = any(_assigned(code, "STORE_ATTR")) or _returns_nothing(code)
+            if is_users(code) and changes and shared.isdisjoint(code.co_names):
+                return f"{type(part).__name__}.{name}"
     return None
 
 

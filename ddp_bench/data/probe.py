@@ -47,6 +47,7 @@ def probe(
         fork_problem=_gpu_tensor(objects, loader),
         unverified_generator=generators[0][0] if generators else None,
         mutator=mutability.mutator(objects),
+        mutating_method=mutability.mutating_method(objects),
         switch=mutability.switch(objects),
         copied_bytes=copied_bytes(part for _, part in objects),
     )

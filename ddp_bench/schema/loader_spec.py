@@ -38,6 +38,7 @@ class DatasetFacts:
     sample_bytes: int = 0
     unverified_generator: str | None = None  # one that it holds, and that the reads told nothing of
     mutator: str | None = None  # the user's code that can change it between epochs
+    mutating_method: str | None = None  # that code, where it is a method and no plain assignment
     switch: str | None = None  # a weaker sign of that, such as a public flag
     copied_bytes: int = 0  # of the parent's pages, that a forked worker copies over an epoch
     retained_bytes: int = 0  # that each new sample leaves allocated in the process that reads it

@@ -237,6 +237,17 @@ def test_workers_are_kept_between_epochs_only_while_the_dataset_is_unchanged():
     assert third[0].tolist() == [2] * 12
 
 
+def test_workers_are_kept_until_the_script_does_assign_to_the_dataset():
+    dataset = Scaled()
+    loader = Switched(DataLoader(dataset, 12, num_workers=1))
+    (first,), (second,) = loader, loader
+    dataset.scales = {"by": [2]}
+    (third,) = loader
+    assert loader.control.check.facts.mutator
+    assert first[1][0] == second[1][0] != third[1][0]
+    assert third[0].tolist() == [2] * 12
+
+
 def test_no_worker_is_added_that_would_see_another_dataset_than_the_others():
     dataset = Scaled()
     loader, scales = Switched(DataLoader(dataset, 1, num_workers=1)), []

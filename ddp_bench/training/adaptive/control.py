@@ -102,7 +102,7 @@ class LoaderControl:
     @property
     def may_keep_workers(self) -> bool:
         facts = self.check and self.check.facts
-        unchanging = facts and not facts.mutator and not self._changes_between_epochs
+        unchanging = facts and not facts.mutating_method and not self._changes_between_epochs
         return bool(self.stateless and unchanging)
 
     def give_pool(self, pool: WorkerPool, start_share: float) -> None:
