@@ -122,7 +122,7 @@ def main(quick):
     if quick:
         figures = step_cost(tools[:2], 1, 2) | start_up(tools[:2], 1) | memory_growth(1000)
     else:
-        figures = step_cost(tools, 3, 12) | start_up(tools, 12) | memory_growth(1_000_000)
+        figures = step_cost(tools, 3, 8) | start_up(tools, 12) | memory_growth(1_000_000)
         save("watching-cost", figures)
     print(json.dumps(figures, indent=1))
 

@@ -18,7 +18,7 @@ from ddp_bench.training.collector import JobCollector
 
 _POLL_S = 1.0
 _SAVING_DUTY = 0.002  # shares of a core, since the job may need them all
-_ASSESSING_DUTY = 0.002
+_ASSESSING_DUTY = 0.001
 _LONGEST_UNSAVED_S = 5.0
 _FIRST_ASSESSMENT_S = 15.0  # after the first batches
 _EXIT_GRACE_S = 20.0  # after --steps, before the command is sent SIGTERM

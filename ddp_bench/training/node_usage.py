@@ -10,7 +10,7 @@ from ddp_bench.telemetry.limits import shm_available
 from ddp_bench.telemetry.nvml import UtilizationSampler
 from ddp_bench.training.tally import SettingTally
 
-_MEMORY_DUTY = 0.002  # the share of a core that reading PSS may take
+_MEMORY_DUTY = 0.001  # the share of a core that reading PSS may take
 
 
 class NodeUsage:
