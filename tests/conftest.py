@@ -7,3 +7,9 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def one_observation_each(monkeypatch):
+    """Further ones only sharpen the figures. Forked programs see this."""
+    monkeypatch.setattr("ddp_bench.search.race.MOST_OBSERVATIONS", 1)

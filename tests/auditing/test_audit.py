@@ -111,10 +111,13 @@ def test_a_correct_pipeline_gets_no_error(name):
 
 
 def test_100_samples_on_3_ranks_are_padded_by_2():
-    found = document("audit", "--dataset", "synthetic:samples=100,shape=4", "--gpus", 3)
+    found = document("audit", "--dataset", "synthetic:samples=100,shape=4", "--gpus", 3, fork=True)
     (finding,) = found["findings"]
     assert (finding["kind"], finding["count"], finding["severity"]) == ("padding", 2, "warning")
 
 
 def test_an_error_exits_1():
-    assert "error uneven_steps" in program("audit", "--dataset", f"{FAULTS}:uneven", status=1)[0]
+    assert (
+        "error uneven_steps"
+        in program("audit", "--dataset", f"{FAULTS}:uneven", status=1, fork=True)[0]
+    )

@@ -14,17 +14,11 @@ import ddp_bench
 from tests.e2e import running
 from tests.e2e.running import FAULTS, PROGRAM, by_workers, finish, is_gone, start, until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_observation_each")]
 program, document = (partial(run, fork=True) for run in (running.program, running.document))
 
 QUICK = "--batch-size", 4, "--model", "none"
 SLOW = "--dataset", "synthetic:samples=64,shape=8,cpu=0,wait=10ms", "--gpus", 1, *QUICK
-
-
-@pytest.fixture(autouse=True)
-def one_observation_each(monkeypatch):
-    """Further ones only sharpen the figures. Forked programs see this."""
-    monkeypatch.setattr("ddp_bench.search.race.MOST_OBSERVATIONS", 1)
 
 
 def test_each_failure_is_stored_with_its_own_cause_and_the_sweep_goes_on(tmp_path):

@@ -59,6 +59,7 @@ def test_the_stored_run_is_what_was_printed(swept):
     assert "hunter2" not in Path(run["run_dir"], "run.json").read_text()
 
 
+@pytest.mark.usefixtures("one_observation_each")
 def test_samples_are_counted_in_any_batch_and_unsafe_streams_are_named(tmp_path):
     names = "ragged", "unbatched", "stream", "endless", "unsharded", "dropping"
     run = ddp_bench.sweep(
@@ -80,6 +81,7 @@ def test_samples_are_counted_in_any_batch_and_unsafe_streams_are_named(tmp_path)
     assert picks["unsharded"] < 2 > picks["dropping"]
 
 
+@pytest.mark.usefixtures("one_observation_each")
 def test_an_untidy_image_folder_read_cold(tmp_path):
     for number in range(12):
         (folder := tmp_path / "photos" / f"class {number % 2}").mkdir(parents=True, exist_ok=True)
@@ -94,6 +96,7 @@ def test_an_untidy_image_folder_read_cold(tmp_path):
     assert "other jobs" in warnings["cold"]
 
 
+@pytest.mark.usefixtures("one_observation_each")
 def test_strategies_are_compared_and_kept_out_of_the_recommendation(tmp_path):
     flags = "--accumulation", "1,2", "--env", "NCCL_ALGO=Ring", "--env", "NCCL_ALGO=Tree"
     sizes = "--gpus", 1, "--batch-size", 16, "--num-workers", 0, "--step-time", "2ms"

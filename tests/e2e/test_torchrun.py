@@ -12,15 +12,10 @@ import pytest
 from tests.e2e import running
 from tests.e2e.running import FAULTS, PROGRAM, ROOT, by_workers, finish, free_port, start
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_observation_each")]
 torchrun = partial(running.torchrun, fork=True)
 
 FLAGS = "--batch-size", 4, "--step-time", "1ms", "--json"
-
-
-@pytest.fixture(autouse=True)
-def one_observation_each(monkeypatch):
-    monkeypatch.setattr("ddp_bench.search.race.MOST_OBSERVATIONS", 1)
 
 
 def test_two_nodes_with_no_shared_folder_survive_an_error_and_a_hang(tmp_path):
@@ -29,7 +24,9 @@ def test_two_nodes_with_no_shared_folder_survive_an_error_and_a_hang(tmp_path):
     for node in range(2):
         (folder := tmp_path / str(node)).mkdir()
         flags = *FLAGS, "--gpus", "1,2", "--num-workers", "2,4,6"
-        agents.append(torchrun(*sweep, *flags, ranks=1, nodes=2, node=node, port=port, cwd=folder))
+        agents.append(
+            torchrun(*sweep, *flags, ranks=1, nodes=2, node=node, port=port, cwd=folder, fork=True)
+        )
     first, second = (finish(agent)[0] for agent in agents)
     run = json.loads(first)
     assert not second
@@ -108,7 +105,9 @@ def test_two_nodes_whose_gloo_would_bind_to_loopback(namespaces, tmp_path):
 def test_the_example_repeats_itself_and_resumes(tmp_path):
     def train(epochs, name):
         script = ROOT / "scripts" / "train_example.py"
-        out, _ = finish(torchrun(script, "--epochs", epochs, "--checkpoint", tmp_path / name))
+        out, _ = finish(
+            torchrun(script, "--epochs", epochs, "--checkpoint", tmp_path / name, fork=True)
+        )
         return re.findall(r"epoch \d: loss (\S+), accuracy (\S+) of 501", out)
 
     whole = train(2, "whole.pt")

@@ -89,9 +89,9 @@ def test_it_catches_each_of_autotunes_six_answers(share, claimed, plain, caught)
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="here the check itself can run")
+@pytest.mark.usefixtures("one_observation_each")
 def test_a_rehearsal_reaches_every_comparison(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, jobs.__name__)  # so that the forks import the tiny job
-    monkeypatch.setattr("ddp_bench.search.race.MOST_OBSERVATIONS", 1)
     check = start(sys.executable, ROOT / "scripts/gpu_check", "--rehearse", tmp_path, fork=True)
     out, err = finish(check, status=None)  # whether so short a run agrees is left to chance
     lines = dict(re.findall(r"^(?:ok|FAILED|unknown) +photos: ([^:,]+)[^:]*: (.*)", out, re.M))
