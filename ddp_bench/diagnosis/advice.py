@@ -78,6 +78,8 @@ def _remedies(kind: Bottleneck, trial: Trial, breakdown: Breakdown) -> Iterator[
     elif kind == "stalls":
         yield "Mend or drop the slowest samples, or give slow reads a timeout and a retry."
         yield "Raise prefetch_factor, if memory allows, so that the queue outlasts a stall."
+    elif kind == "handoff" and not settings.num_workers:
+        yield "Use larger batches."
     elif kind == "handoff":
         yield "Send fewer bytes: keep the data in its smallest dtype, and convert it on the device."
         yield "Collate into a few large tensors, not many small ones or Python objects."

@@ -35,6 +35,8 @@ def cause(trial: Trial, kind: Bottleneck | None, profile: Profile | None) -> Ite
         "handoff": (
             f"Passing batches to the training process is the limit: each takes "
             f"{time(profile.send_s)} to send and {time(receive_s)} to receive."
+            if trial.settings.num_workers
+            else f"The loader itself is the limit: it adds {time(receive_s)} to each batch."
         ),
         "epoch_start": (
             f"Starting each epoch is the limit: its first batch takes {time(trial.epoch_start_s)}."
