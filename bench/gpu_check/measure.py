@@ -6,6 +6,7 @@ Usage: python -m bench.gpu_check.measure JOB FOLDER
 
 import itertools
 import json
+import subprocess
 import sys
 from functools import partial
 from statistics import mean
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import ddp_bench
 from bench.gpu_check.jobs import JOBS, REHEARSAL, training_step
-from bench.gpu_check.plain import DEVICE, only_rank, steady_pass
+from bench.gpu_check.plain import DEVICE, WINDOW_S, only_rank, queue_then_pass, steady_pass
 from bench.gpu_check.verdicts import setting_key
 from ddp_bench.telemetry.limits import usable_cores
 
@@ -35,19 +36,27 @@ def axes(name):
     }
 
 
+def grid(name):
+    rows = itertools.product(*axes(name).values())
+    return [dict(zip(axes(name), row, strict=True)) for row in rows]
+
+
+def first_passes(name):
+    """One pass over the grid before the sweep, so that the machine's drift shows in the plain
+    loop's range. It has a process of its own, which leaves the GPU free again."""
+    command = [sys.executable, "-m", "bench.gpu_check.plain", name, str(WINDOW_S)]
+    done = subprocess.run([*command, *map(json.dumps, grid(name))], stdout=subprocess.PIPE)
+    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith(b"{")]
+
+
 def sweep(name, out):
-    """With our own step. It comes first, while this process leaves the GPU free."""
+    """With our own step. It comes early, while this process leaves the GPU free."""
     job, dataset = JOBS[name], f"bench.gpu_check.jobs:{name}"
     flags = {"model": job.model, "batch_size": job.batch_size, "gpus": 1, **axes(name)}
     run = ddp_bench.sweep(
         dataset=dataset, persistent_workers=True, budget=SWEEP_S, out=out, **flags
     )
     return run.model_dump(mode="json")
-
-
-def queue_then_pass(batches, step, settings):
-    workers, prefetch, _ = setting_key(settings)
-    return steady_pass(batches, step, max(1, workers), max(3, workers * ((prefetch or 0) + 1)))
 
 
 def retune(loader, step, best_pass):
@@ -68,28 +77,30 @@ def retune(loader, step, best_pass):
     }
 
 
-def measure(name, run):
-    job, grid = JOBS[name], axes(name)
+def measure(name, run, earlier):
+    job = JOBS[name]
     dataset, (step, state) = job.dataset(), training_step(job.model, DEVICE)
     loader = partial(DataLoader, dataset, job.batch_size)
-    replayed = itertools.repeat(next(iter(loader(pin_memory=not REHEARSAL))))
+    replayed = itertools.repeat(next(iter(loader(num_workers=1, pin_memory=not REHEARSAL))))
     ceilings = [steady_pass(replayed, step, warm_up=10)]
     tuned = ddp_bench.autotune(loader(), step=step, restore=state, budget=AUTOTUNE_S, cache=False)
 
-    candidates = [dict(zip(grid, row, strict=True)) for row in itertools.product(*grid.values())]
+    candidates = grid(name)
     if run:  # with its pick, and without what this machine has too little memory for
         ran = [
             each for each in run["trials"] if each["status"] == "ok" and each["role"] == "candidate"
         ]
         candidates = [each["settings"] for each in (*ran, *run["recommendations"])]
     plain = {setting_key(each): {"settings": each, "passes": []} for each in [*candidates, tuned]}
+    plain |= {setting_key(entry["settings"]): entry for entry in earlier}
 
     def plain_pass(settings):
         return queue_then_pass(iter(loader(**settings)), step, settings)
 
     for turn in range(PASSES):
         for entry in list(plain.values())[:: -1 if turn % 2 else 1]:  # so that drift favours none
-            entry["passes"].append(plain_pass(entry["settings"]))
+            if len(entry["passes"]) < PASSES:
+                entry["passes"].append(plain_pass(entry["settings"]))
     best = max(plain.values(), key=lambda entry: mean(each["rate"] for each in entry["passes"]))
     retuned = retune(loader(), step, lambda: plain_pass(best["settings"]))
     ceilings.append(steady_pass(replayed, step))
@@ -107,9 +118,9 @@ def measure(name, run):
 
 
 def main(name, out):
-    run = sweep(name, out) if name == "photos" else None
+    earlier, run = (first_passes(name), sweep(name, out)) if name == "photos" else ([], None)
     with only_rank():
-        print(json.dumps(measure(name, run)))
+        print(json.dumps(measure(name, run, earlier)))
 
 
 if __name__ == "__main__":

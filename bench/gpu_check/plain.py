@@ -1,7 +1,7 @@
 """The plain loop that the package is held against. It shares no code with the package.
 
-As a script it is a job for `ddp-bench run` to watch, and prints its own account as JSON:
-python -m bench.gpu_check.plain JOB SETTINGS_AS_JSON
+As a script it prints a line of JSON for each setting:
+python -m bench.gpu_check.plain JOB SECONDS SETTINGS_AS_JSON...
 """
 
 import contextlib
@@ -78,13 +78,20 @@ def steady_pass(batches, step, burst=1, warm_up=3, least_s=WINDOW_S):
     return {"rate": samples / seconds, "nvml": statistics.mean(readings) if readings else None}
 
 
-def main(name, settings):
-    job, settings = JOBS[name], json.loads(settings)
+def queue_then_pass(batches, step, settings, least_s=WINDOW_S):
+    workers, prefetch = settings["num_workers"], settings.get("prefetch_factor") or 0
+    return steady_pass(batches, step, max(1, workers), max(3, workers * (prefetch + 1)), least_s)
+
+
+def main(name, seconds, *grid):
+    job = JOBS[name]
     with only_rank():
-        loader = DataLoader(job.dataset(), job.batch_size, **settings)
-        step, _ = training_step(job.model, DEVICE)
-        burst = max(1, loader.num_workers)
-        print(json.dumps(steady_pass(iter(loader), step, burst, burst, 4 * WINDOW_S)))
+        dataset, (step, _) = job.dataset(), training_step(job.model, DEVICE)
+        for settings in map(json.loads, grid):
+            batches = iter(DataLoader(dataset, job.batch_size, **settings))
+            figures = queue_then_pass(batches, step, settings, float(seconds))
+            print(json.dumps({"settings": settings, "passes": [figures]}), flush=True)
+            del batches
 
 
 if __name__ == "__main__":
