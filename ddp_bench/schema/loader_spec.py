@@ -1,8 +1,12 @@
 """What each rank tells us about its loader and its node before any trial."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from ddp_bench.schema.settings import Settings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ddp_bench.schema.settings import Settings
 
 
 @dataclass(frozen=True)

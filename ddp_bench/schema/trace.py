@@ -1,11 +1,15 @@
 """What passes between a command and its ranks. None of it is stored."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ddp_bench.schema.settings import Settings
+if TYPE_CHECKING:
+    from ddp_bench.schema.settings import Settings
+
 
 Array = np.ndarray[Any, Any]
 

@@ -1,18 +1,22 @@
 """Times the batches of one loader as a user's loop takes them, and cuts them into periods."""
 
+from __future__ import annotations
+
 import math
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ddp_bench.data.batches import batch_bytes, count_samples
 from ddp_bench.measure.timer import StepTimer
-from ddp_bench.schema.settings import Settings
 from ddp_bench.training.activity import ACTIVITY, CpuClocks
 from ddp_bench.training.costs import BatchCosts
 from ddp_bench.training.pauses import FETCH_ONLY_S, PauseFinder
 from ddp_bench.training.periods import Period
+
+if TYPE_CHECKING:
+    from ddp_bench.schema.settings import Settings
 
 # Reading the CPU clocks around a step costs it 0.1 ms, so that is done for two batches in every so
 # many. These are primes, so that they meet every part of an accumulation window.

@@ -1,16 +1,21 @@
 """What the job's processes tell `ddp-bench run`, as small files in the folder that they share."""
 
+from __future__ import annotations
+
 import os
 import pickle
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ddp_bench.files import write_whole
 from ddp_bench.schema.loader_spec import RankInfo
-from ddp_bench.schema.settings import Settings
 from ddp_bench.training.periods import Period
+
+if TYPE_CHECKING:
+    from ddp_bench.schema.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,27 @@
 """Measures one loader inside the user's own training loop, with or without `run` around it."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import IterableDataset, SequentialSampler
 
-from ddp_bench.schema.settings import Settings
 from ddp_bench.training import hook
 from ddp_bench.training.activity import ACTIVITY
 from ddp_bench.training.batch_log import BatchLog
 from ddp_bench.training.costs import BatchCosts
 from ddp_bench.training.faults import report_fault
+from ddp_bench.training.own_settings import settings_to_send
 from ddp_bench.training.periods import Period
+
+if TYPE_CHECKING:
+    from ddp_bench.schema.settings import Settings
 
 _PEEKS = 3  # looks at one batch before the training, which are no steps
 
@@ -37,7 +42,7 @@ class LoaderMonitor:
         self.listeners: list[Callable[[Period], None]] = []
         self.costs = BatchCosts()
         self.log = BatchLog(self.costs)
-        self.settings = Settings()
+        self.settings: Settings  # from the first epoch on
         self.tuned = False  # the settings come from `settings_changed`, not from the loader
         self._may_train, self._pid = False, os.getpid()
         self._iterators = 0
@@ -116,7 +121,7 @@ class LoaderMonitor:
             self.end_epoch(self._current, exhausted=False)
         self._iterators += 1
         if not self.tuned:
-            self.settings = settings_of(loader)
+            self.settings = settings_to_send(loader)
         shuffled = not isinstance(_innermost_sampler(loader), SequentialSampler)
         self._may_train = torch.is_grad_enabled() and (shuffled or hook.was_built_first(loader))
         self._sizes = batch_size_of(loader), _epoch_batches(loader)
@@ -158,7 +163,7 @@ class TimedIterator:
                 monitor.costs.drain()  # the workers go on recording
         return batch
 
-    def __iter__(self) -> "TimedIterator":
+    def __iter__(self) -> TimedIterator:
         return self
 
     def __len__(self) -> int:
@@ -181,11 +186,6 @@ class TimedIterator:
         _, monitor, token = self._timed
         if not is_finalizing():  # by then this module's globals are gone
             monitor.safely(monitor.drop, token)
-
-
-def settings_of(loader: hook.Loader) -> Settings:
-    workers, prefetch = int(loader.num_workers), loader.prefetch_factor
-    return Settings.of(workers, prefetch, bool(loader.persistent_workers), bool(loader.pin_memory))
 
 
 def batch_size_of(loader: hook.Loader) -> int | None:

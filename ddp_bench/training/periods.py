@@ -1,13 +1,18 @@
 """A period is about a second of one rank's loop. Several give a `Profile` and `Resources`."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ddp_bench.schema.profile import Profile, Resources, pooled
-from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trace import Array, Trace
+
+if TYPE_CHECKING:
+    from ddp_bench.schema.settings import Settings
 
 _EPOCHS_PROFILED = 6
 

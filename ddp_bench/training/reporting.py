@@ -1,5 +1,7 @@
 """The monitor of a loader under `ddp-bench run`, which sends all that it sees to that command."""
 
+from __future__ import annotations
+
 import atexit
 import dataclasses
 import multiprocessing.util
@@ -7,18 +9,21 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, Subset
 
 from ddp_bench.process.injection import exchange_folder
-from ddp_bench.schema.settings import Settings
 from ddp_bench.telemetry.usage import this_rank
 from ddp_bench.training import hook, messages
-from ddp_bench.training.monitor import LoaderMonitor, batch_size_of, settings_of
+from ddp_bench.training.monitor import LoaderMonitor, batch_size_of
+from ddp_bench.training.own_settings import settings_to_send
 from ddp_bench.training.periods import Period
+
+if TYPE_CHECKING:
+    from ddp_bench.schema.settings import Settings
 
 
 class ReportingMonitor(LoaderMonitor):
@@ -66,7 +71,7 @@ class ReportingMonitor(LoaderMonitor):
             place=self._place,
             gpu_uuid=self._sent_facts.gpu_uuid if self._sent_facts else None,
             dataset=type(dataset).__name__,
-            settings=self._sent_facts.settings if self._sent_facts else settings_of(loader),
+            settings=self._sent_facts.settings if self._sent_facts else settings_to_send(loader),
             batch_size=batch_size_of(loader),
             stream=isinstance(dataset, IterableDataset),
             in_background=False,

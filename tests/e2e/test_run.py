@@ -183,6 +183,12 @@ def test_each_signal_arrives_once_and_a_process_without_torch_is_left_alone(tmp_
     assert "saw no loader" in errors and not (tmp_path / "results").exists()
 
 
+def test_a_job_that_is_only_watched_does_not_import_pydantic(tmp_path):
+    script = "import sys, torch\nlist(torch.utils.data.DataLoader(range(9)))\n"
+    (trial,) = watch(tmp_path, PYTHON, "-c", script + "assert 'pydantic' not in sys.modules").trials
+    assert trial.settings.num_workers == 0
+
+
 def test_a_python_that_lacks_ddp_bench_is_named(tmp_path):
     (tmp_path / "torch.py").touch()
     script = "import sys; sys.modules['ddp_bench'] = None; import torch; print('trained')"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import pickle
 import signal
 
 import pytest
@@ -27,7 +28,10 @@ class Job:
         monkeypatch.setattr(batch_log, "StepTimer", lambda: StepTimer(lambda: self.now))
         self.loader = DataLoader(range(4 * batches), batch_size=4)
         self.monitor = LoaderMonitor("train.py:1")
-        self.monitor.listeners.append(self.periods.append)
+        self.monitor.listeners.append(self._receive)
+
+    def _receive(self, period):
+        self.periods.append(pickle.loads(pickle.dumps(period)))
 
     def __iter__(self):
         return self.monitor.timed(self.loader, self._batches)
