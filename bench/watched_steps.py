@@ -10,8 +10,26 @@ import sys
 import time
 from multiprocessing.connection import Client
 
-import torch
-from torch.utils.data import DataLoader
+
+class TorchImportClock:
+    """The CPU time of importing torch, up to where a tool that waits for that import begins."""
+
+    def __init__(self):
+        self.began_s, self.seconds = time.thread_time(), None
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name, path=None, target=None):
+        if name == "ddp_bench":
+            self.stop()
+
+    def stop(self):
+        self.seconds = self.seconds or time.thread_time() - self.began_s
+
+
+clock = TorchImportClock()
+import torch  # noqa: E402
+
+clock.stop()
 
 address, step_s, *traced = sys.argv[1], float(sys.argv[2]), *sys.argv[3:]
 torch.set_num_threads(1)
@@ -31,10 +49,12 @@ def step(batch):
             pass
 
 
-batches = iter(DataLoader(range(10**8), batch_size=4, num_workers=1 if step_s else 0))
+batches = iter(
+    torch.utils.data.DataLoader(range(10**8), batch_size=4, num_workers=1 if step_s else 0)
+)
 next(batches)
 with Client(address) as benchmark:
-    benchmark.send((time.monotonic(), os.getpid()))
+    benchmark.send((time.monotonic() - clock.seconds, os.getpid()))
     while steps := benchmark.recv():
         began = time.monotonic()
         for batch in itertools.islice(batches, steps):

@@ -92,11 +92,12 @@ def step_cost(tools, launches, turns):
 
 
 def start_up(tools, turns):
-    """The tools after the first two get only a few turns."""
+    """The time to the first batch, less the CPU time of importing torch, which varies by more than
+    is sought. The tools after the first two get only a few turns."""
     added_s = {tool: [] for tool in tools[1:]}
     for turn in range(turns):
         starts_s = {}
-        for tool in in_turn(tools if turn < 3 else tools[:2], turn):
+        for tool in in_turn(tools if turn < 2 else tools[:2], turn):
             with Job(tool) as job:
                 starts_s[tool] = job.start_s
         for tool in starts_s.keys() - {"alone"}:
@@ -122,7 +123,9 @@ def main(quick):
     if quick:
         figures = step_cost(tools[:2], 1, 2) | start_up(tools[:2], 1) | memory_growth(1000)
     else:
-        figures = step_cost(tools, 3, 8) | start_up(tools, 12) | memory_growth(1_000_000)
+        others = step_cost(tools, 1, 8)["step_cost"]
+        figures = step_cost(tools[:2], 3, 14) | start_up(tools, 8) | memory_growth(1_000_000)
+        figures["step_cost"] = others | figures["step_cost"]
         save("watching-cost", figures)
     print(json.dumps(figures, indent=1))
 
