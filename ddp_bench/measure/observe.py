@@ -141,8 +141,9 @@ def _warm_up(
 def _reserve_pinned(batch: Any, count: int) -> None:
     """Has torch cache pinned memory for a full queue, as it has by a job's second epoch. Allocating
     it holds up the step, and a queue that fills slowly would go on doing so through the window."""
-    sizes = [leaf.nbytes for leaf in leaves(batch) if torch.is_tensor(leaf) and not leaf.is_sparse]
-    blocks = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in sizes * count]
+    tensors = filter(torch.is_tensor, leaves(batch))
+    sizes = [tensor.nbytes for tensor in tensors if tensor.layout is torch.strided] * count
+    blocks = [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True) for size in sizes]
     blocks.clear()
 
 
