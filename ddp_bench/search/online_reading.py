@@ -67,10 +67,9 @@ class JobReading:
     @property
     def cpu_share(self) -> float:
         """Of a busy worker's time. For the rest it waits, as for storage."""
-        profile = self.profile
-        return (
-            min(1.0, (profile.mean_cpu_s + profile.send_s) / profile.making_s) if profile else 0.0
-        )
+        if (profile := self.profile) is None:
+            return 0.0
+        return min(1.0, (profile.mean_cpu_s + profile.send_s) / max(profile.making_s, 1e-9))
 
 
 def merged(readings: Sequence[JobReading]) -> JobReading:

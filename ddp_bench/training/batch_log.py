@@ -61,10 +61,8 @@ class BatchLog:
         self._optimizer_steps = ACTIVITY.optimizer_steps()
         sampled = self.batches % self._sampling < 2
         self._arrived_clocks = self._clocks.read() if sampled else _NOT_READ
-        self._arrived_s, self.stepping = (
-            self.timer.arrived(),
-            True,
-        )  # last: our time is waiting
+        self.stepping = True
+        self._arrived_s = self.timer.arrived()  # last, since to the loop our work is a wait
 
     def stepped(self) -> float:
         """Returns the length of the open period, or 0 where it is a bad moment to close it."""
