@@ -1,12 +1,7 @@
-"""What the training process does between two batches: its CPU time, its wait for a core, and
-whether it stepped an optimizer, saved a file or read another loader."""
+"""What the training process does between two batches: whether it stepped an optimizer, saved a
+file or read another loader."""
 
-import contextlib
 import functools
-import os
-import threading
-import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,37 +40,3 @@ class Activity:
 
 
 ACTIVITY = Activity()
-
-
-class CpuClocks:
-    """Reads the CPU time of the process and of the calling thread, and the run-queue delay of the
-    threads that run a step: the caller, and those that run backward passes on a GPU.
-
-    It is read twice a batch, so unlike `scheduler_seconds` it keeps the kernel's files open.
-    """
-
-    def __init__(self) -> None:
-        self._files: list[Any] = []
-
-    def find_threads(self) -> None:
-        self._files = []
-        for task in Path("/proc/self/task").iterdir():
-            with contextlib.suppress(OSError):  # the thread has ended, or the kernel keeps no count
-                ours = int(task.name) == threading.get_native_id()
-                if ours or (task / "comm").read_text().startswith("pt_autograd"):
-                    self._files.append((task / "schedstat").open("rb", buffering=0))
-
-    def read(self) -> tuple[float, float, float]:
-        queued_ns = 0
-        try:
-            for file in self._files:
-                queued_ns += int(os.pread(file.fileno(), 64, 0).split()[1])
-        except ProcessLookupError:
-            self.close()
-        return time.process_time(), time.thread_time(), queued_ns / 1e9
-
-    def close(self) -> None:
-        while self._files:
-            self._files.pop().close()
-
-    __del__ = close

@@ -23,6 +23,7 @@ from ddp_bench.training.periods import Period
 if TYPE_CHECKING:
     from ddp_bench.schema.settings import Settings
 
+_FIRST_PERIOD_S, _LONGEST_PERIOD_S = 2.0, 4.0  # closing one costs the loop about 2 ms
 _PEEKS = 3  # looks at one batch before the training, which are no steps
 
 
@@ -38,7 +39,8 @@ class LoaderMonitor:
 
     def __init__(self, name: str) -> None:
         self.name, self.on = name, True
-        self.period_s = 2.0  # closing one costs the loop a few milliseconds
+        self.period_s = _FIRST_PERIOD_S
+        self.step_limit = 0  # training batches after which the process ends; 0 for no limit
         self.listeners: list[Callable[[Period], None]] = []
         self.costs = BatchCosts()
         self.log = BatchLog(self.costs)
@@ -83,9 +85,12 @@ class LoaderMonitor:
         try:
             return action(*arguments) if self.on else None
         except Exception as error:
-            report_fault(error, self.name)
-            self.on = False
+            self.turn_off(error)
             return None
+
+    def turn_off(self, error: Exception) -> None:
+        report_fault(error, self.name)
+        self.on = False
 
     def before_batch(self, token: object) -> None:
         """The loop asks for a batch, so its step has ended."""
@@ -94,7 +99,15 @@ class LoaderMonitor:
             self._current = token
             self.log.start(*self._sizes)
         elif self.log.stepping and self.log.stepped() >= self.period_s:
+            if not self.tuned:  # a tuner sets the length itself
+                self.period_s = _LONGEST_PERIOD_S
             self._close_period()
+        if self.step_limit and self.log.batches >= self.step_limit and self.trains:
+            self._close_period()
+            self._end_process()
+
+    def _end_process(self) -> None:
+        raise SystemExit(0)
 
     def end_epoch(self, token: object, exhausted: bool) -> None:
         if token is self._current and os.getpid() == self._pid:
@@ -144,10 +157,16 @@ class TimedIterator:
         object.__setattr__(self, "_timed", (iterator, monitor, token))
 
     def __next__(self) -> Any:
+        # After a step the CPU's caches are cold and each call costs microseconds, so `safely` is
+        # written out here.
         iterator, monitor, token = self._timed
         if _LOADING.active:
             return next(iterator)
-        monitor.safely(monitor.before_batch, token)
+        try:
+            if monitor.on:
+                monitor.before_batch(token)
+        except Exception as error:
+            monitor.turn_off(error)
         _LOADING.active = True
         try:
             batch = next(iterator)
@@ -156,11 +175,14 @@ class TimedIterator:
             raise
         finally:
             _LOADING.active = False
-        if monitor.on:
-            monitor.safely(monitor.log.arrived, batch)
-        else:
+        if not monitor.on:
             with contextlib.suppress(OSError, ValueError):
                 monitor.costs.drain()  # the workers go on recording
+            return batch
+        try:
+            monitor.log.arrived(batch)
+        except Exception as error:
+            monitor.turn_off(error)
         return batch
 
     def __iter__(self) -> TimedIterator:

@@ -1,4 +1,4 @@
-"""A period is a second or two of one rank's loop. Several give a `Profile` and `Resources`."""
+"""A period is a few seconds of one rank's loop. Several give a `Profile` and `Resources`."""
 
 from __future__ import annotations
 

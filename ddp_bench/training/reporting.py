@@ -32,7 +32,7 @@ class ReportingMonitor(LoaderMonitor):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._folder, self._collector = exchange_folder(), int(os.environ["DDP_BENCH_PID"])
-        self._step_limit = int(os.environ.get("DDP_BENCH_STEPS") or 0)
+        self.step_limit = int(os.environ.get("DDP_BENCH_STEPS") or 0)
         self._place = this_rank()
         self._sent_facts: messages.LoaderFacts | None = None
         self.listeners.append(self._send)
@@ -53,14 +53,11 @@ class ReportingMonitor(LoaderMonitor):
     def recommend(self, settings: Settings, note: str | None = None) -> None:
         self.safely(self._send, messages.TunerAdvice(settings, note))
 
-    def before_batch(self, token: object) -> None:
-        super().before_batch(token)
-        if 0 < self._step_limit <= self.log.batches and self.trains:
-            self._close_period()
-            self._send(messages.StepsReached())
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()  # the other ranks need this one's last all-reduce
-            raise SystemExit(0)
+    def _end_process(self) -> None:
+        self._send(messages.StepsReached())
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # the other ranks need this one's last all-reduce
+        super()._end_process()
 
     def _describe(self, loader: hook.Loader) -> None:
         dataset = loader.dataset.dataset if isinstance(loader.dataset, Subset) else loader.dataset

@@ -13,7 +13,7 @@ from ddp_bench.reports.html import render_html
 from ddp_bench.reports.text import render_run
 from ddp_bench.schema.settings import Settings
 from ddp_bench.telemetry.usage import this_rank
-from ddp_bench.training import batch_log, messages
+from ddp_bench.training import batch_log, cpu_samples, messages
 from ddp_bench.training.collector import JobCollector
 from ddp_bench.training.monitor import LoaderMonitor
 from ddp_bench.training.tally import SettingTally
@@ -105,6 +105,23 @@ def test_waiting_for_another_ranks_stall_is_no_pause(monkeypatch):
     for _ in stalled:
         stalled.now += 0.01
     assert figures(waiting, stalled) == (400, 0.5)
+
+
+def test_a_very_fast_loop_has_periods_of_bounded_size(monkeypatch):
+    job = Job(monkeypatch, lambda batch: 1e-5, batches=10_000)
+    for _ in job:
+        job.now += 1e-5
+    assert [period.batches for period in job.periods] == [4096, 4096, 1808]
+
+
+@pytest.mark.parametrize("window", [2, 5, 8])
+def test_sampled_cpu_times_meet_every_part_of_an_accumulation_window(monkeypatch, window):
+    job, cpu_s = Job(monkeypatch, lambda batch: 0.0, batches=40_000), 0.0
+    monkeypatch.setattr(cpu_samples.time, "process_time", lambda: cpu_s)
+    for batch in job:
+        step_s = 0.005 + 0.005 * window * (batch % window == 0)
+        job.now, cpu_s = job.now + step_s, cpu_s + step_s
+    assert sum(period.step_cpu_s for period in job.periods) == pytest.approx(cpu_s, rel=0.1)
 
 
 def test_a_fault_turns_the_monitor_off_with_one_line(monkeypatch, capsys):

@@ -1,0 +1,116 @@
+"""The CPU time of a user's steps, and their wait for a core, from a random sample of the steps.
+
+Reading the clocks around one step costs it about 0.15 ms, which is too much to do for each.
+"""
+
+import contextlib
+import os
+import random
+import threading
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ddp_bench.schema.trace import Array
+
+_SETTLED_AT = 4  # batches, by when the first backward pass has started its threads
+
+
+class CpuTimes(NamedTuple):
+    """Seconds, with one entry for each batch."""
+
+    step_s: Array  # of all threads
+    queued_s: Array  # in which the step's threads waited for a core
+    receive_s: Array  # of the loop's thread, while it waited for the batch
+
+
+class CpuSamples:
+    """Call `arrived` for each batch from number `due` on, and `stepped` while `in_step`."""
+
+    def __init__(self) -> None:
+        self.due, self.in_step = 0, False
+        self._gap, self._next = 1, 0  # batches from one sampled step to the next; the next one
+        self._random = random.Random(0)  # even gaps would fall in step with accumulation windows
+        self._clocks = _CpuClocks()
+        self._means = [0.0] * len(CpuTimes._fields)
+        self.forget()
+
+    def forget(self) -> None:
+        """Drops the readings that have not been taken."""
+        self._readings: list[tuple[int, int, float]] = []  # field of CpuTimes, batch, seconds
+        self._asked_s: float | None = None
+        self.in_step = False
+
+    def arrived(self, batch: int) -> None:
+        if self._asked_s is not None:
+            self._readings.append((2, batch, time.thread_time() - self._asked_s))
+        if batch in (0, _SETTLED_AT):
+            self._clocks.find_threads()
+        self._asked_s, self.in_step = None, batch >= self._next
+        if self.in_step:
+            gap = self._gap if batch >= _SETTLED_AT else 1
+            self._next = batch + self._random.randrange(1, 2 * gap)
+            self._began = self._clocks.read()
+        self.due = batch if self.in_step else self._next
+
+    def stepped(self, batch: int) -> None:
+        for field, (began_s, ended_s) in enumerate(
+            zip(self._began, self._clocks.read(), strict=True)
+        ):
+            self._readings.append((field, batch, ended_s - began_s))
+        self._asked_s, self.in_step = time.thread_time(), False
+
+    def take(self, first_batch: int, paused: Array, gap: float) -> CpuTimes:
+        """For the batches from `first_batch` on. The latest mean stands in for a step that was not
+        sampled, or that `paused` marks. From now on, one step in `gap` is sampled."""
+        table = np.full((len(self._means), len(paused)), np.nan)
+        for field, batch, seconds in self._readings:
+            if batch - first_batch < len(paused):
+                table[field, batch - first_batch] = seconds
+        table[:2, paused] = np.nan
+        for field, row in enumerate(table):
+            if not (unknown := np.isnan(row)).all():
+                self._means[field] = float(row[~unknown].mean())
+            row[unknown] = self._means[field]
+        self._readings, self._gap = [], max(1, int(gap))
+        self._next = min(self._next, first_batch + len(paused) + self._gap)
+        self.due = min(self.due, self._next)
+        if self._asked_s is not None:
+            self._asked_s = time.thread_time()  # our own work is no cost of receiving
+        return CpuTimes(*np.maximum(0.0, table))
+
+
+class _CpuClocks:
+    """Reads the CPU time of the process, and the run-queue delay of the threads that run a step:
+    the caller, and those that run backward passes on a GPU.
+
+    Unlike `scheduler_seconds`, it keeps the kernel's files open.
+    """
+
+    def __init__(self) -> None:
+        self._files: list[Any] = []
+
+    def find_threads(self) -> None:
+        self.close()
+        for task in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):  # the thread has ended, or the kernel keeps no count
+                ours = int(task.name) == threading.get_native_id()
+                if ours or (task / "comm").read_text().startswith("pt_autograd"):
+                    self._files.append((task / "schedstat").open("rb", buffering=0))
+
+    def read(self) -> tuple[float, float]:
+        queued_ns = 0
+        try:
+            for file in self._files:
+                queued_ns += int(os.pread(file.fileno(), 64, 0).split()[1])
+        except ProcessLookupError:
+            self.close()
+        return time.process_time(), queued_ns / 1e9
+
+    def close(self) -> None:
+        while self._files:
+            self._files.pop().close()
+
+    __del__ = close
