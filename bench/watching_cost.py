@@ -1,8 +1,9 @@
-"""What does `ddp-bench run` cost? `python -m bench.watching_cost [--quick]`, about 8 minutes.
+"""What does `ddp-bench run` cost? `python -m bench.watching_cost [--quick]`, about 13 minutes.
 
 One script runs alone, under `run`, under `run --tune`, and under TraceML (`pip install traceml-ai`)
-if that is installed. The copies stay alive and take turns of 100 steps, so that all meet the same
-drift. `--quick` only shows that it runs, and stores nothing.
+if that is installed. The copies stay alive and take turns of 20 steps, so that all meet the same
+drift. The `run` process is paused outside its job's turns, so all that it does falls on that job.
+`--quick` only shows that it runs, and stores nothing.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ import psutil
 from bench.results import compile_package, save
 
 SCRIPT = Path(__file__).with_name("watched_steps.py")
-STEP_S, TURN_STEPS = 0.01, 100
+STEP_S, TURN_STEPS = 0.01, 20
 
 
 def free_port():
@@ -54,10 +55,16 @@ class Job(contextlib.ExitStack):
         self.start_s = first_batch_at - began
         self.script, self.launcher = psutil.Process(pid), psutil.Process(process.pid)
         self.callback(self._script.send, 0)
+        self._watched = tool.startswith("run")
+        self.callback(self.launcher.resume)
 
     def step_s(self, steps=TURN_STEPS):
+        self.launcher.resume()
         self._script.send(steps)
-        return self._script.recv()
+        seconds = self._script.recv()
+        if self._watched:
+            self.launcher.suspend()
+        return seconds
 
 
 def in_turn(tools, turn):
@@ -69,26 +76,29 @@ def with_error(values):
     return {"mean": mean(values), "standard_error": error}
 
 
+def one_launch(tools, turns):
+    """Each tool's mean step, and the share of a core that the `run` process took in its turns."""
+    steps_s = {tool: [] for tool in tools}
+    with contextlib.ExitStack() as stack:
+        jobs = {tool: stack.enter_context(Job(tool)) for tool in tools}
+        for job in jobs.values():
+            job.step_s(100)
+        cpu_s = -sum(jobs["run"].launcher.cpu_times()[:2])
+        for turn in range(turns):
+            for tool in in_turn(tools, turn):
+                steps_s[tool].append(jobs[tool].step_s())
+        cpu_s += sum(jobs["run"].launcher.cpu_times()[:2])
+    return {tool: mean(steps_s[tool]) for tool in tools}, cpu_s / (sum(steps_s["run"]) * TURN_STEPS)
+
+
 def step_cost(tools, launches, turns):
-    """Also the share of a core that the `run` process itself takes meanwhile."""
-    steps_s, cpu_shares = {tool: [] for tool in tools}, []
-    for _ in range(launches):
-        with contextlib.ExitStack() as stack:
-            jobs = {tool: stack.enter_context(Job(tool)) for tool in tools}
-            for job in jobs.values():
-                job.step_s()
-            watcher = jobs["run"].launcher
-            watcher.cpu_percent()
-            for turn in range(turns):
-                for tool in in_turn(tools, turn):
-                    steps_s[tool].append(jobs[tool].step_s())
-            cpu_shares.append(watcher.cpu_percent() / 100)
-    alone_s = steps_s.pop("alone")
+    """The error is over launches, since two processes of one script differ more than two turns."""
+    steps_s, cpu_shares = zip(*(one_launch(tools, turns) for _ in range(launches)), strict=True)
     costs = {
-        tool: with_error([ours / theirs - 1 for ours, theirs in zip(own_s, alone_s, strict=True)])
-        for tool, own_s in steps_s.items()
+        tool: with_error([each[tool] / each["alone"] - 1 for each in steps_s]) for tool in tools[1:]
     }
-    return {"step_s_alone": median(alone_s), "step_cost": costs, "run_cores": mean(cpu_shares)}
+    alone_s = median(each["alone"] for each in steps_s)
+    return {"step_s_alone": alone_s, "step_cost": costs, "run_cores": mean(cpu_shares)}
 
 
 def start_up(tools, turns):
@@ -105,15 +115,16 @@ def start_up(tools, turns):
     return {"start_up_s": {tool: with_error(own_s) for tool, own_s in added_s.items()}}
 
 
-def memory_growth(steps):
-    """Over so many steps, after a fifth as many."""
+def memory(steps):
+    """The RSS after each tenth of the steps, which follow a fifth as many."""
     with Job("run", step_s=0) as job:
-        processes, readings = {"job": job.script, "run": job.launcher}, []
-        for count in (steps // 5, steps):
+        processes, readings = {"job": job.script, "run": job.launcher}, {"job": [], "run": []}
+        for count in [steps // 5] + [steps // 10] * 10:
             job.step_s(count)
-            readings.append({name: each.memory_info().rss for name, each in processes.items()})
-    early, late = readings
-    return {"steps": steps, "growth_bytes": {name: late[name] - early[name] for name in processes}}
+            for name, process in processes.items():
+                readings[name].append(process.memory_info().rss)
+    growth = {name: rss[-1] - rss[0] for name, rss in readings.items()}
+    return {"steps": steps, "growth_bytes": growth, "rss_bytes": readings}
 
 
 def main(quick):
@@ -121,10 +132,10 @@ def main(quick):
     tools = ["alone", "run", "run --tune"]
     tools += ["TraceML"] * bool(importlib.util.find_spec("traceml_ai"))
     if quick:
-        figures = step_cost(tools[:2], 1, 2) | start_up(tools[:2], 1) | memory_growth(1000)
+        figures = step_cost(tools[:2], 1, 2) | start_up(tools[:2], 1) | memory(1000)
     else:
-        others = step_cost(tools, 1, 8)["step_cost"]
-        figures = step_cost(tools[:2], 3, 14) | start_up(tools, 8) | memory_growth(1_000_000)
+        others = step_cost(tools, 3, 20)["step_cost"]
+        figures = step_cost(tools[:2], 6, 100) | start_up(tools, 8) | memory(1_000_000)
         figures["step_cost"] = others | figures["step_cost"]
         save("watching-cost", figures)
     print(json.dumps(figures, indent=1))
