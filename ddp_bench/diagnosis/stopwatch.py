@@ -36,11 +36,10 @@ class _Totals:
             self._stages_s[stage] += now - self._switched_at
         self._switched_at = now
 
-    def sample(self, function: str | None) -> None:
-        # A long call into C delays the handler, so a sample is worth the time since the last.
+    def sample(self, function: str | None, weight: float) -> None:
         now = self._clock()
         if function is not None:
-            self._functions_s[function] += now - self._sampled_at
+            self._functions_s[function] += weight * (now - self._sampled_at)
         self._sampled_at = now
 
     def take(self) -> dict[str, float]:
@@ -60,6 +59,7 @@ class Stopwatch:
         self._thread = threading.get_ident()
         self._stage: str | None = None  # None between samples, when no time is charged
         self._wall, self._cpu = _Totals(perf_counter), _Totals(process_time)
+        self._timer_began = self._sampled_at = perf_counter()
 
     def run(self, stage: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls it, and charges `stage` with its time, less that of the stages within it."""
@@ -82,6 +82,7 @@ class Stopwatch:
         previous = signal.signal(signal.SIGALRM, self._sample)
         signal.siginterrupt(signal.SIGALRM, False)  # C libraries' reads restart, and do not fail
         self._sample(signal.SIGALRM, None)
+        self._timer_began = self._sampled_at
         signal.setitimer(signal.ITIMER_REAL, _INTERVAL_S, _INTERVAL_S)
         try:
             yield
@@ -96,10 +97,18 @@ class Stopwatch:
         self._stage = stage
         return outer
 
+    def _ticks_until(self, moment: float) -> int:
+        return int((moment - self._timer_began) / _INTERVAL_S)
+
     def _sample(self, _signal: int, frame: FrameType | None) -> None:
         function = (self._name_of(frame) or OTHER) if self._stage == OTHER and frame else None
-        self._wall.sample(function)
-        self._cpu.sample(function)
-        if perf_counter() > self.cutoff and self._stage is not None:
+        # A call into C delays the handler. So a sample is worth the timer's ticks since the last,
+        # and not the time since then, which would charge the call for its delay as well.
+        before, self._sampled_at = self._sampled_at, (now := perf_counter())
+        ticks = self._ticks_until(now) - self._ticks_until(before)
+        weight = ticks * _INTERVAL_S / (now - before) if ticks else 0.0
+        self._wall.sample(function, weight)
+        self._cpu.sample(function, weight)
+        if now > self.cutoff and self._stage is not None:
             self.cutoff = float("inf")
             raise SampleTimeout
