@@ -16,10 +16,8 @@ from ddp_bench.data.references import Named, attributes, is_users, nested_code
 _READING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__", "forward")
 
 
-def mutator(objects: Sequence[Named]) -> str | None:
-    """A method or function of the user's that can change what the dataset reads."""
-    if method := mutating_method(objects):
-        return method
+def assignment(objects: Sequence[Named]) -> str | None:
+    """Where the script assigns to an attribute or a global that the dataset reads."""
     instances = [(path, part) for path, part in objects if _has_settings(part)]
     owners = {name: path for path, part in reversed(instances) for name in attributes(part)}
     functions = [part for _, part in objects if type(part) is types.FunctionType]
@@ -37,7 +35,8 @@ def mutator(objects: Sequence[Named]) -> str | None:
 
 
 def mutating_method(objects: Sequence[Named]) -> str | None:
-    """Unlike a plain assignment, such a method may change what is hard to compare."""
+    """A method of the user's that can change what the dataset reads. Unlike a plain assignment, it
+    may change what is hard to compare."""
     for part in {type(part): part for _, part in objects if _has_settings(part)}.values():
         shared = {name for name, value in attributes(part).items() if is_shared(value)}
         for name, code in _outside_reading(type(part)):

@@ -41,13 +41,13 @@ def probe(
     """
     roots = [("dataset", loader.dataset), ("collate_fn", loader.collate_fn)]
     objects = list(reachable(roots))
-    generators = own_generators(objects)
+    generators, method = own_generators(objects), mutability.mutating_method(objects)
     facts = DatasetFacts(
         handles=attributes.shared_handles(objects, loaders.is_stream(loader)),
         fork_problem=_gpu_tensor(objects, loader),
         unverified_generator=generators[0][0] if generators else None,
-        mutator=mutability.mutator(objects),
-        mutating_method=mutability.mutating_method(objects),
+        mutator=method or mutability.assignment(objects),
+        mutating_method=method,
         switch=mutability.switch(objects),
         copied_bytes=copied_bytes(part for _, part in objects),
     )
