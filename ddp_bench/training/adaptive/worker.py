@@ -51,14 +51,12 @@ class Worker:
         self._channel, theirs = context.Pipe()
         arguments = spec, worker_id, count, theirs
         self._process = context.Process(target=run_worker, args=arguments, daemon=True)
-        with theirs, warnings.catch_warnings():
+        with theirs, warnings.catch_warnings(), contextlib.ExitStack() as on_error:
             warnings.simplefilter("ignore", DeprecationWarning)  # a DataLoader forks likewise
-            try:
-                self._process.start()
-            except BaseException:
-                self._channel.close()
-                raise
-        self._handoff = Handoff(self._channel)
+            self._handoff = Handoff(on_error.enter_context(self._channel))
+            on_error.enter_context(self._handoff.socket)
+            self._process.start()  # last, so that nothing can fail with the process running
+            on_error.pop_all()
         self.pid: int = self._process.pid
         self._thread = threading.Thread(target=self._receive, daemon=True)
 
