@@ -1,4 +1,4 @@
-"""Image pipelines and what-ifs against a plain loop: `python -m bench.image_pipelines`, 11 minutes.
+"""Image pipelines and what-ifs against a plain loop: `python -m bench.image_pipelines`, 27 minutes.
 
 First `sweep --pipeline` picks each pipeline's settings on `imagenet-style`, with no step. Then our
 observations take turns with a plain loop over torchvision's ImageFolder and the module that a user
@@ -10,13 +10,15 @@ what-if is compared with the plain loop before and after making that change. Its
 
 import argparse
 import itertools
+import math
 import sys
 import tempfile
 import time
 import warnings
+from collections import defaultdict
 from contextlib import closing
 from functools import partial
-from statistics import harmonic_mean
+from statistics import harmonic_mean, stdev
 
 from tabulate import tabulate
 
@@ -92,8 +94,15 @@ def swept(quick):
         return ddp_bench.sweep(dataset="imagenet-style", pipeline=names, **flags, **limit).pipelines
 
 
+def noise(rates, others):
+    """The relative standard error in the ratio of two rates that were measured in turns."""
+    logs = [math.log(rate / other) for rate, other in zip(rates, others, strict=True)]
+    return stdev(logs) / len(logs) ** 0.5 if len(logs) > 1 else None
+
+
 def pipelines(ours, theirs, picks, turns):
-    evaluators, plain = {}, {pick.pipeline: [] for pick in picks}
+    evaluators = {}
+    plain, observed = defaultdict(list), defaultdict(list)
     for turn in range(turns):
         for pick in picks[:: -1 if turn % 2 else 1]:
             name, settings = pick.pipeline, pick.settings
@@ -101,7 +110,8 @@ def pipelines(ours, theirs, picks, turns):
                 shape = {"world_size": 1, "batch_size": BATCH_SIZE}
                 case = Case(dataset="imagenet-style", variant=Variant(pipeline=name), **shape)
                 evaluators[name] = open_case(ours, case)
-            evaluators[name].observe(settings, WINDOW_S)
+            seen = evaluators[name].observe(settings, WINDOW_S)
+            observed[name].append(seen.observation.samples_per_s)
             plain[name] += theirs.call(lambda rank, n=name, s=settings: plain_pipeline(n, s))
     for pick in picks:
         reported = evaluators[pick.pipeline].trials.by_settings[pick.settings].samples_per_s
@@ -112,6 +122,9 @@ def pipelines(ours, theirs, picks, turns):
             "plain": rate,
             "reported": reported,
             "error": reported / rate - 1,
+            "error ±": noise(observed[pick.pipeline], plain[pick.pipeline]),
+            "over pillow": rate / harmonic_mean(plain[picks[0].pipeline]),
+            "over pillow ±": noise(plain[pick.pipeline], plain[picks[0].pipeline]),
             "CPU ms an image": pick.cpu_seconds_per_image and 1e3 * pick.cpu_seconds_per_image,
             "memory MB": pick.peak_memory_bytes / 1e6,
         }
@@ -140,7 +153,7 @@ def what_if(ours, theirs, name, job, turns):
     diagnosis = findings.diagnosis(evaluator, evaluator.trials.by_settings[settings])
     predicted = next((w.gain for w in diagnosis.what_ifs if job.change in w.change), 1.0)
     rates = {False: [], True: []}
-    for changed in [False, True, True, False, False, True][: 2 * turns]:
+    for changed in ([False, True, True, False] * turns)[: 2 * turns]:
         rates[changed] += theirs.call(lambda rank, changed=changed: plain_job(name, changed))
     measured = harmonic_mean(rates[True]) / harmonic_mean(rates[False])
     error = predicted / measured - 1
@@ -149,6 +162,7 @@ def what_if(ours, theirs, name, job, turns):
         "step": str(step),
         "predicted": predicted,
         "measured": measured,
+        "measured ±": noise(rates[True], rates[False]),
         "error": error,
     }
 
@@ -159,11 +173,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
     quick = parser.parse_args().quick
-    picks, jobs = swept(quick), list(JOBS.items())[: 1 if quick else None]
+    picks = sorted(swept(quick), key=lambda pick: PIPELINES.index(pick.pipeline))
+    jobs = list(JOBS.items())[: 1 if quick else None]
     with closing(LocalExecutor(1)) as ours, closing(LocalExecutor(1)) as theirs:
-        rows = list(pipelines(ours, theirs, picks, turns=1 if quick else 16))
+        rows = list(pipelines(ours, theirs, picks, turns=1 if quick else 48))
         print(tabulate(rows, "keys", floatfmt=".3f"), flush=True)
-        gains = [what_if(ours, theirs, *job, turns=1 if quick else 3) for job in jobs]
+        gains = [what_if(ours, theirs, *job, turns=1 if quick else 12) for job in jobs]
         print(tabulate(gains, "keys", floatfmt=".3f"))
     if quick:
         return 0
