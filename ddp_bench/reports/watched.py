@@ -45,10 +45,15 @@ def loaders_of(run: Run) -> list[LoaderView]:
 
 
 def table(view: LoaderView) -> Table:
-    """A row for each setting that the loader had."""
+    """A row for each setting that the loader had. Where there were several, some were only tried,
+    so each row says on how many batches it rests."""
     trials = view.trials
     pinned = any(trial.settings.pin_memory for trial in trials)
-    columns = settings_columns([trial.settings for trial in trials], pinned) | {
+    columns = settings_columns([trial.settings for trial in trials], pinned)
+    if len(trials) > 1:
+        counts = (sum(seen.batches for seen in trial.observations) for trial in trials)
+        columns["batches"] = [f"{count:,}" for count in counts]
+    columns |= {
         "samples/s": [units.rate(trial.samples_per_s) for trial in trials],
         "wait": [units.share(trial.data_wait) for trial in trials],
         "step": [units.duration(trial.step_s) for trial in trials],

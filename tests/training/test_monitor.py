@@ -9,6 +9,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from ddp_bench.measure.timer import StepTimer
+from ddp_bench.reports import watched
 from ddp_bench.reports.html import render_html
 from ddp_bench.reports.text import render_run
 from ddp_bench.schema.settings import Settings
@@ -167,4 +168,6 @@ def test_each_setting_of_a_tuned_loader_is_a_trial(monkeypatch, tmp_path):
     assert [trial.settings for trial in run.trials] == [Settings(), tuned]
     assert (pick.settings, pick.predicted) == (tuned, False)
     assert pick.gain_over_start == pytest.approx(4, rel=0.03)
+    rows = watched.table(*watched.loaders_of(run))
+    assert [row[rows.header.index("batches")] for row in rows.rows] == ["50", "150"]
     assert "At 2.0 s: num_workers=3" in render_run(run) and "3×2" in render_html([run])
