@@ -28,6 +28,7 @@ from ddp_bench.datasets.imagenet_style import ensure_images
 from ddp_bench.datasets.resized_sample import ensure_resized
 from ddp_bench.engine import findings
 from ddp_bench.engine.evaluator import Evaluator
+from ddp_bench.engine.pipelines import result_of
 from ddp_bench.engine.trial_runner import TrialRunner
 from ddp_bench.engine.trials import TrialSet
 from ddp_bench.executors.local import LocalExecutor
@@ -89,7 +90,7 @@ def open_case(executor, case, make=None):
 def swept(quick):
     with tempfile.TemporaryDirectory() as out:
         flags = {"gpus": 1, "batch_size": BATCH_SIZE, "model": "none", "out": out}
-        limit = {"num_workers": 2, "prefetch_factor": 2} if quick else {"budget": 75}
+        limit = {"num_workers": 2, "prefetch_factor": 2} if quick else {"budget": 180}
         names = PIPELINES[-1:] if quick else PIPELINES
         return ddp_bench.sweep(dataset="imagenet-style", pipeline=names, **flags, **limit).pipelines
 
@@ -110,12 +111,17 @@ def pipelines(ours, theirs, picks, turns):
                 shape = {"world_size": 1, "batch_size": BATCH_SIZE}
                 case = Case(dataset="imagenet-style", variant=Variant(pipeline=name), **shape)
                 evaluators[name] = open_case(ours, case)
-            seen = evaluators[name].observe(settings, WINDOW_S)
-            observed[name].append(seen.observation.samples_per_s)
-            plain[name] += theirs.call(lambda rank, n=name, s=settings: plain_pipeline(n, s))
+            # Whichever side is second finds this pipeline's files and code in the caches.
+            for side in (ours, theirs)[:: -1 if turn // 2 % 2 else 1]:
+                if side is ours:
+                    seen = evaluators[name].observe(settings, WINDOW_S)
+                    observed[name].append(seen.observation.samples_per_s)
+                else:
+                    plain[name] += side.call(lambda rank, n=name, s=settings: plain_pipeline(n, s))
     for pick in picks:
-        reported = evaluators[pick.pipeline].trials.by_settings[pick.settings].samples_per_s
-        rate = harmonic_mean(plain[pick.pipeline])
+        evaluator = evaluators[pick.pipeline]
+        result = result_of(pick.pipeline, evaluator, evaluator.trials.by_settings[pick.settings])
+        reported, rate = result.samples_per_s, harmonic_mean(plain[pick.pipeline])
         yield {
             "pipeline": pick.pipeline,
             "settings": str(pick.settings),
@@ -125,7 +131,7 @@ def pipelines(ours, theirs, picks, turns):
             "error ±": noise(observed[pick.pipeline], plain[pick.pipeline]),
             "over pillow": rate / harmonic_mean(plain[picks[0].pipeline]),
             "over pillow ±": noise(plain[pick.pipeline], plain[picks[0].pipeline]),
-            "CPU ms an image": pick.cpu_seconds_per_image and 1e3 * pick.cpu_seconds_per_image,
+            "CPU ms an image": 1e3 * result.cpu_seconds_per_image,
             "memory MB": pick.peak_memory_bytes / 1e6,
         }
 
