@@ -1,4 +1,4 @@
-"""What does `ddp-bench run` cost? `python -m bench.watching_cost [--quick]`, about 13 minutes.
+"""What does `ddp-bench run` cost? `python -m bench.watching_cost [--quick]`, about 12 minutes.
 
 One script runs alone, under `run`, under `run --tune`, and under TraceML (`pip install traceml-ai`)
 if that is installed. The copies stay alive and take turns of 20 steps, so that all meet the same
