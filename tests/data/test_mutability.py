@@ -70,12 +70,12 @@ def found(check, dataset):
     ],
 )
 def test_methods_that_change_a_dataset(dataset, sign):
-    assert found(mutability.mutator, dataset) == sign
+    assert found(mutability.mutating_method, dataset) == sign
 
 
 def test_a_script_that_later_assigns_to_the_dataset():
     dataset = Plain()
-    assert found(mutability.mutator, dataset) == "the script assigns to dataset.order"
+    assert found(mutability.assignment, dataset) == "the script assigns to dataset.order"
     dataset.order = [1, 2]
 
 
