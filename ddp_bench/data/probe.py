@@ -26,6 +26,7 @@ PATIENCE_S = 0.6  # for one fork's reads
 _SUSPECT_PATIENCE_S = 2.5  # where the dataset holds a generator, a thread or a shared lock
 _MANY_WORKERS = 64
 _CHEAPER, _COSTLY_S = 0.5, 1e-4
+_WARM_UP_S = 1e-3  # the most that a new process adds to a read after its first
 _FEW_BYTES, _NOISE_BYTES = 512, 32_768  # malloc keeps some small blocks that are freed
 _FORK_ERROR = re.compile(r"\bfork|CUDA.*(initializ|subprocess)|(child|different) process", re.I)
 _THREADED = ("concurrent.futures.", "multiprocessing.pool", "asyncio.")
@@ -91,7 +92,7 @@ def _with_second_reads(
         for name in pairs[0][0].states
         if any(first.states[name] != second.states[name] for first, second in pairs)
     ]
-    first_s, second_s = _typical_s(outcome.first), _typical_s(outcome.second)
+    first_s, second_s = _first_read_s(outcome.first), _typical_s(outcome.second)
     cheaper = len(pairs) > 1 and first_s > _COSTLY_S and second_s < _CHEAPER * first_s
     facts = replace(
         facts,
@@ -104,7 +105,7 @@ def _with_second_reads(
     worker = replace(worker, samples=len(outcome.first))
     next_epoch = run_worker(replace(worker, base_seed=2000), patience_s)
     # A new process that is quick at once has the page cache or a shared cache to thank.
-    if cheaper and next_epoch.first[1:] and second_s < _CHEAPER * _typical_s(next_epoch.first):
+    if cheaper and next_epoch.first[1:] and second_s < _CHEAPER * _first_read_s(next_epoch.first):
         facts = replace(facts, caches=True, retained_bytes=_retained(outcome, objects, _FEW_BYTES))
     repeated = _same_in_both(changed, outcome, next_epoch)
     state = next((name for name in changed if name != SAMPLE), repeated)
@@ -131,6 +132,13 @@ def _most_workers(worker: ProbeWorker, patience_s: float) -> int | None:
 
 def _typical_s(reads: Sequence[Read]) -> float:
     return statistics.median(read.seconds for read in reads[1:] or reads)
+
+
+def _first_read_s(reads: Sequence[Read]) -> float:
+    """A new process is slow for a few reads, but a cache that is filling is slow for them all."""
+    if (typical_s := _typical_s(reads)) > _WARM_UP_S:
+        return typical_s
+    return min((read.seconds for read in reads if read.seconds > 0), default=0.0)
 
 
 def _same_in_both(names: Sequence[str], ours: ProbeOutcome, theirs: ProbeOutcome) -> str | None:

@@ -88,6 +88,23 @@ def test_a_cache_on_disk_is_not_taken_for_one_in_the_process(tmp_path):
     assert not facts_of(read).caches
 
 
+@pytest.mark.parametrize(
+    ("first_ms", "again_ms", "caches"),
+    [
+        ((2.0, 0.40, 0.28, 0.25, 0.15), 0.12, False),  # a new process that is warming up
+        ((2.0, 0.55, 0.48, -6.0, 0.45), 0.05, True),  # a clock reading that was interrupted
+        ((9.0, 8.00, 0.05, 8.00, 8.00), 0.05, True),  # one sample was in the cache already
+    ],
+)
+def test_warming_up_is_not_taken_for_a_cache(monkeypatch, first_ms, again_ms, caches):
+    def clock():
+        for milliseconds in (*first_ms, *[again_ms] * len(first_ms)):
+            yield from (0.0, milliseconds / 1000)
+
+    monkeypatch.setattr("ddp_bench.data.probe_worker._clock_s", clock().__next__)
+    assert facts_of(lambda data, index: index).caches == caches
+
+
 def test_a_running_thread_pool_is_named():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
