@@ -34,18 +34,19 @@ class CpuSamples:
         self._gap, self._next = 1, 0  # batches from one sampled step to the next; the next one
         self._random = random.Random(0)  # even gaps would fall in step with accumulation windows
         self._clocks = _CpuClocks()
-        self._means = [0.0] * len(CpuTimes._fields)
+        self._step, self._queued, self._receive = _Readings(), _Readings(), _Readings()
         self.forget()
 
     def forget(self) -> None:
         """Drops the readings that have not been taken."""
-        self._readings: list[tuple[int, int, float]] = []  # field of CpuTimes, batch, seconds
+        for readings in (self._step, self._queued, self._receive):
+            readings.seconds.clear()
         self._asked_s: float | None = None
         self.in_step = False
 
     def arrived(self, batch: int) -> None:
         if self._asked_s is not None:
-            self._readings.append((2, batch, time.thread_time() - self._asked_s))
+            self._receive.seconds[batch] = time.thread_time() - self._asked_s
         if batch in (0, _SETTLED_AT):
             self._clocks.find_threads()
         self._asked_s, self.in_step = None, batch >= self._next
@@ -56,30 +57,44 @@ class CpuSamples:
         self.due = batch if self.in_step else self._next
 
     def stepped(self, batch: int) -> None:
-        for field, (began_s, ended_s) in enumerate(
-            zip(self._began, self._clocks.read(), strict=True)
-        ):
-            self._readings.append((field, batch, ended_s - began_s))
+        process_s, queued_s = self._clocks.read()
+        self._step.seconds[batch] = process_s - self._began[0]
+        self._queued.seconds[batch] = queued_s - self._began[1]
         self._asked_s, self.in_step = time.thread_time(), False
 
     def take(self, first_batch: int, paused: Array, gap: float) -> CpuTimes:
         """For the batches from `first_batch` on. The latest mean stands in for a step that was not
         sampled, or that `paused` marks. From now on, one step in `gap` is sampled."""
-        table = np.full((len(self._means), len(paused)), np.nan)
-        for field, batch, seconds in self._readings:
-            if batch - first_batch < len(paused):
-                table[field, batch - first_batch] = seconds
-        table[:2, paused] = np.nan
-        for field, row in enumerate(table):
-            if not (unknown := np.isnan(row)).all():
-                self._means[field] = float(row[~unknown].mean())
-            row[unknown] = self._means[field]
-        self._readings, self._gap = [], max(1, int(gap))
+        times = CpuTimes(
+            self._step.take(first_batch, paused),
+            self._queued.take(first_batch, paused),
+            self._receive.take(first_batch, np.zeros_like(paused)),
+        )
+        self._gap = max(1, int(gap))
         self._next = min(self._next, first_batch + len(paused) + self._gap)
         self.due = min(self.due, self._next)
         if self._asked_s is not None:
             self._asked_s = time.thread_time()  # our own work is no cost of receiving
-        return CpuTimes(*np.maximum(0.0, table))
+        return times
+
+
+class _Readings:
+    """One clock's seconds for the sampled batches."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[int, float] = {}  # by batch
+        self._mean = 0.0
+
+    def take(self, first_batch: int, unusable: Array) -> Array:
+        """Removes the readings, and returns a value for each entry of `unusable`."""
+        values = np.full(len(unusable), np.nan)
+        for batch, seconds in self.seconds.items():
+            if batch - first_batch < len(values):
+                values[batch - first_batch] = seconds
+        self.seconds.clear()
+        if (known := ~(np.isnan(values) | unusable)).any():
+            self._mean = float(values[known].mean())
+        return np.asarray(np.maximum(0.0, np.where(known, values, self._mean)))
 
 
 class _CpuClocks:
