@@ -7,13 +7,13 @@ says which one has broken. Imports are lazy, because the command's own process h
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import multiprocessing
 import os
 import random
 import select
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -23,6 +23,7 @@ import psutil
 
 # By a module's name, or by a description of the object that has the attributes.
 PRIVATE_NAMES = {
+    "ctypes": ("_SimpleCData",),
     "torch": ("_C",),
     "torch._C": ("_set_deterministic_algorithms",),
     "torch._utils": ("ExceptionWrapper",),
@@ -40,22 +41,29 @@ PRIVATE_NAMES = {
     "torch.utils.data.dataloader": ("_BaseDataLoaderIter",),
     "multiprocessing.forkserver": ("_forkserver",),
     "multiprocessing.process": ("_children",),
+    "multiprocessing.resource_tracker": ("_resource_tracker",),
     "multiprocessing.util": ("_finalizer_registry", "_run_after_forkers"),
-    "a DataLoader": ("_DataLoader__multiprocessing_context", "_get_iterator", "_iterator"),
+    "a DataLoader": (
+        "_DataLoader__multiprocessing_context",
+        "_get_iterator",
+        "_index_sampler",
+        "_iterator",
+    ),
     "a DataLoader's iterator": (
+        "_base_seed",
         "_collate_fn",
         "_data_queue",
         "_index_queues",
+        "_index_sampler",
+        "_next_data",
         "_next_index",
         "_num_workers",
-        "_prefetch_factor",
         "_reset",
         "_sampler_iter",
         "_shutdown",
         "_shutdown_workers",
         "_task_info",
         "_try_get_data",
-        "_try_put_index",
         "_worker_pids_set",
         "_worker_result_queue",
         "_workers",
@@ -63,6 +71,8 @@ PRIVATE_NAMES = {
     ),
     "an iterator that pins": ("_pin_memory_thread", "_pin_memory_thread_done_event"),
     "a storage": ("_new_shared_fd_cpu", "_share_fd_cpu_"),
+    "a tensor": ("_version",),
+    "a resource tracker": ("_fd",),
     "a Process": ("_config", "_popen"),
     "a Queue": ("_reader", "_writer", "_thread"),
     "an Event": ("_flag",),
@@ -74,6 +84,8 @@ PRIVATE_NAMES = {
 # Keys in `vars(loader)`.
 LOADER_ITERATOR = "_iterator"  # kept between epochs when the workers are persistent
 LOADER_CONTEXT = "_DataLoader__multiprocessing_context"
+
+COMPILER = "torch._dynamo"  # in `sys.modules`, once torch.compile may be running
 
 _RELEASE_S = 2.0  # the kernel may hold a killed process, as it does on a dead network mount
 
@@ -223,7 +235,7 @@ def forget_parent() -> None:
     from torch.utils.data._utils import signal_handling
 
     process._children = set()  # type: ignore[attr-defined]
-    _process_config().pop("daemon", None)
+    allow_children()
     util._finalizer_registry.clear()  # type: ignore[attr-defined]
     util._run_after_forkers()  # type: ignore[attr-defined]
     forkserver._forkserver.__init__()  # type: ignore[misc]
@@ -321,7 +333,7 @@ def fill_empty_tensors() -> None:
 
 
 class BatchObserver(Protocol):
-    def collate(self, loader: Any) -> Callable[[Any], Any]: ...
+    def collate_for(self, loader: Any) -> Callable[[Any], Any]: ...
 
     def follow(self, sampler_iterator: object) -> None: ...
 
@@ -341,7 +353,7 @@ def observe_iterators(observer_for: Callable[[Any], BatchObserver | None]) -> No
         stock_init(iterator, loader)
         known = type(iterator).__module__.startswith(("torch.", "torchdata."))
         if known and (observer := observer_for(loader)):
-            iterator.batch_observer, iterator._collate_fn = observer, observer.collate(loader)
+            iterator.batch_observer, iterator._collate_fn = observer, observer.collate_for(loader)
 
     def next_index(iterator: Any) -> Any:
         indices = stock_next_index(iterator)
@@ -356,20 +368,58 @@ def observe_iterators(observer_for: Callable[[Any], BatchObserver | None]) -> No
 # The adaptive loader.
 
 
-class Resettable:
-    """An iterator that a DataLoader with persistent workers can keep, and start again."""
+class BatchSource(Protocol):
+    def begin_epoch(self, sampler: Any, iterator: Iterator[Any]) -> None: ...
 
-    def restart(self) -> None:
-        raise NotImplementedError
+    def next_batch(self) -> Any: ...
 
-    def close(self) -> None:
-        raise NotImplementedError
+    def close(self) -> None: ...
 
-    def _shutdown_workers(self) -> None:  # scripts call this on torch's iterator
-        self.close()
+    @property
+    def processes(self) -> list[Any]: ...
 
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        self.restart()
+
+def new_iterator(loader: Any, make_source: Callable[[int], BatchSource]) -> Iterator[Any]:
+    """A DataLoader's iterator whose batches come from `make_source(base_seed)`. Torch's base class
+    starts the sampler, draws the seed and gives the warnings, so all that is as it always is."""
+    iterator: Iterator[Any] = _iterator_class()(loader, make_source)
+    return iterator
+
+
+@functools.cache
+def _iterator_class() -> Any:
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+    class ResizableDataLoaderIter(_BaseDataLoaderIter):
+        def __init__(self, loader: Any, make_source: Callable[[int], BatchSource]) -> None:
+            loader.check_worker_number_rationality()
+            super().__init__(loader)
+            self.source = make_source(int(self._base_seed))
+            if self._num_workers:
+                self._reset(loader, first_iter=True)
+            else:
+                self.source.begin_epoch(self._index_sampler, self._sampler_iter)
+
+        def _reset(self, loader: Any, first_iter: bool = False) -> None:
+            super()._reset(loader, first_iter)
+            self.source.begin_epoch(self._index_sampler, self._sampler_iter)
+
+        def _next_data(self) -> Any:
+            return self.source.next_batch()
+
+        def _shutdown_workers(self) -> None:  # Ultralytics and many scripts use these two
+            self.source.close()
+
+        @property
+        def _workers(self) -> list[Any]:
+            return self.source.processes
+
+    return ResizableDataLoaderIter
+
+
+def index_sampler(loader: Any) -> Any:
+    """What its iterators draw from, which a subclass may override."""
+    return loader._index_sampler
 
 
 def replace_iterators(make: Callable[[Any, Callable[[], Any]], Iterator[Any]]) -> None:
@@ -392,32 +442,6 @@ def has_own_iterator(loader: Any) -> bool:
     return type(loader)._get_iterator is not DataLoader._get_iterator
 
 
-def restart_iterator(iterator: Any, loader: Any) -> None:
-    """Begins the next epoch of a stock iterator whose workers persist."""
-    iterator._reset(loader)
-
-
-def change_prefetch(iterator: Any, old: int, new: int) -> None:
-    """Changes how far ahead a running stock iterator works. A shallower queue drains."""
-    surplus = vars(iterator).pop("_try_put_index", None)
-    to_skip = (old - new) * iterator._num_workers + (surplus.left if surplus else 0)
-    iterator._prefetch_factor = max(new, iterator._prefetch_factor)  # it is only asserted
-    for _ in range(-to_skip):
-        iterator._try_put_index()
-    if to_skip > 0:
-        iterator._try_put_index = _SkippedRequests(iterator, to_skip)
-
-
-class _SkippedRequests:
-    def __init__(self, iterator: Any, count: int) -> None:
-        self._owner, self.left = weakref.ref(iterator), count
-
-    def __call__(self) -> None:
-        self.left -= 1
-        if not self.left:
-            del vars(self._owner())["_try_put_index"]
-
-
 def share(storage: Any) -> int:
     """Moves it to shared memory, if it is not there yet. The storage owns the descriptor."""
     return int(storage._share_fd_cpu_()[0])
@@ -430,9 +454,27 @@ def map_shared(descriptor: int, size: int) -> Any:
     return torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)  # type: ignore[attr-defined]
 
 
-def kill_worker(process: Any) -> None:
-    """Kills it if it is alive, and removes the sockets and shared memory that it leaves."""
-    _kill([process])
+def allow_children() -> None:
+    """Lets this daemonic process start others."""
+    _process_config().pop("daemon", None)
+
+
+def resource_tracker_descriptor() -> int:
+    """The pipe on which multiprocessing notes shared memory, or -1. A process that lost it would
+    start a tracker of its own, which removes at exit the memory that it was told of."""
+    from multiprocessing import resource_tracker
+
+    return resource_tracker._resource_tracker._fd or -1  # type: ignore[attr-defined]
+
+
+def tensor_version(tensor: Any) -> int:
+    """Grows with each change in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def is_ctypes_data(value: object) -> bool:
+    """Whether it is a ctypes number or array, as multiprocessing's Value and Array hold."""
+    return issubclass(type(value), ctypes._SimpleCData | ctypes.Array)
 
 
 def start_as_worker(base_seed: int, worker_id: int) -> None:

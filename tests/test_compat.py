@@ -7,6 +7,7 @@ import signal
 import tempfile
 import threading
 import time
+from multiprocessing import resource_tracker
 from pathlib import Path
 
 import psutil
@@ -45,6 +46,8 @@ def example_of(owner, request):
     return {
         "a DataLoader": lambda: DataLoader([0]),
         "a storage": lambda: torch.ones(1).untyped_storage(),
+        "a tensor": lambda: torch.ones(1),
+        "a resource tracker": resource_tracker.ResourceTracker,
         "a Process": multiprocessing.Process,
         "a Queue": multiprocessing.Queue,
         "an Event": multiprocessing.Event,

@@ -3,6 +3,7 @@
 The command is started first, and all that is slow to import is imported while it starts.
 """
 
+import contextlib
 import logging
 import os
 import tempfile
@@ -47,7 +48,8 @@ def watch_command(
             except Exception as error:
                 follower = None
                 _report(error, "stopped watching", say)
-                (folder / "closed").touch()
+                with contextlib.suppress(OSError):
+                    (folder / "closed").touch()
         if follower is None:
             return child.returncode
         try:

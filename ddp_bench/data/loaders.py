@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddp_bench import _compat
+from ddp_bench.schema.loader_spec import MARK, NAME
 from ddp_bench.schema.settings import Settings
 
 Loader = DataLoader[Any]
@@ -27,6 +28,8 @@ def altered(loader: Loader, **attributes: Any) -> Loader:
         kind: Any = type(twin)
         object.__setattr__(twin, "__class__", _without_finalizer(kind))
     vars(twin).update({**attributes, _compat.LOADER_ITERATOR: None})
+    for key in (NAME, MARK):  # our own copy is neither watched nor tuned
+        vars(twin).pop(key, None)
     if "next_iter_state" in vars(twin):  # a StatefulDataLoader's place fits one worker count only
         vars(twin).update(next_iter_state=None, _initial_iter_for_state_dict=False)
     return twin

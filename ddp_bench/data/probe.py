@@ -5,6 +5,7 @@ made only to settle a suspicion that the first has raised.
 """
 
 import bisect
+import math
 import re
 import statistics
 import threading
@@ -18,7 +19,7 @@ from ddp_bench.data import attributes, loaders, mutability
 from ddp_bench.data.generators import generator_states, own_generators
 from ddp_bench.data.probe_process import ProbeOutcome, run_worker
 from ddp_bench.data.probe_worker import SAMPLE, ProbeWorker, Read
-from ddp_bench.data.references import CACHED_FUNCTION, Named, reachable
+from ddp_bench.data.references import CACHED_FUNCTION, Named, nested_code, reachable
 from ddp_bench.data.shared_pages import copied_bytes
 from ddp_bench.schema.loader_spec import DatasetFacts
 
@@ -40,26 +41,35 @@ def probe(
     A loader that asks for `spawn` is never forked. A spawned probe takes seconds, so it is made
     only with `spawn`, or where the dataset holds a generator.
     """
+    return _probe(loader, patience_s, spawn, in_job=False)
+
+
+def probe_in_job(loader: loaders.Loader) -> DatasetFacts:
+    """For a job that is training. It starts its processes by the loader's own method, and ends none
+    for being slow. It also finds batches that depend on their worker, or that are not copies."""
+    return _probe(loader, math.inf, spawn=True, in_job=True)
+
+
+def _probe(loader: loaders.Loader, patience_s: float, spawn: bool, in_job: bool) -> DatasetFacts:
     roots = [("dataset", loader.dataset), ("collate_fn", loader.collate_fn)]
     objects = list(reachable(roots))
-    generators, method = own_generators(objects), mutability.mutating_method(objects)
+    generators = own_generators(objects)
     facts = DatasetFacts(
         handles=attributes.shared_handles(objects, loaders.is_stream(loader)),
         fork_problem=_gpu_tensor(objects, loader),
         unverified_generator=generators[0][0] if generators else None,
-        mutator=method or mutability.assignment(objects),
-        mutating_method=method,
+        mutator=mutability.mutating_method(objects) or mutability.assignment(objects),
         switch=mutability.switch(objects),
         copied_bytes=copied_bytes(part for _, part in objects),
     )
     forks = not loaders.asks_for_spawn(loader)
     if facts.handles or facts.fork_problem or not (forks or spawn or generators):
         return facts
-    threads = next((f"{p} ({type(o).__name__})" for p, o in objects if _has_threads(o)), None)
+    threads = next((f"{p} ({type(o).__name__})" for p, o in objects if has_threads(o)), None)
     locks = any(type(part).__module__ == "multiprocessing.synchronize" for _, part in objects)
     if generators or threads or locks:  # killing a reader that holds a lock would hang the job
         patience_s = max(patience_s, _SUSPECT_PATIENCE_S)
-    worker = ProbeWorker(loader, generators)
+    worker = ProbeWorker(loader, generators, in_job)
     outcome = run_worker(worker, patience_s, has_threads=bool(threads))
     if forks and (outcome.deadlocked or _FORK_ERROR.search(outcome.error or "")):
         return replace(facts, fork_problem=_fork_problem(outcome, threads))
@@ -68,13 +78,33 @@ def probe(
         facts,
         error=outcome.error,
         read_s=tuple(read.seconds for read in outcome.first),
-        opens=reads[0].opened if reads else None,
+        copied_bytes=max(facts.copied_bytes, outcome.pickled_bytes),
         sample_bytes=max((read.sample_bytes for read in reads), default=0),
         shared_file=next((read.moved_file for read in reads if read.moved_file), None),
     )
     if forks and reads and not outcome.error and loaders.is_stream(loader):
         facts = replace(facts, most_workers=_most_workers(worker, patience_s))
-    return _with_second_reads(facts, worker, outcome, objects, patience_s)
+    facts = _with_second_reads(facts, worker, outcome, objects, patience_s)
+    if in_job and loader.num_workers and facts.reread_s and not facts.worker_state:
+        return replace(facts, worker_state=_worker_dependence(worker, outcome, objects))
+    return facts
+
+
+def _worker_dependence(
+    worker: ProbeWorker, outcome: ProbeOutcome, objects: Sequence[Named]
+) -> str | None:
+    """Whether a sample differs in another worker, though it is the same in another process."""
+    codes = (part for _, part in objects if type(part) is types.CodeType)
+    named = {name for code in codes for inner in nested_code(code) for name in inner.co_names}
+    if not (worker.loader.worker_init_fn or named & {"get_worker_info", "initial_seed"}):
+        return None
+
+    def is_same_in(worker_id: int) -> bool:
+        other = run_worker(replace(worker, worker=worker_id, samples=2), math.inf)
+        pairs = zip(outcome.first, other.first, strict=False)
+        return all(ours.states[SAMPLE] == theirs.states[SAMPLE] for ours, theirs in pairs)
+
+    return "its worker's id or seed" if not is_same_in(1) and is_same_in(0) else None
 
 
 def _with_second_reads(
@@ -102,6 +132,8 @@ def _with_second_reads(
     )
     if not changed and not cheaper:
         return facts
+    if worker.in_job and (seen := [name for name in changed if name != SAMPLE]):
+        return replace(facts, worker_state=seen[0])
     worker = replace(worker, samples=len(outcome.first))
     next_epoch = run_worker(replace(worker, base_seed=2000), patience_s)
     # A new process that is quick at once has the page cache or a shared cache to thank.
@@ -172,7 +204,7 @@ def _retained(outcome: ProbeOutcome, objects: Sequence[Named], least: int) -> in
     return int(statistics.median(first)) if min(first) > max(least, 2 * min(second)) else 0
 
 
-def _has_threads(part: object) -> bool:
+def has_threads(part: object) -> bool:
     started = isinstance(part, threading.Thread) and part.ident is not None
     return started or str(type(part).__module__).startswith(_THREADED)
 

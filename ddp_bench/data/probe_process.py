@@ -10,8 +10,11 @@ from typing import Any
 
 from ddp_bench.data import loaders
 from ddp_bench.data.probe_worker import ProbeWorker, Read
+from ddp_bench.process import starting
 from ddp_bench.process.deadlock import waits_for_own_threads
+from ddp_bench.process.frozen import Frozen
 from ddp_bench.process.isolate import Child
+from ddp_bench.process.signals import suppress
 
 _POLL_S, _DEADLOCK_S, _TIMED_DEADLOCK_S = 0.05, 0.4, 1.2
 _SPAWN_S = 20.0  # for a new interpreter to import the script
@@ -25,14 +28,15 @@ class ProbeOutcome:
     second: list[Read] = field(default_factory=list)
     error: str | None = None
     deadlocked: bool = False
+    pickled_bytes: int = 0  # of the dataset, where the process was given a copy
 
 
 def run_worker(worker: ProbeWorker, patience_s: float, has_threads: bool = False) -> ProbeOutcome:
     """With `has_threads`, a wait that polls with a timeout also counts as a deadlock."""
     outcome = ProbeOutcome()
-    start = _spawned if loaders.asks_for_spawn(worker.loader) else _forked
-    with start(worker) as (pid, channel), contextlib.suppress(EOFError, OSError):
-        if not channel.poll(_SPAWN_S):
+    start = _spawned(worker, outcome) if loaders.asks_for_spawn(worker.loader) else _forked(worker)
+    with start as (pid, channel), suppress(EOFError, OSError):
+        if not channel.poll(None if worker.in_job else _SPAWN_S):
             return outcome
         watchdog = channel.recv()
         began = running_at = time.monotonic()
@@ -60,13 +64,18 @@ def _forked(worker: ProbeWorker) -> Iterator[tuple[int, Any]]:
 
 
 @contextlib.contextmanager
-def _spawned(worker: ProbeWorker) -> Iterator[tuple[int, Any]]:
+def _spawned(worker: ProbeWorker, outcome: ProbeOutcome) -> Iterator[tuple[int, Any]]:
     """The channel of a process that could not start is at its end."""
+    target: Any = worker
+    if worker.stands_for_rank:
+        target = Frozen(worker, copy_tensors=True)
+        outcome.pickled_bytes = target.size
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=worker, args=(theirs,))
+    context: Any = multiprocessing.get_context(loaders.start_method(worker.loader))
+    process = context.Process(target=target, args=(theirs,))
     # What cannot be pickled may be the sampler, which real workers are never sent.
-    with theirs, contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
-        process.start()
+    with theirs, suppress(pickle.PicklingError, AttributeError, TypeError):
+        starting.start(process)
     try:
         yield process.pid or 0, ours
     finally:

@@ -1,17 +1,17 @@
 """The child's side of the dataset probe: reads a few samples twice, as a worker would."""
 
 import contextlib
+import enum
 import itertools
 import os
 import random
-import re
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,14 @@ from ddp_bench.data.batches import batch_bytes
 from ddp_bench.data.digest import digest
 from ddp_bench.data.factories import one_line
 from ddp_bench.data.generators import generator_states
-from ddp_bench.data.references import Named
+from ddp_bench.data.references import Named, attributes, entries
+from ddp_bench.data.state import DatasetState
 from ddp_bench.process.offsets import moved_since, read_positions
+from ddp_bench.process.signals import ignore_script_signals
 
 SAMPLE = "its samples"  # in `Read.states`, beside the generators
+_ATTRIBUTES = "attributes that change as it is read"
+_SHARED_PARTS = "objects that it hands out again in later batches"
 _SAMPLES, _PASS_S = 5, 0.025  # a pass ends at either, once it has two samples
 _BLOCK_BYTES = 64  # a typical small Python object
 _SAMPLE_ANY_INDEX = (
@@ -49,7 +53,6 @@ class Read:
     sample_bytes: int
     retained_bytes: int  # still allocated after the sample was dropped
     moved_file: str | None  # read through a descriptor that was opened before the fork
-    opened: str | None  # something that reading has left open
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class ProbeWorker:
 
     loader: loaders.Loader
     generators: Sequence[Named]
+    in_job: bool = False  # see `probe_in_job`
     worker: int = 0
     base_seed: int = 1000
     samples: int | None = None  # in each pass; None: as many as there is time for
@@ -65,6 +69,7 @@ class ProbeWorker:
     def __call__(self, channel: Any) -> None:
         others = [t.native_id for t in threading.enumerate() if t != threading.current_thread()]
         channel.send(others[-1] if others else 0)
+        ignore_script_signals()
         silence = os.open(os.devnull, os.O_WRONLY)  # the trials show what the dataset prints
         for descriptor in (1, 2):
             os.dup2(silence, descriptor)
@@ -82,7 +87,7 @@ class ProbeWorker:
         keys = [] if stream else self._keys()
         positions = read_positions()
         self._start_worker(stream)
-        was_open = _open_things()
+        state, first_batch = None, None
         for again in (False, True):
             spent_s, fetch = 0.0, self._fetcher(keys)
             for number in range(samples or (_SAMPLES if stream else len(keys))):
@@ -94,17 +99,34 @@ class ProbeWorker:
                     break
                 seconds = _clock_s() - began
                 size, content = batch_bytes(sample), digest(sample)
+                first_batch = first_batch if again or number else [sample]
+                shared = again and not number and self._shares_parts(first_batch, sample)
                 del sample
                 retained = _heap_bytes() - heap
                 states = generator_states(self.generators)
                 states[SAMPLE] = content
-                opened = None if again or number else min(_open_things() - was_open, default=None)
+                if self.in_job:
+                    states[_ATTRIBUTES] = bytes([bool(state and state.has_changed())])
+                    states[_SHARED_PARTS] = bytes([shared])
+                    state = state or DatasetState(self.loader.dataset, self.loader.collate_fn)
                 moved = moved_since(positions)
-                yield Read(number, again, seconds, states, size, retained, moved, opened)
+                yield Read(number, again, seconds, states, size, retained, moved)
                 spent_s += seconds if number else 0.0  # the first read also warms the code up
                 if samples is None and spent_s > _PASS_S:
                     samples = number + 1
                     break
+
+    @property
+    def stands_for_rank(self) -> bool:
+        """Whether it reads as the training process of a script with no workers does."""
+        return self.in_job and not self.loader.num_workers
+
+    def _shares_parts(self, one: Any, other: Any) -> bool:
+        """A script with no workers gets the dataset's own objects, and may change them."""
+        copies = self.loader.collate_fn is torch_data.default_collate
+        if copies or not self.stands_for_rank:
+            return False
+        return not set(_mutable_parts(one)).isdisjoint(_mutable_parts(other))
 
     def _keys(self) -> list[Any]:
         loader = self.loader
@@ -120,6 +142,8 @@ class ProbeWorker:
     def _start_worker(self, stream: bool) -> None:
         seed = self.base_seed + self.worker
         _seed(seed)
+        if self.stands_for_rank:
+            return
         workers = self.worker + 1 if stream else 2  # a stream may have a single shard
         info = _compat.worker_info(self.worker, workers, seed, self.loader.dataset)
         _compat.set_worker_info(info)
@@ -175,15 +199,19 @@ def _seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def _open_things() -> set[str]:
-    """This process's descriptors, threads, and shared mappings of files."""
-    found = {f"a thread ({name})" for name in os.listdir("/proc/self/task")}
-    for descriptor in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            target = os.readlink(f"/proc/self/fd/{descriptor}")
-            found.add(f"{os.path.basename(target)} (descriptor {descriptor})")
-    mapped = re.findall(r"^\S+ ...s .*/(.*)$", Path("/proc/self/maps").read_text(), re.MULTILINE)
-    return found | set(mapped)
+def _mutable_parts(thing: Any, depth: int = 6) -> Iterator[int]:
+    """The addresses of a batch's arrays, containers and other objects."""
+    if torch.is_tensor(thing):
+        if thing.layout is torch.strided and thing.numel():
+            yield thing.untyped_storage().data_ptr()
+    elif isinstance(thing, np.ndarray):
+        yield thing.__array_interface__["data"][0]
+    elif depth and not (callable(thing) or isinstance(thing, enum.Enum | PurePath)):
+        parts = [*(entries(thing) or ()), *attributes(thing).values()]
+        if isinstance(thing, list | dict | set) or (parts and not isinstance(thing, tuple)):
+            yield id(thing)
+        for part in parts:
+            yield from _mutable_parts(part, depth - 1)
 
 
 def _clock_s() -> float:

@@ -146,12 +146,17 @@ def _of_module(module: Any, names: list[str], depth: int) -> Iterator[Named]:
                 yield from _of_module(members[name], names, depth - 1)
 
 
+@functools.lru_cache(4096)
+def is_users_class(kind: type) -> bool:
+    if file := getattr(sys.modules.get(kind.__module__), "__file__", None):
+        return not file.startswith(_LIBRARIES)
+    # It is built in, or from a notebook.
+    return any(is_users(m.__code__) for m in vars(kind).values() if type(m) is types.FunctionType)
+
+
 def _of_class(kind: type) -> Iterator[Named]:
     for base in kind.__mro__:
-        file = getattr(sys.modules.get(base.__module__), "__file__", None)
-        # Without a file it is built in, or from a notebook.
-        methods = (m for m in vars(base).values() if type(m) is types.FunctionType)
-        if not file.startswith(_LIBRARIES) if file else any(is_users(m.__code__) for m in methods):
+        if is_users_class(base):
             for name, member in list(vars(base).items()):
                 if isinstance(member, property | staticmethod | classmethod):
                     member = member.fget if isinstance(member, property) else member.__func__

@@ -3,10 +3,10 @@
 A batch starts when its indices are unpickled in a worker, and ends when it has been collated.
 """
 
-import contextlib
 import io
 import os
 import struct
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,19 +16,21 @@ import numpy as np
 from torch.utils.data import default_collate, get_worker_info
 
 from ddp_bench.process.heartbeat import enable_stack_dumps
+from ddp_bench.process.signals import raised_by_handler, suppress
 from ddp_bench.schema.trace import BATCH_RECORD, Array
 
 _ROW = struct.Struct("=2q8d2q")
 _QUICK_S = 1e-3  # a row costs about 10 µs, so quicker batches are only sampled
 _SAMPLED = 16
+_MOST_OWN_BYTES = 2**24
 
 
-class _Clocks:
-    """The clocks of the batch that this process is making."""
+class _Clocks(threading.local):
+    """The clocks of the batch that this thread is making."""
 
     def __init__(self) -> None:
-        self.pid = 0
-        self.batch = self.skip = self.schedstat = self.cores = 0
+        self.pid = self.batch = self.skip = self.cores = 0
+        self.schedstat: _OpenFile | None = None
         self.began: tuple[float, float, float, float] | None = None
 
     def start(self, batch: int) -> None:
@@ -39,18 +41,43 @@ class _Clocks:
         self.began = self.read() if self.skip < 0 or batch < _SAMPLED else None
 
     def read(self) -> tuple[float, float, float, float]:
-        queued_ns = os.pread(self.schedstat, 64, 0).split()[1] if self.schedstat else 0
-        return time.monotonic(), time.thread_time(), time.process_time(), int(queued_ns) / 1e9
+        queued_ns = 0
+        if self.schedstat:
+            try:
+                queued_ns = int(os.pread(self.schedstat.fileno(), 64, 0).split()[1])
+            except (OSError, ValueError, IndexError) as error:  # the script closed our descriptor
+                if raised_by_handler(error):
+                    raise
+        return time.monotonic(), time.thread_time(), time.process_time(), queued_ns / 1e9
 
     def _adopt(self) -> None:
         self.pid, self.skip, self.cores = os.getpid(), 0, len(os.sched_getaffinity(0))
-        try:
-            self.schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-        except OSError:
-            self.schedstat = 0
+        self.schedstat = None
+        with suppress(OSError):
+            self.schedstat = _OpenFile("/proc/thread-self/schedstat")
+
+
+class _OpenFile(io.FileIO):
+    """A file that closes when it is dropped, without a ResourceWarning."""
+
+    def __del__(self) -> None:
+        self.close()
 
 
 _CLOCKS = _Clocks()
+_our_worker: int | None = None
+
+
+def become_worker(worker_id: int) -> None:
+    """For a worker of ours, which may have no `get_worker_info()`."""
+    global _our_worker
+    _our_worker = worker_id
+
+
+def worker_id() -> int | None:
+    """None in the training process."""
+    info = get_worker_info()
+    return info.id if info else _our_worker
 
 
 def start_batch(batch: int, indices: Any) -> Any:
@@ -69,11 +96,18 @@ class TimedIndices:
 
 
 class Recorder:
-    """Wraps the collate function, and appends a `BATCH_RECORD` to a file for each batch."""
+    """Wraps the collate function, and records a `BATCH_RECORD` for each batch: in a worker to the
+    file at `path`, and otherwise to `own_rows`, since a write would hold up the step."""
 
-    def __init__(self, collate: Callable[[Any], Any], path: Path, full_size: int | None) -> None:
+    def __init__(
+        self,
+        collate: Callable[[Any], Any],
+        path: Path | None,
+        full_size: int | None,
+        own_rows: bytearray | None = None,
+    ) -> None:
         self._collate, self._path, self._full_size = collate, path, full_size
-        self._own_rows = bytearray()  # without workers, a write would hold up the step
+        self._own_rows = bytearray() if own_rows is None else own_rows
         self._file: io.FileIO | None = None  # opened in a worker
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -92,29 +126,30 @@ class Recorder:
         wall_s, cpu_s, process_s, queued_s = (b - a for a, b in zip(began, ended, strict=True))
         if wall_s < _QUICK_S:
             _CLOCKS.skip = _SAMPLED
-        worker = get_worker_info()
-        shares = worker is not None and self._collate is default_collate
+        worker = worker_id()
+        shares = self._collate is default_collate and get_worker_info() is not None
         row = _ROW.pack(
-            *(worker.id if worker else 0, _CLOCKS.batch, began[0], ended[0], cpu_s),
+            *(worker or 0, _CLOCKS.batch, began[0], ended[0], cpu_s),
             *(max(0.0, process_s - cpu_s), min(cpu_s, ended[1] - collating) * shares, queued_s),
             *(began[2], began[3], short_by, _CLOCKS.cores),
         )
         if worker is None:
-            self._own_rows += row
-            return batch
-        with contextlib.suppress(OSError):  # a lost row must not end a worker
-            self._file = self._file or io.FileIO(self._path, "a")
-            self._file.write(row)
+            if len(self._own_rows) < _MOST_OWN_BYTES:  # nobody may be taking them
+                self._own_rows += row
+        elif self._path:
+            with suppress(OSError):  # a lost row must not end a worker
+                self._file = self._file or _OpenFile(self._path, "a")
+                self._file.write(row)
         return batch
 
     def clear(self) -> None:
-        self._path.write_bytes(b"")
+        if self._path:
+            self._path.write_bytes(b"")
         self._own_rows.clear()
 
     def rows(self, origin: float) -> Array:
-        rows = np.sort(
-            np.frombuffer(self._path.read_bytes() + self._own_rows, BATCH_RECORD), order="batch"
-        )
+        data = (self._path.read_bytes() if self._path else b"") + self._own_rows
+        rows = np.sort(np.frombuffer(data, BATCH_RECORD, len(data) // _ROW.size), order="batch")
         rows["start_s"] -= origin
         rows["end_s"] -= origin
         return rows

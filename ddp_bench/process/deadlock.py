@@ -4,6 +4,8 @@ import os
 import platform
 from pathlib import Path
 
+from ddp_bench.process.signals import suppress
+
 _FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
 _FUTEX_PRIVATE = 128
 
@@ -13,12 +15,13 @@ def waits_for_own_threads(pid: int, ignore: int | None = None, timed: bool = Fal
 
     `ignore` is the id of a thread to leave out. With `timed`, waits that have a timeout count too.
     """
-    try:
+    with suppress(OSError):  # it has ended, or the kernel does not say
         threads = [name for name in os.listdir(f"/proc/{pid}/task") if int(name) != ignore]
         calls = [Path(f"/proc/{pid}/task/{name}/syscall").read_text().split() for name in threads]
-    except OSError:  # it has ended, or the kernel does not say
-        return False
-    return all(
-        call[0] == _FUTEX and int(call[2], 16) & _FUTEX_PRIVATE and (timed or not int(call[4], 16))
-        for call in calls
-    )
+        return all(
+            call[0] == _FUTEX
+            and int(call[2], 16) & _FUTEX_PRIVATE
+            and (timed or not int(call[4], 16))
+            for call in calls
+        )
+    return False

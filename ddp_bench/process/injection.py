@@ -10,7 +10,7 @@ Mode = Literal["watch", "tune", "take over"]
 _SITE = str(Path(__file__).with_name("site"))
 _ENTRY_POINTS: dict[Mode, str] = {
     "watch": "ddp_bench.training.watcher:start_watching",
-    "tune": "ddp_bench.training.watcher:start_tuning",
+    "tune": "ddp_bench.training.adaptive.entry:start_tuning",
     "take over": "ddp_bench.training.takeover:start",
 }
 

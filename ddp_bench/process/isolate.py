@@ -4,7 +4,6 @@ import contextlib
 import gc
 import os
 import pickle
-import signal
 import sys
 import time
 import traceback
@@ -20,6 +19,7 @@ from ddp_bench import _compat
 from ddp_bench.errors import JobFailure, UserError
 from ddp_bench.process import process_tree
 from ddp_bench.process.offsets import unshare_positions
+from ddp_bench.process.signals import ignore_script_signals, suppress
 
 T = TypeVar("T")
 
@@ -36,13 +36,15 @@ class Child:
     def __init__(self, main: Callable[[Any], None]) -> None:
         for _ in range(_RETRIES):
             self._fork(main)
-            if self._has_started():
-                return
-            self.close()
+            with contextlib.ExitStack() as unless_started:
+                unless_started.callback(self.close)
+                if self._has_started():
+                    unless_started.pop_all()
+                    return
         self._fork(main, confirm=False)  # perhaps it is only slow
 
     def _has_started(self) -> bool:
-        with contextlib.suppress(EOFError, OSError):
+        with suppress(EOFError, OSError):
             return self.channel.poll(_START_S) and self.channel.recv_bytes() == b""
         return False
 
@@ -50,14 +52,14 @@ class Child:
         self.channel, theirs = Pipe()
         read_end, self._lifeline = os.pipe()
         for stream in (sys.stdout, sys.stderr):  # or the child would print it all again
-            with contextlib.suppress(Exception):
+            with suppress(Exception):
                 stream.flush()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # DataLoader forks likewise
             self.pid = os.fork()
         if not self.pid:
             self._run_child(main, theirs, read_end, confirm)
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.setpgid(self.pid, self.pid)
         theirs.close()
         os.close(read_end)
@@ -66,6 +68,7 @@ class Child:
         self, main: Callable[[Any], None], channel: Any, lifeline: int, confirm: bool
     ) -> NoReturn:
         try:
+            ignore_script_signals()
             self.channel.close()
             os.close(self._lifeline)
             process_tree.die_with(lifeline)
@@ -87,9 +90,6 @@ class Child:
 
 def _reset_inherited_state() -> None:
     """Drops what belongs to the parent, as `multiprocessing` does for a worker."""
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD, signal.SIGUSR1, signal.SIGALRM):
-        signal.signal(number, signal.SIG_DFL)
-    signal.set_wakeup_fd(-1)
     gc.freeze()  # the parent's garbage may have finalizers, which are the parent's to run
     _compat.forget_parent()
     unshare_positions()

@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ddp_bench.schema.settings import Settings
 
+# Keys in `vars(loader)`, so that they survive pickling.
+NAME = "_ddp_bench_name"  # where the script built it
+MARK = "_ddp_bench_adaptive"  # what `adaptive` was told
+
 
 @dataclass(frozen=True)
 class RankInfo:
@@ -37,12 +41,10 @@ class DatasetFacts:
     repeats_each_epoch: str | None = None  # a generator or state that new workers start over
     repeats_in_workers: str | None = None  # one that draws the same in every worker
     worker_state: str | None = None  # makes a sample depend on what its worker has read before
-    opens: str | None = None  # a file, socket, mapping or thread that reading left in the process
     most_workers: int | None = None  # of a stream that raises in a worker with no shard
     sample_bytes: int = 0
     unverified_generator: str | None = None  # one that it holds, and that the reads told nothing of
     mutator: str | None = None  # the user's code that can change it between epochs
-    mutating_method: str | None = None  # that code, where it is a method and no plain assignment
     switch: str | None = None  # a weaker sign of that, such as a public flag
     copied_bytes: int = 0  # of the parent's pages, that a forked worker copies over an epoch
     retained_bytes: int = 0  # that each new sample leaves allocated in the process that reads it

@@ -1,6 +1,7 @@
 """Which of the search's proposals are worth a trial in a job that is training."""
 
 import math
+from dataclasses import replace
 
 from ddp_bench.schema.settings import Settings
 from ddp_bench.search.evidence import Result
@@ -101,12 +102,22 @@ def advice(best: JobReading, space: Space) -> tuple[Settings, float] | None:
     if best.profile is None or not _is_slowed(best):
         return None
     options = [Settings.of(0, pin=best.settings.pin_memory)]
-    if "num_workers" in space.fixed or "prefetch_factor" in space.fixed:
-        fixed = {name: best.settings[name] for name in ("pin_memory", "persistent_workers")}
-        guess = best_guess(Space(space.cores, fixed), best.profile.with_handoff(), best.resources)
-        options += [guess] if guess else []
+    fixed = {name: best.settings[name] for name in ("pin_memory", "persistent_workers")}
+    guess = best_guess(Space(space.cores, fixed), best.profile.with_handoff(), best.resources)
+    if guess and ("num_workers" in space.fixed or not space.allows(guess)):
+        options.append(guess)
     gain, _, pick = max((_predicted_gain(best, each) or 0.0, each.cost, each) for each in options)
     return (pick, gain) if gain > _WORTH_ADVISING else None
+
+
+def persistence_gain(best: JobReading, epoch_batches: int | None) -> float | None:
+    """What keeping the workers between epochs is predicted to give, if that is worth advising."""
+    now = best.settings
+    if now.persistent_workers or not (now.num_workers and epoch_batches):
+        return None
+    whole = replace(best, resources=replace(best.resources, epoch_batches=epoch_batches))
+    gain = _predicted_gain(whole, now.model_copy(update={"persistent_workers": True}))
+    return gain if gain and gain > _WORTH_ADVISING else None
 
 
 def _is_starved(reading: JobReading) -> bool:

@@ -1,34 +1,31 @@
 """What the training process does between two batches: whether it stepped an optimizer, saved a
 file or read another loader."""
 
-import functools
-from typing import Any
-
-import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.serialization import register_package
+
+_BEFORE_TORCHS_OWN = -7919  # a priority that nobody else has
 
 
 class Activity:
     """Counters for the whole process."""
 
     def __init__(self) -> None:
-        self.interruptions = 0  # batches from any loader, and calls of torch.save
+        self.interruptions = 0  # batches from any loader, and tensors that torch.save wrote
         self._optimizer_steps = 0
         self._optimizer_stepped = False
 
     def count_optimizer_steps_and_saves(self) -> None:
         """Hooks torch. Only `run` does, so that `adaptive` leaves the rest of a script alone."""
-        stock_save = torch.save
 
-        @functools.wraps(stock_save)
-        def save(*args: Any, **kwargs: Any) -> None:
+        def note_save(storage: object) -> None:
             self.interruptions += 1
-            stock_save(*args, **kwargs)
 
         def note_step(*_: object) -> None:
             self._optimizer_stepped = True  # a counter would make torch.compile recompile
 
-        torch.save = torch.serialization.save = save
+        # torch.save asks each such function in turn where a tensor lives. This one never answers.
+        register_package(_BEFORE_TORCHS_OWN, note_save, lambda storage, location: None)
         register_optimizer_step_post_hook(note_step)
 
     def optimizer_steps(self) -> int:

@@ -3,17 +3,17 @@
 Reading the clocks around one step costs it about 0.15 ms, which is too much to do for each.
 """
 
-import contextlib
-import os
 import random
-import threading
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from ddp_bench.process.signals import suppress
 from ddp_bench.schema.trace import Array
+from ddp_bench.telemetry.scheduler import scheduler_seconds
 
 _SETTLED_AT = 4  # batches, by when the first backward pass has started its threads
 
@@ -99,33 +99,19 @@ class _Readings:
 
 class _CpuClocks:
     """Reads the CPU time of the process, and the run-queue delay of the threads that run a step:
-    the caller, and those that run backward passes on a GPU.
-
-    Unlike `scheduler_seconds`, it keeps the kernel's files open.
-    """
+    the caller, and those that run backward passes on a GPU. It keeps no file open."""
 
     def __init__(self) -> None:
-        self._files: list[Any] = []
+        self._threads: list[int | None] = [None]
 
     def find_threads(self) -> None:
-        self.close()
-        for task in Path("/proc/self/task").iterdir():
-            with contextlib.suppress(OSError):  # the thread has ended, or the kernel keeps no count
-                ours = int(task.name) == threading.get_native_id()
-                if ours or (task / "comm").read_text().startswith("pt_autograd"):
-                    self._files.append((task / "schedstat").open("rb", buffering=0))
+        self._threads = [None]
+        if torch.cuda.is_initialized():
+            for task in Path("/proc/self/task").iterdir():
+                with suppress(OSError):  # the thread has ended
+                    if (task / "comm").read_text().startswith("pt_autograd"):
+                        self._threads.append(int(task.name))
 
     def read(self) -> tuple[float, float]:
-        queued_ns = 0
-        try:
-            for file in self._files:
-                queued_ns += int(os.pread(file.fileno(), 64, 0).split()[1])
-        except ProcessLookupError:
-            self.close()
-        return time.process_time(), queued_ns / 1e9
-
-    def close(self) -> None:
-        while self._files:
-            self._files.pop().close()
-
-    __del__ = close
+        queued_s = sum(scheduler_seconds(thread).queued_s for thread in self._threads)
+        return time.process_time(), queued_s

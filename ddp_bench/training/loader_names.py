@@ -4,7 +4,6 @@ Different loaders from one line, such as a helper's training and validation load
 `data.py:12` and `data.py:12#2`. A loader that a framework rebuilds keeps the original's name.
 """
 
-import contextlib
 import os
 import sysconfig
 import traceback
@@ -16,9 +15,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from ddp_bench.process.signals import suppress
+
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_USER_CODE = (_OURS, sysconfig.get_path("stdlib") + os.sep, "<frozen")
 _REBUILDERS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
+
+_MOST_FROM_A_LINE = 8  # later ones share the last name, so that our memory is bounded
 
 CallStack = tuple[tuple[str, int], ...]
 
@@ -43,7 +46,7 @@ class LoaderNames:
     def assign(self, dataset: Any, caller: FrameType) -> str:
         """The name of a loader of `dataset` that is being built in the frame `caller`."""
         frames = [frame for frame, _ in traceback.walk_stack(caller) if not _in_init(frame)]
-        if frames and frames[0].f_globals.get("__name__", "").split(".")[0] in _REBUILDERS:
+        if frames and rebuilds_loaders(frames[0]):
             # Accelerate wraps a stream in a dataset of its own.
             wanted = _identity(dataset), _identity(getattr(dataset, "__dict__", {}).get("dataset"))
             for name in (self._latest, *self._origins):
@@ -53,7 +56,7 @@ class LoaderNames:
         stack = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
         origin = _Origin(site, stack, _weak(dataset), _identity(dataset), _length(dataset))
         siblings = {name: old for name, old in self._origins.items() if old.site == site}
-        fresh = f"{site}#{len(siblings) + 1}" if siblings else site
+        fresh = f"{site}#{min(len(siblings) + 1, _MOST_FROM_A_LINE)}" if siblings else site
         self._latest = next((n for n, old in siblings.items() if _replaces(origin, old)), fresh)
         self._origins[self._latest] = origin
         return self._latest
@@ -72,6 +75,11 @@ def call_site(frames: list[FrameType]) -> str:
     installed as a package, that of the innermost frame."""
     frame = next(filter(is_user_code, frames), frames[0])
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def rebuilds_loaders(frame: FrameType) -> bool:
+    """Whether the frame is in Lightning or Accelerate, which build a user's loader again."""
+    return str(frame.f_globals.get("__name__")).split(".")[0] in _REBUILDERS
 
 
 def _replaces(new: _Origin, old: _Origin) -> bool:
@@ -108,6 +116,6 @@ def _weak(dataset: Any) -> Callable[[], Any]:
 
 
 def _length(dataset: Any) -> int | None:
-    with contextlib.suppress(Exception):
+    with suppress(Exception):
         return None if isinstance(dataset, IterableDataset) else len(dataset)
     return None

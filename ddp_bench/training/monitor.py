@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import IterableDataset, SequentialSampler
 
+from ddp_bench.process import signals
 from ddp_bench.training import hook
 from ddp_bench.training.activity import ACTIVITY
 from ddp_bench.training.batch_log import BatchLog
@@ -46,6 +46,7 @@ class LoaderMonitor:
         self.log = BatchLog(self.costs)
         self.settings: Settings  # from the first epoch on
         self.tuned = False  # the settings come from `settings_changed`, not from the loader
+        self.keeps_periods_from = 0.0  # time.monotonic(); an epoch that ends sooner is forgotten
         self._may_train, self._pid = False, os.getpid()
         self._iterators = 0
         self._current: object = None  # the token of the iterator that is being timed
@@ -54,6 +55,7 @@ class LoaderMonitor:
         """The iterator that `start()` makes, timed."""
         if _LOADING.active:
             return start()
+        self.safely(self.describe, loader)
         token = self.safely(self._begin_epoch, loader)
         _LOADING.active = True
         try:
@@ -62,6 +64,16 @@ class LoaderMonitor:
             _LOADING.active = False
         self.log.started_s = self.log.timer.elapsed_s()
         return TimedIterator(iterator, self, token)
+
+    def describe(self, loader: hook.Loader) -> None:
+        """Tells `run`, if it is there, what kind of loader this is."""
+
+    def costs_for(self, loader: hook.Loader) -> BatchCosts | None:
+        """Where one of torch's iterators is to record its batches, if it can."""
+        context = getattr(loader, "multiprocessing_context", None)
+        # Workers that are threads, as in MONAI, never unpickle our stand-in for the indices.
+        processes = context is None or type(context).__module__.startswith("multiprocessing.")
+        return self.costs if self.on and processes else None
 
     def settings_changed(self, settings: Settings, reason: str) -> None:
         """Call it before the first batch of the new settings is delivered."""
@@ -114,13 +126,6 @@ class LoaderMonitor:
             self._current = None
             self.log.leave()
             self._close_period(exhausted)
-            if self.tuned and not exhausted:
-                self.costs.abandon_pending()
-
-    def drop(self, token: object) -> None:
-        """The iterator is gone."""
-        if not self._one_batch_each:
-            self.end_epoch(token, exhausted=False)
 
     @property
     def _one_batch_each(self) -> bool:
@@ -143,19 +148,26 @@ class LoaderMonitor:
         return self._current
 
     def _close_period(self, ends_epoch: bool = False) -> None:
+        if self.keeps_periods_from and time.monotonic() < self.keeps_periods_from:
+            return
         if period := self.log.take(self.settings, self.trains, ends_epoch, self.period_s):
             for listener in self.listeners:
                 listener(period)
 
 
 class TimedIterator:
-    """Stands in for a loader's iterator. Its attributes are that iterator's."""
+    """Stands in for a loader's iterator. Its attributes are that iterator's.
+
+    It has no finalizer, in which Python would drop a signal handler's exception. An epoch that the
+    loop leaves early is closed by the next one, or at exit.
+    """
 
     __slots__ = ("__weakref__", "_timed")
 
     def __init__(self, iterator: Iterator[Any], monitor: LoaderMonitor, token: object) -> None:
         object.__setattr__(self, "_timed", (iterator, monitor, token))
 
+    @hook.not_compiled
     def __next__(self) -> Any:
         # After a step the CPU's caches are cold and each call costs microseconds, so `safely` is
         # written out here.
@@ -176,7 +188,7 @@ class TimedIterator:
         finally:
             _LOADING.active = False
         if not monitor.on:
-            with contextlib.suppress(OSError, ValueError):
+            with signals.suppress(OSError, ValueError):
                 monitor.costs.drain()  # the workers go on recording
             return batch
         try:
@@ -204,11 +216,6 @@ class TimedIterator:
     def __class__(self) -> type:
         return type(self._timed[0])
 
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        _, monitor, token = self._timed
-        if not is_finalizing():  # by then this module's globals are gone
-            monitor.safely(monitor.drop, token)
-
 
 def batch_size_of(loader: hook.Loader) -> int | None:
     size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
@@ -225,6 +232,6 @@ def _epoch_batches(loader: hook.Loader) -> int | None:
     random generator."""
     batches = type(loader.batch_sampler).__module__.split(".")[0]
     if batches in ("torch", "torchdata", "accelerate", "builtins"):
-        with contextlib.suppress(Exception):
+        with signals.suppress(Exception):
             return None if isinstance(loader.dataset, IterableDataset) else len(loader)
     return None

@@ -8,8 +8,7 @@ import multiprocessing.util
 import os
 import threading
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -40,10 +39,6 @@ class ReportingMonitor(LoaderMonitor):
         # Processes that multiprocessing starts leave without running atexit.
         multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
 
-    def timed(self, loader: hook.Loader, start: hook.StartIterator) -> Iterator[Any]:
-        self.safely(self._describe, loader)
-        return super().timed(loader, start)
-
     def settings_changed(self, settings: Settings, reason: str) -> None:
         changed = settings != self.settings
         super().settings_changed(settings, reason)
@@ -59,7 +54,7 @@ class ReportingMonitor(LoaderMonitor):
             torch.cuda.synchronize()  # the other ranks need this one's last all-reduce
         super()._end_process()
 
-    def _describe(self, loader: hook.Loader) -> None:
+    def describe(self, loader: hook.Loader) -> None:
         dataset = loader.dataset.dataset if isinstance(loader.dataset, Subset) else loader.dataset
         joined = dist.is_available() and dist.is_initialized()
         self._facts = messages.LoaderFacts(

@@ -1,7 +1,6 @@
 """Inside a command given to `compare` or `audit`: lets the script set up, and then hands its
 training loader to `CommandExecutor`, before the first training batch."""
 
-import functools
 import os
 import sys
 import threading
@@ -29,7 +28,7 @@ def start() -> None:
         folder = CommandFolder(exchange_folder())
         use_private_stores(folder.path)
         takeover = _Takeover(folder)
-        hook.install(functools.partial(_LazyIterator, takeover), takeover.on_build)
+        hook.listen(takeover.on_iter, takeover.on_build)
         register_optimizer_step_pre_hook(takeover.on_optimizer_step)
     elif "--multiprocessing-fork" in sys.orig_argv:
         threading.Thread(target=_skip_exit_handlers).start()
@@ -47,9 +46,13 @@ class _Takeover:
         self._choice = LoaderChoice(folder.load_command().loader)
 
     def on_build(self, loader: hook.Loader, frame: FrameType) -> None:
-        if _TAKEN_VARIABLE not in os.environ and (name := hook.loader_name(loader)):
+        name = hook.give_name(loader, frame)
+        if _TAKEN_VARIABLE not in os.environ:
             self._choice.add(name, loader, _stack(frame))
             self._folder.loaders.write_text(", ".join(self._choice.names))
+
+    def on_iter(self, loader: hook.Loader, start: hook.StartIterator) -> Iterator[Any]:
+        return _LazyIterator(self, loader, start) if hook.loader_name(loader) else start()
 
     def on_request(self, loader: hook.Loader, frames: list[FrameType]) -> None:
         """Returns only if the script may have the batch that it asks for."""

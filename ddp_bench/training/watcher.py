@@ -1,77 +1,92 @@
-"""The entry points of `ddp-bench run` in each process of the job.
+"""Gives a monitor to each loader that is watched: all of them under `ddp-bench run`, and otherwise
+those that `adaptive` has marked.
 
 A loader's spawned workers come here too, so the monitor is imported only once a loader is built.
 """
 
-import contextlib
+from __future__ import annotations
+
+import functools
 import os
+import time
+import weakref
 from collections.abc import Iterator
-from importlib import import_module
-from typing import Any
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 from ddp_bench import _compat
+from ddp_bench.schema.loader_spec import MARK
 from ddp_bench.training import hook
 from ddp_bench.training.activity import ACTIVITY
 from ddp_bench.training.faults import report_fault
 
-_MONITORS: dict[str, Any] = {}  # by the loader's name; None after a fault
-_watching = _tuning = False
+if TYPE_CHECKING:
+    from ddp_bench.training.monitor import LoaderMonitor
+
+_MONITORS: dict[str, LoaderMonitor | None] = {}  # under `run`, by name; None after a fault
+_MARKED: dict[int, LoaderMonitor] = {}  # otherwise by the loader's id, for as long as it lives
+_BRIEF_S = 0.2  # a marked loader that is gone sooner costs next to nothing
+_under_run = False
 
 
 def start_watching() -> None:
-    global _watching
-    _watching = True
+    """The entry point of `ddp-bench run` in each process of the job."""
+    global _under_run
+    _under_run = True
     os.register_at_fork(after_in_child=_MONITORS.clear)
     ACTIVITY.count_optimizer_steps_and_saves()
-    hook.install(_on_iter, on_build=_import_monitor)
+    install()
+
+
+@functools.cache
+def install() -> None:
+    hook.listen(_on_iter, _on_build)
     _compat.observe_iterators(_costs_of)
 
 
-def start_tuning() -> None:
-    global _tuning
-    _tuning = True
-    start_watching()
+def monitor_of(loader: hook.Loader) -> LoaderMonitor | None:
+    """Under `run`, the loaders of one name share it."""
+    if hook.in_worker():
+        return None
+    if _under_run and (name := hook.loader_name(loader)):
+        return _reporting_monitor(name)
+    if MARK in vars(loader) and id(loader) not in _MARKED:
+        from ddp_bench.training.monitor import LoaderMonitor
+
+        _MARKED[id(loader)] = LoaderMonitor(vars(loader)[MARK].name)
+        _MARKED[id(loader)].keeps_periods_from = time.monotonic() + _BRIEF_S
+        weakref.finalize(loader, _MARKED.pop, id(loader)).atexit = False
+    return _MARKED.get(id(loader))
 
 
-def monitor_named(name: str) -> Any:
-    """The `ReportingMonitor` of the loaders with this name. None outside `run`."""
-    if _watching and name not in _MONITORS:
+def _reporting_monitor(name: str) -> LoaderMonitor | None:
+    if name not in _MONITORS:
         _MONITORS[name] = None
         try:
-            from ddp_bench.training.reporting import ReportingMonitor
-
-            _MONITORS[name] = ReportingMonitor(name)
+            _MONITORS[name] = _monitor_class()(name)
         except Exception as error:
             report_fault(error, name)
-    return _MONITORS.get(name)
+    return _MONITORS[name]
 
 
-def _import_monitor(loader: hook.Loader, frame: object) -> None:
-    """Now, so that the script's own timing of its first epoch does not include the import."""
-    with contextlib.suppress(Exception):  # reported when the loader is used
-        import_module("ddp_bench.training.reporting")
-        if _tuning:
-            _import_tuner()
+@functools.cache
+def _monitor_class() -> Any:
+    from ddp_bench.training.reporting import ReportingMonitor
+
+    return ReportingMonitor
+
+
+def _on_build(loader: hook.Loader, frame: FrameType) -> None:
+    if _under_run:
+        hook.give_name(loader, frame)
+        _monitor_class()  # now, so that the script's timing of its first epoch leaves it out
 
 
 def _on_iter(loader: hook.Loader, start: hook.StartIterator) -> Iterator[Any]:
-    monitor = monitor_named(hook.loader_name(loader) or "")
-    if monitor is None:
-        return start()
-    iterate = monitor.safely(_import_tuner) if _tuning else None
-    timed: Iterator[Any] = monitor.timed(
-        loader, (lambda: iterate(loader, monitor, start)) if iterate else start
-    )
-    return timed
-
-
-def _import_tuner() -> Any:
-    return import_module("ddp_bench.training.adaptive").iterate
+    monitor = monitor_of(loader)
+    return monitor.timed(loader, start) if monitor else start()
 
 
 def _costs_of(loader: hook.Loader) -> Any:
-    name, context = hook.loader_name(loader), getattr(loader, "multiprocessing_context", None)
-    # Workers that are threads, as in MONAI, never unpickle our stand-in for the indices.
-    processes = context is None or type(context).__module__.startswith("multiprocessing.")
-    monitor = name and processes and not hook.in_worker() and monitor_named(name)
-    return monitor.costs if monitor and monitor.on else None
+    monitor = monitor_of(loader)
+    return monitor and monitor.costs_for(loader)

@@ -66,7 +66,7 @@ def with_lightning(model, folder):
             self.model = model
 
         def train_dataloader(self):
-            self.loader = adaptive(DataLoader(Slow(), collate_fn=self.collate))
+            self.loader = adaptive(DataLoader(Slow(), shuffle=True, collate_fn=self.collate))
             return self.loader
 
         def collate(self, samples):  # a method, through which the whole job can be reached
@@ -79,7 +79,11 @@ def with_lightning(model, folder):
             return torch.optim.SGD(self.parameters(), 0.1)
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    lightning.Trainer(accelerator="cpu", max_epochs=1, **quiet).fit(module := Module())
+    # With this flag, it builds the loader again around another sampler.
+    lightning.Trainer(accelerator="cpu", max_epochs=1, overfit_batches=1.0, **quiet).fit(
+        module := Module()
+    )
+    assert module.trainer.train_dataloader is not module.loader
     return module.loader
 
 
@@ -111,3 +115,27 @@ def test_a_framework_trains_on_the_tuned_loader(train, tmp_path):
     indices, pids = zip(*model.seen, strict=True)
     assert sorted(indices) == list(range(40))
     assert len(set(pids)) > 1 and loader.tuning_report.changes, loader.tuning_report
+
+
+def run_tune(script, tmp_path, *arguments):
+    """The script's last line of output, as JSON, and the log."""
+    run = [sys.executable, "-m", "ddp_bench", "run", "--tune", "--out", tmp_path, "--"]
+    command = [*run, sys.executable, Path(__file__).with_name(script), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 0 and "stopped watching" not in done.stderr, done.stderr
+    return json.loads(done.stdout), done.stderr
+
+
+def test_unusual_scripts_work_as_they_do_alone(tmp_path):
+    seen, log = run_tune("unusual_job.py", tmp_path)
+    assert seen["endless"] == {"in_order": True, "drawn_ahead": [4], "left_running": 0}
+    assert "now num_workers=4, prefetch_factor=1" in log
+    assert seen["threads"] == [10] * 3 and seen["scripted"]
+    assert seen["descriptors for 300 loaders"] < 10
+
+
+def test_workers_that_are_not_forked_get_image_batches_and_the_scripts_globals(tmp_path):
+    imported, assigned = run_tune("forkserver_job.py", tmp_path)[0].values()
+    assert imported["right"] and imported["in_workers"], imported["log"]
+    assert assigned["right"] and not assigned["in_workers"]
+    assert "lacks what it has set since (BRIGHTNESS)" in assigned["log"]

@@ -149,7 +149,7 @@ def test_a_hydra_job_can_be_read_while_it_runs_and_survives_its_watcher(tmp_path
         text=True,
     ) as watcher:
         wait_until(lambda: runs_in(tmp_path / "results") or watcher.poll() is not None)
-        (job,) = [p for p in psutil.Process(watcher.pid).children() if p.name() != "cat"]
+        (job,) = [p for p in psutil.Process(watcher.pid).children() if "-I" not in p.cmdline()]
         try:
             watcher.kill()
             watcher.wait()

@@ -1,19 +1,32 @@
 """`adaptive` as a script uses it. The datasets sleep, so that workers always pay."""
 
 import copy
+import itertools
+import multiprocessing
 import os
 import pickle
 import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
 from ddp_bench import adaptive
 from ddp_bench.errors import UserError
+from ddp_bench.measure.recorder import worker_id
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
+
+
+@pytest.fixture(autouse=True)
+def forks():
+    """Other methods take seconds to start a worker, and are tested in tests/e2e."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(chosen, force=True)
 
 
 class Slow(Dataset):
@@ -42,10 +55,15 @@ def epoch(loader, step=lambda number: time.sleep(0.003)):
 
 
 def test_a_loader_with_no_workers_gets_some_and_the_draws_do_not_depend_on_that(caplog):
-    def run(**settings):
+    def run(max_memory=None):
         torch.manual_seed(0)
-        loader = DataLoader(Slow(), shuffle=True, **settings)
-        assert adaptive(loader) is loader and type(loader) is DataLoader and len(loader) == 40
+        loader = DataLoader(Slow(), shuffle=True)
+        assert (
+            adaptive(loader, max_memory) is loader
+            and type(loader) is DataLoader
+            and len(loader) == 40
+        )
+        assert loader.collate_fn is default_collate
         return epoch(loader), loader.tuning_report
 
     (indices, values, pids), report = run()
@@ -53,11 +71,11 @@ def test_a_loader_with_no_workers_gets_some_and_the_draws_do_not_depend_on_that(
     assert report.changes[0].settings.num_workers > 1 and report.recommended.num_workers > 1
     assert caplog.text.count(": now num_workers") == len(report.changes)
     assert "test_adaptive_loader.py:" in caplog.messages[0]
-    assert run(num_workers=3)[0][:2] == (indices, values)
+    assert run(max_memory=1)[0] == (indices, values, {os.getpid()})
 
 
 def test_max_memory_limits_the_workers():
-    loader = adaptive(DataLoader(Slow()), max_memory=100 * 2**20)
+    loader = adaptive(DataLoader(Slow()), max_memory="100MiB")
     epoch(loader)
     assert max(change.settings.num_workers for change in loader.tuning_report.changes) == 2
 
@@ -94,7 +112,7 @@ class Stream(IterableDataset):
     [
         (OwnsGenerator, 0, "generator"),
         (OwnsGenerator, 2, "generator"),
-        (SharesFile, 0, "open handle"),
+        (SharesFile, 0, "something open"),
         (Stream, 0, "stream"),
         (Stream, 2, "stream"),
     ],
@@ -104,7 +122,7 @@ def test_the_worker_count_stays_where_it_could_change_the_data(dataset, workers,
         torch.manual_seed(0)
         loader = wrap(DataLoader(dataset(), num_workers=workers))
         epochs = [epoch(loader)[:2] for _ in range(2)]
-        deadline = time.monotonic() + 60  # the check runs beside the training
+        deadline = time.monotonic() + 60  # it is checked only once the job has waited
         while wrap is adaptive and not loader.tuning_report.notes and time.monotonic() < deadline:
             epoch(loader)
         return epochs, loader
@@ -130,19 +148,45 @@ def test_a_script_that_edits_its_dataset_at_each_step_still_sees_the_edits(wait_
     assert levels == (0, *range(9))
 
 
-class OpensOnFirstUse(Slow):
-    file = None
-
-    def value(self, index):
-        self.file = self.file or open(__file__, "rb", buffering=0)  # noqa: SIM115
-        self.file.seek(index)
-        return self.file.read(1)[0]
+class HardestFirst(list):
+    pass
 
 
-def test_a_dataset_that_opens_a_file_on_first_use_is_never_read_in_the_rank():
-    dataset = OpensOnFirstUse(12, 0.001)
-    assert os.getpid() not in epoch(adaptive(DataLoader(dataset)))[2]
-    assert dataset.file is None
+@pytest.mark.parametrize(
+    ("arguments", "why"),
+    [
+        ({"sampler": HardestFirst(range(12))}, "(HardestFirst) may depend on the steps"),
+        ({"num_workers": 1, "timeout": 60}, "timeout"),
+        ({"num_workers": 1, "in_order": False}, "in_order=False"),
+    ],
+)
+def test_some_loaders_keep_torchs_own_iterator_and_get_advice(arguments, why):
+    loader = adaptive(DataLoader(Slow(12), **arguments))
+    assert iter(loader).__class__ is type(iter(DataLoader(Slow(), **arguments)))
+    while len(loader.tuning_report.notes) < 2:
+        epoch(loader)
+    held, advice = loader.tuning_report.notes[:2]
+    assert why in held and advice.startswith("Predicted: num_workers=")
+    assert not loader.tuning_report.changes
+
+
+def test_a_short_lived_loader_starts_nothing_and_leaves_nothing(monkeypatch):
+    monkeypatch.setattr(os, "fork", None)
+    monkeypatch.setattr("ddp_bench.training.adaptive.tuner._FIRST_LOOK_S", 60)
+    list(adaptive(DataLoader(range(8))))
+    before = psutil.Process().num_fds()
+    for length in range(200):
+        loader = adaptive(DataLoader(range(length), batch_size=64))
+        assert sum(map(len, loader)) == length and not loader.tuning_report.notes
+    assert psutil.Process().num_fds() <= before
+
+
+def test_the_loop_may_be_inside_torch_compile():
+    @torch.compile(backend="eager")
+    def total(loader):
+        return sum(batch.sum() for batch in itertools.chain(loader))
+
+    assert total(adaptive(DataLoader(torch.ones(80), batch_size=8))) == 80
 
 
 def test_a_subclass_and_a_pickled_copy_stay_adaptive():
@@ -164,27 +208,16 @@ def test_a_stateful_loader_is_left_alone():
     assert "StatefulDataLoader" in loader.tuning_report.notes[0]
 
 
-def test_a_streams_queue_can_deepen_and_drain_without_changing_its_batches():
-    from ddp_bench._compat import change_prefetch
-
-    iterator, seen = iter(DataLoader(Stream(), num_workers=2)), []
-    for number, batch in enumerate(iterator):
-        seen.append(batch[0].item())
-        if change := {1: (2, 5), 4: (5, 1), 6: (1, 3)}.get(number):
-            change_prefetch(iterator, *change)
-    assert seen == list(range(24))
-
-
 def test_bad_arguments_are_named():
     with pytest.raises(UserError, match="needs a DataLoader, and got Slow"):
         adaptive(Slow())
     with pytest.raises(UserError, match="max_memory"):
-        adaptive(DataLoader(Slow()), max_memory="1 GB")
+        adaptive(DataLoader(Slow()), max_memory="plenty")
 
 
 class DiesInThirdWorker(Slow):
     def value(self, index):
-        if (info := get_worker_info()) and info.id == 2:
+        if worker_id() == 2:
             os._exit(1)
         return 0.0
 

@@ -9,11 +9,11 @@ import torch
 from ddp_bench.training.adaptive.handoff import Handoff, pack
 
 
-def passed(answer):
+def passed(answer, share=True):
     ours, theirs = multiprocessing.Pipe()
     receiver, sender = Handoff(ours), Handoff(theirs)
     with ours, theirs, receiver.socket, sender.socket:
-        thread = threading.Timer(0.01, sender.send, [pack(answer)])
+        thread = threading.Timer(0.01, sender.send, [pack(answer, share)])
         thread.start()
         try:
             return receiver.receive()
@@ -21,15 +21,16 @@ def passed(answer):
             thread.join()
 
 
-@pytest.mark.parametrize("rows", [0, 3, 2**16], ids=["empty", "copied", "shared"])
-def test_tensors_arrive_with_their_values_types_and_views(rows):
+@pytest.mark.parametrize("rows", [0, 3, 2**16], ids=["empty", "small", "large"])
+@pytest.mark.parametrize("share", [True, False])
+def test_tensors_arrive_with_their_values_types_and_views(rows, share):
     table = torch.randn(rows, 4)
     sent = {"table": table, "view": table.t()[1:], "half": table.bfloat16(), "mask": table > 0}
-    got, text = passed((sent, "text"))
+    got, text = passed((sent, "text"), share)
     for name, tensor in sent.items():
         assert torch.equal(got[name], tensor) and got[name].dtype == tensor.dtype
         assert got[name].stride() == tensor.stride()
-    assert text == "text" and got["table"].is_shared() == (rows > 3)
+    assert text == "text" and got["table"].is_shared() == (rows > 3 and share)
     got["table"].zero_()
     assert not got["view"].any()
 

@@ -86,7 +86,7 @@ def test_a_loop_that_leaves_at_the_last_batch_loses_no_step(monkeypatch):
             next(batches)
             job.now += 0.01
         job.now += 60
-    del batches
+    iter(job)  # ends the last epoch
     assert figures(job) == (40 / 0.8, 0.7 / 0.8)
 
 

@@ -8,40 +8,25 @@ from ddp_bench.training.monitor import LoaderMonitor
 
 
 class Announcer:
-    """`kept` means that workers stay between epochs, which is shown as `persistent_workers`."""
-
     def __init__(self, name: str, report: TuningReport, monitor: LoaderMonitor) -> None:
         self.name, self.report, self._monitor = name, report, monitor
-        self._began, self._running, self._kept = time.monotonic(), report.given, False
-        self._recommended = report.given
+        self._began = time.monotonic()
 
-    def running(self, settings: Settings, kept: bool, reason: str) -> None:
+    def running(self, settings: Settings, reason: str) -> None:
         """It says nothing unless they differ from the last."""
-        if (settings is self._running or settings == self._running) and kept == self._kept:
-            return
-        if settings == self._running and kept:
-            reason = "workers are kept between epochs for as long as the dataset is unchanged"
-        elif settings == self._running:
-            reason = "the script changed the dataset, so each epoch has new workers again"
-        self._running, self._kept = settings, kept
-        if (shown := self._shown(settings)) != self.report.settings:
+        if settings is not self.report.settings and settings != self.report.settings:
             at_s, batch = time.monotonic() - self._began, self._monitor.log.batches
-            self.report.settings = shown
-            self.report.changes.append(AppliedChange(at_s, batch, shown, reason))
-            self._monitor.settings_changed(shown, reason)
-            log_line(self.name, f"now {shown} ({reason})")
-            self.recommend(self._recommended)
+            self.report.settings = settings
+            self.report.changes.append(AppliedChange(at_s, batch, settings, reason))
+            self._monitor.settings_changed(settings, reason)
+            log_line(self.name, f"now {settings} ({reason})")
 
     def note(self, text: str) -> None:
         if text not in self.report.notes:
             self.report.notes.append(text)
             log_line(self.name, text)
-            self.recommend(self._recommended)
+            self.recommend(self.report.recommended)
 
     def recommend(self, settings: Settings) -> None:
-        self._recommended, self.report.recommended = settings, self._shown(settings)
-        self._monitor.recommend(self.report.recommended, " ".join(self.report.notes) or None)
-
-    def _shown(self, settings: Settings) -> Settings:
-        persists = self._kept and settings.num_workers
-        return settings.model_copy(update={"persistent_workers": True}) if persists else settings
+        self.report.recommended = settings
+        self._monitor.recommend(settings, " ".join(self.report.notes) or None)

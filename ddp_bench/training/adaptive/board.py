@@ -6,18 +6,29 @@ A note is only ever written, or read if it is there, so no rank waits for anothe
 import collections
 import os
 import pickle
+import re
+import socket
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch.distributed as dist
 
 from ddp_bench import _compat
+from ddp_bench.process.signals import suppress
 from ddp_bench.schema.settings import Settings
 from ddp_bench.training.adaptive.limits import RankLimits
 from ddp_bench.training.periods import Period
 
 _USES: collections.Counter[str] = collections.Counter()
-_MOST_READ = 64  # ranks
+_MOST_READ = 64  # ranks. Each note says how many ranks share its node.
+# Of torchrun, Open MPI, MPICH and Slurm, whose value may be such as "8(x2),4".
+_LOCAL_RANKS = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +49,7 @@ class RankNote:
     """One rank's word to the deciding rank."""
 
     plan: int  # the number of the plan that it measured
-    limits: RankLimits | None  # None while its dataset is being checked
+    limits: RankLimits
     periods: list[Period]
     wait: float
 
@@ -59,16 +70,23 @@ class Board:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._prefix = f"ddp_bench/adaptive/{attempt}/{name}/{_USES[name]}/"
         self._joined = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        self._member: int = self._call("add", "members", 1) or 1
         self._failures_seen = 0
+
+    @cached_property
+    def _member(self) -> int:
+        """It joins at its first use, so a short-lived loader leaves nothing in the store."""
+        self._call("add", f"node/{socket.gethostname()}", 1)
+        return self._call("add", "members", 1) or 1
+
+    def ranks_on_node(self) -> int:
+        """Those that have joined so far, or as many as the launcher says."""
+        joined = self._member and self._call("add", f"node/{socket.gethostname()}", 0)
+        told = (re.match(r"\d*", os.environ.get(name, "")) for name in _LOCAL_RANKS)
+        return max(joined or 1, next((int(found[0]) for found in told if found and found[0]), 1))
 
     @property
     def decides(self) -> bool:
         return self._member == 1 or not self._joined
-
-    @property
-    def alone(self) -> bool:
-        return not self._joined
 
     def post_plan(self, plan: Plan) -> None:
         self._write("plan", plan)
@@ -106,8 +124,7 @@ class Board:
         if not self._joined:
             return None
         keys = self._prefix + key if isinstance(key, str) else [self._prefix + key[0]]
-        try:
+        with suppress(RuntimeError):
             return getattr(_compat.default_store(), method)(keys, *arguments)
-        except RuntimeError:
-            self._joined = False
-            return None
+        self._joined = False
+        return None

@@ -5,11 +5,16 @@ from dataclasses import replace
 from ddp_bench.schema.settings import Settings
 from ddp_bench.search.online import OnlineSearch
 from ddp_bench.search.online_reading import JobReading
-from ddp_bench.search.online_round import advice
+from ddp_bench.search.online_round import advice, persistence_gain
 from ddp_bench.search.space import Space, predicted_rates
 from ddp_bench.training.adaptive.board import Board, Failure, Plan, RankNote
 from ddp_bench.training.adaptive.control import LoaderControl
-from ddp_bench.training.adaptive.limits import RankLimits, cores_of, space_of
+from ddp_bench.training.adaptive.limits import (
+    RankLimits,
+    cores_of,
+    most_workers_worth_starting,
+    space_of,
+)
 from ddp_bench.training.adaptive.window import Rate, RateWindow
 from ddp_bench.training.periods import profile_of_periods, resources_of
 
@@ -18,6 +23,9 @@ _UNSETTLED_WAIT = 0.2  # a setting with more waiting is not recommended while an
 _HANDOVER_S = 2e-4  # from a receiving thread to the loop
 _PROFILED = 3  # between rounds, one reading in so many has the batches' costs
 _PATIENCE_S = 2.0  # of training, after which ranks that have sent no measurements are left out
+_DEPTH_FIXED = (
+    "It works no further ahead than the script asks, since its sampler may depend on the steps."
+)
 
 
 class Decider:
@@ -48,7 +56,7 @@ class Decider:
         notes = [RankNote(plan.number, limits, window.periods, window.wait)]
         if not settled:  # otherwise this rank's rate is enough, since it is the whole job's
             others = self._board.notes()
-            if not all(note and note.limits for note in others):
+            if not all(others):
                 return None
             current = [n for n in others if n and n.plan == plan.number and n.periods]
             if (
@@ -56,11 +64,12 @@ class Decider:
                 and window.seconds < _PATIENCE_S + 2 * rate.seconds / rate.batches
             ):
                 return None
-            self._ranks = [limits, *(note.limits for note in others if note and note.limits)]
+            self._ranks = [limits, *(note.limits for note in others if note)]
             notes += current
         reading = self._reading(window.settings, rate, notes, control)
-        alone, given = self._board.alone, control.given
-        space = space_of(self._ranks, alone, given, window.settings, self._max_memory)
+        given, epoch_batches = control.given, window.periods[-1].epoch_batches
+        most = most_workers_worth_starting(self._ranks, given, reading, epoch_batches)
+        space = space_of(self._ranks, given, window.settings, self._max_memory, most)
         self._first = self._first or reading
         if change := search.observe(reading, space):
             plan = replace(_next(plan, True), settings=change.settings, reason=change.reason)
@@ -68,22 +77,20 @@ class Decider:
             proven = search.best and search.best.wait < _UNSETTLED_WAIT and search.best.settings
             plan = replace(plan, recommended=proven or None)
         if search.settled and not settled:
-            return self._concluded(plan, space, given)
+            return self._concluded(plan, space, given, epoch_batches)
         return _next(plan, True) if settled and not search.settled else plan
 
     def _reading(
         self, settings: Settings, rate: Rate, notes: list[RankNote], control: LoaderControl
     ) -> JobReading:
         by_rank = [note.periods for note in notes]
-        resources = resources_of(by_rank, *cores_of(self._ranks, self._board.alone))
+        resources = resources_of(by_rank, *cores_of(self._ranks))
         if not rate.whole_epochs:
             resources = replace(resources, epoch_batches=None)
         self._readings += 1
         skipped = self._search.settled and self._readings % _PROFILED
         profile = None if skipped else profile_of_periods(by_rank)
-        if profile and control.may_keep_workers:
-            profile = replace(profile, fork_s=0.0, boot_cpu_s=0.0, boot_wait_s=0.0, stop_s=0.0)
-        if profile and profile.workers and control.stateless:
+        if profile and profile.workers and not notes[0].limits.spec.stream:
             # Our threads receive a batch during the step, as far as the step leaves them the GIL.
             idle_s = max(0.0, resources.step_s - resources.step_cpu_s)
             receive_s = max(min(profile.receive_s, _HANDOVER_S), profile.receive_s - idle_s)
@@ -95,7 +102,9 @@ class Decider:
             settings, rate.batches, rate.seconds, rate.error, wait, profile, resources
         )
 
-    def _concluded(self, plan: Plan, space: Space, given: Settings) -> Plan:
+    def _concluded(
+        self, plan: Plan, space: Space, given: Settings, epoch_batches: int | None
+    ) -> Plan:
         best, first = self._search.best, self._first
         assert best and first
         notes, recommended, gain = list(plan.notes), best.settings, plan.gain
@@ -106,19 +115,25 @@ class Decider:
             notes.append(
                 f"{given} was not run. It is predicted to give {rate / best.rate:.0%} of the rate."
             )
-        held = next((rank.holds_workers for rank in self._ranks if rank.holds_workers), None)
-        depth = next((rank.holds_depth for rank in self._ranks if rank.holds_depth), None)
+        held = next(filter(None, (rank.why_workers_fixed for rank in self._ranks)), None)
+        advised = advice(best, space)
         if held:
             notes.append(f"num_workers stays at {given.num_workers}. {held}")
-        elif depth:
-            notes.append(f"It works no further ahead than the script asks, because {depth}.")
-        if (advised := advice(best, space)) and not any("would be" in note for note in notes):
+        elif advised and not all(rank.may_draw_ahead for rank in self._ranks):
+            notes.append(_DEPTH_FIXED)
+        if advised and not any("once the" in note or "in the script" in note for note in notes):
             settings, predicted = advised
             caveat = "once the data is known to stay the same" if held else "in the script"
             notes.append(
                 f"Predicted: {settings} would be {predicted:.1f}x as fast. Set it {caveat}."
             )
             recommended = recommended if held else settings
+        kept = None if held else persistence_gain(best, epoch_batches)
+        if kept and not any("persistent_workers=True would" in note for note in notes):
+            notes.append(
+                f"Predicted: persistent_workers=True would be {kept:.1f}x as fast. Such workers "
+                "miss any change that the script makes to the dataset between epochs."
+            )
         notes, self._concluded_once = list(dict.fromkeys(notes)), True
         return replace(_next(plan, False), notes=tuple(notes), recommended=recommended, gain=gain)
 

@@ -2,7 +2,7 @@
 
 Torch opens a new connection for each tensor's shared memory, which takes about a millisecond of CPU
 time and needs the training process's GIL dozens of times. Here a small tensor is copied with the
-rest of the answer, and a large one's descriptor follows it.
+rest of the answer, and a large one follows it, as a descriptor or as bytes.
 """
 
 import ctypes
@@ -20,6 +20,7 @@ import torch
 from torch import UntypedStorage
 
 from ddp_bench import _compat
+from ddp_bench.process.frozen import storage_bytes, storage_of
 
 _MOST_COPIED_BYTES = 2**18  # for each tensor
 
@@ -27,26 +28,29 @@ _MOST_COPIED_BYTES = 2**18  # for each tensor
 @dataclass(frozen=True)
 class Packed:
     pickled: memoryview
-    shared: dict[int, UntypedStorage]  # by descriptor, which each keeps open
+    large: list[tuple[UntypedStorage, int | None]]  # with its descriptor, if it is shared
 
 
-def pack(answer: Any) -> Packed:
+def pack(answer: Any, share: bool) -> Packed:
+    """Without `share`, tensors arrive in ordinary memory. A script with no workers may keep any
+    number of them, and each shared one would hold a descriptor and a part of /dev/shm."""
     pickler: Any = reduction.ForkingPickler(file := io.BytesIO())
-    as_torch_does, shared = pickler.dispatch_table[UntypedStorage], dict[int, UntypedStorage]()
+    as_torch_does = pickler.dispatch_table[UntypedStorage]
+    large: list[tuple[UntypedStorage, int | None]] = []
     by_descriptor = torch.multiprocessing.get_sharing_strategy() == "file_descriptor"
 
     def reduce(storage: UntypedStorage) -> Any:
         size = storage.nbytes() if storage.device.type == "cpu" else 0
         if 0 < size <= _MOST_COPIED_BYTES:
-            return _copied, (ctypes.string_at(storage.data_ptr(), size),)
-        if size and by_descriptor and (descriptor := _compat.share(storage)) not in shared:
-            shared[descriptor] = storage
-            return _mapped, (size,)
-        return as_torch_does(storage)
+            return storage_of, (storage_bytes(storage),)
+        if not size or (share and not by_descriptor):
+            return as_torch_does(storage)
+        large.append((storage, _compat.share(storage) if share else None))
+        return (_mapped if share else _streamed), (size,)
 
     pickler.dispatch_table[UntypedStorage] = reduce
     pickler.dump(answer)
-    return Packed(file.getbuffer(), shared)
+    return Packed(file.getbuffer(), large)
 
 
 class Handoff:
@@ -59,8 +63,11 @@ class Handoff:
 
     def send(self, packed: Packed) -> None:
         self._channel.send_bytes(packed.pickled)
-        for descriptor in packed.shared:
-            reduction.sendfds(self.socket, [descriptor])
+        for storage, descriptor in packed.large:
+            if descriptor is None:
+                self.socket.sendall(_view(storage))
+            else:
+                socket.send_fds(self.socket, [b"."], [descriptor])
 
     def receive(self) -> Any:
         unpickler = _Unpickler(io.BytesIO(self._channel.recv_bytes()))
@@ -73,19 +80,29 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return partial(_mapped, source=self.source) if found is _mapped else found
+        reads_on = found is _mapped or found is _streamed
+        return partial(found, source=self.source) if reads_on else found
 
 
-def _copied(data: bytes) -> UntypedStorage:
-    storage = UntypedStorage(len(data), device="cpu")
-    ctypes.memmove(storage.data_ptr(), data, len(data))
+def _view(storage: UntypedStorage) -> memoryview:
+    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
+
+
+def _streamed(size: int, source: socket.socket) -> UntypedStorage:
+    left = _view(storage := UntypedStorage(size, device="cpu"))
+    while left:
+        if not (count := source.recv_into(left, 0, socket.MSG_WAITALL)):
+            raise EOFError
+        left = left[count:]
     return storage
 
 
 def _mapped(size: int, source: socket.socket) -> UntypedStorage:
-    (descriptor,) = reduction.recvfds(source, 1)
+    data, descriptors, _, _ = socket.recv_fds(source, 1, 1)
+    if not descriptors:
+        raise OSError("Too many open files. Raise the limit with ulimit -n") if data else EOFError
     try:
-        storage: UntypedStorage = _compat.map_shared(descriptor, size)
+        storage: UntypedStorage = _compat.map_shared(descriptors[0], size)
     finally:
-        os.close(descriptor)
+        os.close(descriptors[0])
     return storage

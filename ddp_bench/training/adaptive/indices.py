@@ -1,92 +1,68 @@
-"""An epoch's index batches, drawn so that the sampler cannot tell how deep our queue is."""
+"""An epoch's index batches, drawn so that prefetching does not change the sampler's results."""
 
-import contextlib
+import itertools
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler
 
-from ddp_bench.data import loaders
-from ddp_bench.training.adaptive.control import LoaderControl
-from ddp_bench.training.adaptive.seeds import GlobalRandomState
-from ddp_bench.training.adaptive.snapshot import StateDigest, snapshot
-
-_DRAWS_WATCHED = (2, 6)  # after which the sampler's state is compared with that after the first
+from ddp_bench.training.adaptive.stock import fixes_order_at_start, sampler_chain
 
 
 class IndexStream:
-    """Draws from the sampler when the user's loader would: its own queue's depth ahead of the loop.
+    """Call `advance` whenever the script's loader would ask its sampler for a batch.
 
-    It draws further ahead only where that has no effect. It would have one if the sampler used a
-    global generator as it went, which the training step uses too, or if it kept state that
-    outlives a `break`. What it finds of that goes into `control.sampler_effect`.
+    `take` draws earlier than that only from a sampler that fixes its order at its first draw.
     """
 
-    def __init__(self, control: LoaderControl) -> None:
-        self._control, self._sampler = control, loaders.index_sampler(control.loader)
-        self._iter: Iterator[Any] | None = iter(self._sampler)
-        self._own_depth, self._length = control.given.queued_batches or 2, _length(self._sampler)
+    def __init__(self, sampler: Any, iterator: Iterator[Any]) -> None:
+        self._sampler, self._iterator = sampler, iterator
+        self.may_draw_ahead = fixes_order_at_start(sampler)
         self._ready: deque[Any] = deque()
-        self._drawn = self._delivered = 0
-        self._trusted = _draws_only_at_start(self._sampler)
-        self._state: StateDigest | None = None
-        self._follow_loop()
+        self.due = self._drawn = 0  # batches that the script's loader would have drawn, and we have
+        self._most_drawn = 0 if not self.may_draw_ahead else _drawn_without_effect(sampler)
+        self._batch_size = self._present_batch_size()
+
+    def advance(self) -> None:
+        if self.due < self._drawn or self._draw():
+            self.due += 1
 
     def take(self) -> list[Any]:
         """The next index batch, or an empty list if none may be drawn yet or none is left."""
-        # The draws that end an epoch are left until their time, as they may advance a generator.
-        last = self._length is not None and self._drawn + 1 >= self._length
-        if not (self._ready or last or self._control.sampler_effect):
-            self._draw()
+        if not self._ready and 0 < self._drawn < self._most_drawn and not self._draw():
+            self._most_drawn = 0
         return [self._ready.popleft()] if self._ready else []
 
-    def delivered(self) -> None:
-        """The loop has been given one more batch."""
-        self._delivered += 1
-        self._follow_loop()
+    @property
+    def is_resized(self) -> bool:
+        """Whether the script has set another batch size since the draws that were made early."""
+        return self._batch_size != self._present_batch_size()
 
-    def _follow_loop(self) -> None:
-        while self._iter is not None and self._drawn < self._delivered + self._own_depth:
-            self._draw()
+    def put_back(self, batches: list[Any]) -> None:
+        """Takes back the batches beyond `due`, to cut them to the present size."""
+        sampler, self._batch_size = self._sampler, self._present_batch_size()
+        self._most_drawn = 0
+        if batches:
+            rest = itertools.chain.from_iterable(itertools.chain(batches, self._iterator))
+            self._iterator = iter(lambda: list(itertools.islice(rest, sampler.batch_size)), [])
+            self._drawn -= len(batches)
 
-    def _draw(self) -> None:
-        control = self._control
-        if self._iter is None:
-            return
-        watched = not (self._trusted or control.sampler_effect)
-        before = GlobalRandomState() if watched and self._drawn else None
+    def _present_batch_size(self) -> int | None:
+        follows = type(self._sampler) is BatchSampler and not self._sampler.drop_last
+        return self._sampler.batch_size if follows else None
+
+    def _draw(self) -> bool:
         try:
-            self._ready.append(next(self._iter))
+            self._ready.append(next(self._iterator))
         except StopIteration:
-            self._iter = None
-            return
+            return False
         self._drawn += 1
-        if not watched or (self._length is not None and self._drawn + 1 >= self._length):
-            return
-        if before and before.has_moved():
-            control.sampler_effect = "the sampler draws from a global random generator as it goes"
-        elif self._drawn == 1:
-            self._state = snapshot(self._sampler, skip=control.loader.dataset)
-        elif self._drawn in _DRAWS_WATCHED and self._has_changed():
-            control.sampler_effect = "the sampler's state changes as it goes"
-
-    def _has_changed(self) -> bool:
-        return self._state != snapshot(self._sampler, skip=self._control.loader.dataset)
+        return True
 
 
-def _length(sampler: Any) -> int | None:
-    """A custom batch sampler is not asked: counting may be slow, or draw from its generator."""
-    with contextlib.suppress(Exception):
-        if type(sampler).__module__.split(".")[0] in ("torch", "accelerate", "builtins"):
-            return len(sampler)
-    return None
-
-
-def _draws_only_at_start(sampler: Any) -> bool:
-    if type(sampler) is BatchSampler:
-        sampler = sampler.sampler
-    if type(sampler) is RandomSampler:
-        once = not sampler.replacement and sampler.num_samples <= len(sampler.data_source)
-        return once or sampler.generator is None
-    return type(sampler) in (SequentialSampler, DistributedSampler)
+def _drawn_without_effect(sampler: Any) -> float:
+    """An epoch's last draw may advance a generator or count the epoch, so it is not made early."""
+    inner = sampler_chain(sampler)[-1]
+    has_effect = getattr(inner, "generator", None) is not None or hasattr(inner, "initial_seed")
+    return len(sampler) - 1 if has_effect else float("inf")

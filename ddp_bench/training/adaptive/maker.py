@@ -1,186 +1,222 @@
 """Turns tasks into batches, with workers or without, whatever fails on the way."""
 
 import itertools
+import multiprocessing
+import multiprocessing.util
 import re
+import threading
 import time
 from collections import deque
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ddp_bench import _compat
-from ddp_bench.schema.settings import Settings
-from ddp_bench.training.adaptive.checks import dataset_snapshot
-from ddp_bench.training.adaptive.control import LoaderControl
+from ddp_bench.data.state import DatasetState
+from ddp_bench.measure.recorder import TimedIndices, start_batch
+from ddp_bench.process import signals
+from ddp_bench.training.adaptive.control import LoaderControl, asks_less
 from ddp_bench.training.adaptive.pinning import pin_function
 from ddp_bench.training.adaptive.pool import WorkerPool
-from ddp_bench.training.adaptive.worker import Pin, Task, Worker
+from ddp_bench.training.adaptive.seeds import KEYS_BYTES, RankDraws
+from ddp_bench.training.adaptive.worker import Pin, Task
+from ddp_bench.training.adaptive.worker_loop import WorkerSpec
 
+LOST_BATCH_S = 5.0  # and ten times the longest batch: the longest wait just after a worker's death
 _POLL_S = 0.05
-_MOST_FAILURES = 3  # of one batch, at the user's own settings
 _EXHAUSTED = re.compile("shared memory|shm|No space left|Too many open files|MemoryError|mmap")
+_OWN_STATE = "The dataset or the collate function changes its own attributes as it is read."
 
 
 class BatchMaker:
-    """Add to `tasks` and call `dispatch`; `finish_first` then returns their batches in order."""
+    """Add to `tasks` and call `dispatch`. Then `wait_for_first` and `take_first` give the batches
+    in order."""
 
-    def __init__(self, control: LoaderControl, base_seed: int) -> None:
-        loader, self._control, self._base_seed = control.loader, control, base_seed
+    def __init__(self, control: LoaderControl, spec: WorkerSpec) -> None:
+        self._control, self._spec, self._own = control, spec, spec.own_workers
         self.tasks: deque[Task] = deque()
         self.settings = control.given
         self.pool: WorkerPool | None = None
-        self._collate = control.costs.collate(loader)
-        batched = loader.batch_sampler is not None
-        self._fetch = _compat.map_fetcher(loader.dataset, batched, self._collate)
-        self._seeded, self._own = control.seeded, control.given.num_workers
-        self._wanted: Settings | None = None
+        self._draws = None if self._own else RankDraws()
+        self._followed: tuple[object, bool] = None, False
         self._pin: Pin | None = None
         self._tended_at = 0.0
+        self._dead_pid = self._in_doubt = 0  # batches that must come soon, since that worker died
+        self._late = False  # a worker that starts now joins a running epoch
 
-    def follow_control(self) -> bool:
-        """Starts or retires workers if the settings have changed, and says whether they had."""
+    def follow_control(self) -> None:
+        """Starts or retires workers if the settings have changed."""
         control = self._control
-        if control.settings is self._wanted:
-            return False
-        while control.settings is not self._wanted:
-            wanted = self._wanted = control.settings
+        while control.settings is not self._followed[0] or control.stateless != self._followed[1]:
+            followed, wanted = (control.settings, control.stateless), control.allowed()
             try:
-                self._apply(wanted)
+                self._pin = pin_function() if wanted.pin_memory else None
+                if wanted.num_workers and not self.pool:
+                    self._open_pool()
+                if self.pool:
+                    slow = not self._own and control.start_method != "fork"
+                    self.pool.resize(wanted.num_workers, self._pin, self._late or slow)
             except Exception as error:
-                if wanted == control.given:
+                if wanted == control.given or signals.raised_by_handler(error):
                     raise
                 control.fail(f"starting workers failed ({error})")
-                if control.settings is wanted:
-                    control.settings = control.given
-        control.now_running(self.settings)
-        control.starting = bool(self.pool and self.pool.starting)
-        return True
+            else:
+                self.settings, self._followed = wanted, followed
+                control.now_running(wanted)
+                control.starting = bool(self.pool and self.pool.starting)
 
     def dispatch(self) -> None:
-        if self.pool and self.pool.workers:
-            tasks = itertools.islice(self.tasks, self.settings.queued_batches)
-            prefetch, in_turn = self.settings.prefetch_factor or 1, not self._control.stateless
-            self.pool.dispatch(tasks, prefetch, in_turn, self._own)
+        """With no workers in the script, the training process makes an epoch's first batch."""
+        if not self.pool:
+            return
+        first = int(not (self._own or self._late))
+        tasks = itertools.islice(self.tasks, first, first + self.settings.queued_batches)
+        given, in_turn = self._control.given, not self._control.stateless
+        beyond_script = self.settings != given and not asks_less(self.settings, given)
+        for worker, task in self.pool.assign(tasks, self.settings.prefetch_factor or 1, in_turn):
+            task.beyond_script = beyond_script
+            worker.send(task, TimedIndices(task.record_number, task.indices))
 
-    def finish_first(self) -> tuple[Any, Any]:
-        """The first task's batch, or else the wrapped exception that making it raised."""
-        task, pool, began = self.tasks[0], self.pool, time.monotonic()
-        while pool:
+    def wait_for_first(self) -> None:
+        """Returns when the first task has its final answer, or is for this process to make."""
+        task, began = self.tasks[0], time.monotonic()
+        while pool := self.pool:
             pool.news.clear()
             if time.monotonic() > self._tended_at + _POLL_S:
-                self._tend(pool)
-            if task.result and self._is_final(task):
-                return task.result[:2]
-            if not task.worker and not (self._own if task.suspect else self.settings.num_workers):
+                self._tend(pool, began)
+            if task.answer and self._is_final(task):
                 break
             self.dispatch()
-            if 0 < (timeout_s := self._control.loader.timeout) < time.monotonic() - began:
-                if self.settings == self._control.given:
-                    raise RuntimeError(f"DataLoader timed out after {timeout_s} seconds")
-                self._control.settings, began = self._control.given, time.monotonic()
-                self._control.on_failure(self.settings, "the loader's timeout was reached")
-                self._fall_back(None, [task.worker] if task.worker else [])
+            if not (self._own or task.worker):
+                break
             pool.news.wait(_POLL_S)
-        try:
-            batch = self._seeded(task.seed, lambda: self._fetch(_unpickled(task.indices)))
-        except Exception as error:
-            return None, error
-        if task.suspect:
-            self._fall_back(task.suspect)
-        return self._pin(batch) if self._pin else batch, None
 
-    def give_up_workers(self) -> None:
-        """The script has edited the dataset, so what workers have made ahead is out of date."""
-        self._control.edited_in_epoch = True
-        if self._control.settings.num_workers:
-            self._fall_back("the script changes the dataset in mid-epoch")
-        self._control.stateless = False
+    def take_first(self) -> tuple[Task, Any]:
+        """Removes the first task, and returns it with a function that gives its batch."""
+        task, self._late = self.tasks.popleft(), True
+        self._in_doubt = max(0, self._in_doubt - 1)
+        return task, partial(self._received if task.answer else self._make_here, task)
 
-    def release_pool(self) -> WorkerPool | None:
-        pool, self.pool, self._wanted = self.pool, None, None
-        return pool
+    def wait_until_idle(self) -> None:
+        began = time.monotonic()
+        while (pool := self.pool) and not pool.idle:
+            self._tend(pool, began)
+            time.sleep(_POLL_S / 10)
 
     def close(self) -> None:
-        self.tasks.clear()
-        if pool := self.release_pool():
+        """Ends the workers, and forgets what they made."""
+        pool, self.pool, self._followed = self.pool, None, (None, False)
+        for task in self.tasks:
+            task.reset()
+        if pool:
+            self._finalizer.cancel()
             pool.close()
 
-    def _apply(self, wanted: Settings) -> None:
-        control, may_start = self._control, True
-        self._pin = pin_function() if wanted.pin_memory else None
-        emptied = self.pool is not None and not self.pool.workers
-        if wanted.num_workers and not self.pool:
-            self.pool = control.take_pool(self._base_seed, self._collate)
-        if wanted.num_workers and self.pool and not self.pool.workers:
-            control.confirm_check()
-            if emptied:
-                self.pool.dataset = dataset_snapshot(control.loader)
-        elif self.pool and wanted.num_workers > len(self.pool.workers):
-            # New workers would see the script's change to the dataset, and the old ones do not.
-            may_start = self.pool.dataset == dataset_snapshot(control.loader)
-        if self.pool:
-            self.pool.resize(wanted.num_workers, self._pin, may_start)
-            if wanted.num_workers and not self.pool.workers:
-                self.pool.resize(wanted.num_workers, self._pin)
-            wanted = wanted.model_copy(update={"num_workers": len(self.pool.workers)})
-        self.settings = wanted
+    def _open_pool(self) -> None:
+        keys, spec, expected = multiprocessing.RawArray("B", KEYS_BYTES + 1), self._spec, None
+        if self._draws:
+            keys[:] = self._draws.at_start.keys + b"\1"
+            if self._control.start_method != "fork":
+                expected = DatasetState(spec.dataset, spec.collate_fn).unpickled
+        recorder = self._control.costs.recorder(spec.collate_fn, None, workers=True)
+        spec = replace(spec, keys=keys, expected=expected, recorder=recorder)
+        self.pool = WorkerPool(spec, self._control.start_method)
+        # It runs when the iterator is dropped, or at exit before multiprocessing ends the workers.
+        self._finalizer = multiprocessing.util.Finalize(
+            self, signals.finalize, (self.pool.close,), exitpriority=10
+        )
 
-    def _tend(self, pool: WorkerPool) -> None:
-        self._tended_at, self._control.starting = time.monotonic(), pool.starting
+    def _received(self, task: Task) -> Any:
+        assert task.answer
+        if task.pin_error and not self._control.given.pin_memory:
+            self._control.fail(f"pinning a batch raised {_last_line(task.pin_error)}")
+        elif error := task.answer.error or task.pin_error:
+            error.reraise()
+        return task.answer.batch
+
+    def _make_here(self, task: Task) -> Any:
+        assert self._draws
+        spec, recorded = self._spec, not self.settings.num_workers
+        fetch = _compat.map_fetcher(
+            spec.dataset, spec.batched, spec.recorder if recorded else spec.collate_fn
+        )
+        read = partial(fetch, task.indices)
+        if recorded:
+            start_batch(task.record_number, None)
+        on_main = threading.current_thread() is threading.main_thread()
+        # On another thread, restoring the generators would undo the step's draws.
+        batch = self._draws.make(task.seed_number, read) if on_main else read()
+        if task.suspect:
+            self._control.fail(task.suspect)
+        if self._pin:
+            try:
+                return self._pin(batch)
+            except Exception as error:
+                if self._control.given.pin_memory or signals.raised_by_handler(error):
+                    raise
+                self._control.fail(f"pinning a batch raised {error!r}")
+        return batch
+
+    def _tend(self, pool: WorkerPool, waiting_since: float) -> None:
+        control, now = self._control, time.monotonic()
+        self._tended_at, control.starting = now, pool.starting
+        if pool.workers and (ready := pool.workers[-1].ready):
+            control.start_cpu_s = ready.cpu_s
         pool.reap()
-        if self._control.stateless:
-            pool.relieve_newcomers()
-        if not (failed := pool.failed(self._own)):
-            return
-        problem = f"DataLoader {failed[0].problem}"
-        for worker in failed:
-            for task in list(worker.unfinished.values())[:1]:
-                task.failures += self.settings.num_workers <= self._own
-                if task.failures >= _MOST_FAILURES:
-                    raise RuntimeError(problem)
-        self._control.poll_check(wait=True)
-        if not self._control.stateless:  # its state died with it
-            raise RuntimeError(problem)
-        in_use = any(worker in pool.workers for worker in failed)
-        self._fall_back(f"a {failed[0].problem}" if in_use else None, failed)
+        if failed := pool.failed():
+            worker, beyond = failed[0], any(task.beyond_script for task in self.tasks)
+            if self._own and worker.id < self._own and not (beyond and control.stateless):
+                raise _worker_error(worker.process.pid, worker.problem)
+            self._dead_pid = worker.process.pid
+            self._in_doubt = len(self.tasks) + control.given.queued_batches if self._own else 0
+            pool.remove(failed)
+            if worker.ready and worker.ready.problem:
+                control.fix_workers(f"A worker {worker.problem}.")
+            elif worker.id < self.settings.num_workers:
+                control.fail(f"a worker {worker.problem}")
+            self._followed = None, False
+            self.follow_control()
+        # The dead worker may have held a lock that the others now wait for.
+        if self._in_doubt and pool.ready:
+            waited_s = now - max(waiting_since, *(worker.busy_since for worker in pool.workers))
+            if waited_s > LOST_BATCH_S + 10 * pool.longest_batch_s:
+                raise _worker_error(self._dead_pid, "exited unexpectedly")
 
     def _is_final(self, task: Task) -> bool:
-        """An error that our change may have caused is not final: the batch is made again."""
-        assert task.result
-        _, error, worker = task.result
-        if not error:
+        """An answer that our change may have spoiled is not final: the batch is made again."""
+        control, answer = self._control, task.answer
+        assert answer and task.worker
+        if answer.changed_dataset and not control.why_workers_fixed:
+            control.fix_workers(_OWN_STATE)
+        if self._draws and answer.changed_dataset:  # the script is to see that change
+            self.close()
+            self.follow_control()
+            return False
+        if self._draws and not (answer.error or answer.drew <= self._draws.seeded):
+            task.answer = task.pin_error = None  # it is the epoch's first to draw from a generator
+            return True
+        if not answer.error:
             if task.suspect:
-                self._fall_back(task.suspect)
+                control.fail(task.suspect)
             return True
-        given, cause = self._control.given, error.exc_msg.strip().splitlines()[-1]
-        deeper = self.settings.queued_batches > given.queued_batches
-        exhausted = _EXHAUSTED.search(cause) and (deeper or not task.failures)
-        if not (self._control.stateless and (exhausted or worker.id >= self._own)):
+        cause, added = _last_line(answer.error), task.worker.id >= self._own
+        if not (added or (task.beyond_script and control.stateless and _EXHAUSTED.search(cause))):
             return True
-        task.result = task.worker = None
-        if exhausted and deeper:
-            self._fall_back(f"a worker raised {cause}")
-        elif exhausted:  # perhaps while the queue was still deeper
-            task.failures += 1
-        else:
+        task.reset()
+        if added:
             task.suspect = f"an added worker raised {cause}"
+        elif self.settings != control.given:
+            control.fail(f"a worker raised {cause}")
+            self.follow_control()
+            for later in itertools.islice(self.tasks, self.settings.queued_batches, None):
+                if later.answer:  # frees the memory of the deeper queue
+                    later.reset()
         return False
 
-    def _fall_back(self, problem: str | None, failed: list[Worker] | None = None) -> None:
-        control = self._control
-        if problem:
-            control.fail(problem)
-        if pool := self.pool:
-            extra = [worker for worker in pool.workers if worker.id >= control.settings.num_workers]
-            pool.remove(list({*extra, *(failed or ())}))
-        for place, task in enumerate(self.tasks):  # frees the memory of the deeper queue
-            beyond = problem and place >= control.settings.queued_batches and control.stateless
-            if task.result and (beyond or (problem and task.result[1])):
-                task.result = task.worker = None
-            task.suspect = None
-        self._wanted = None
-        self.follow_control()
+
+def _last_line(error: Any) -> str:
+    return str(error.exc_msg).strip().splitlines()[-1]
 
 
-def _unpickled(indices: Any) -> Any:
-    """What a worker would receive; unpickling starts the batch's clocks."""
-    function, arguments = indices.__reduce__()
-    return function(*arguments)
+def _worker_error(pid: int, problem: str | None) -> RuntimeError:
+    return RuntimeError(f"DataLoader worker (pid(s) {pid}) {problem}")

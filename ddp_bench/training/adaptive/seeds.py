@@ -1,104 +1,99 @@
-"""Gives each batch a seed of its own, so that its random draws do not depend on who makes it."""
+"""Seeds each batch, so that its random draws do not depend on which process makes it.
+
+Torch, `random` and NumPy are seeded separately, each from a key: a digest of its own state where
+the script's loader would have begun to draw from it. So streams that are equal with that loader,
+between ranks, epochs or runs, stay equal, and those that differ still differ.
+"""
 
 import ctypes
 import hashlib
 import random
-import threading
-import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator
 
-_FIRST_BATCHES = 32
-_WATCH_INTERVAL_S = 0.02
+KEYS_BYTES = 3 * 16
 _MT19937_BYTES = 624 * 4 + 4  # the key and the position
 
 
-def batch_seed(base_seed: int, rank: int, epoch: int, number: int) -> int:
-    """`epoch` counts the epochs that shared this base seed, as those of persistent workers do."""
-    name = b"%d %d %d %d" % (base_seed, rank, epoch, number)
-    return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest(), "little") >> 1
+class _Generator(NamedTuple):
+    position: Callable[[], bytes | int]  # quick, and changes with each draw
+    seed: Callable[[int], object]
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
 
 
-def seed_globals(seed: int) -> None:
-    """Seeds the generators that a DataLoader's worker seeds, but not CUDA's."""
-    random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    np.random.seed([seed & 0xFFFFFFFF, seed >> 32])
-
-
-class GlobalRandomState:
-    """A copy of the state of torch's, Python's and NumPy's global generators."""
-
-    def __init__(self) -> None:
-        self._torch = torch.default_generator.get_state()
-        self._python = random.getstate()
-        self._numpy = _numpy_state()
-
-    def has_moved(self) -> bool:
-        return (
-            self._numpy != _numpy_state()
-            or self._python != random.getstate()
-            or not self._torch.equal(torch.default_generator.get_state())
-        )
-
-    def restore(self) -> None:
-        torch.default_generator.set_state(self._torch)
-        random.setstate(self._python)
-        generator = get_bit_generator()
-        if isinstance(self._numpy, bytes):
-            ctypes.memmove(generator.ctypes.state_address, self._numpy, _MT19937_BYTES)
-        else:
-            generator.state = self._numpy
-
-
-def _numpy_state() -> Any:
+def _numpy_position() -> bytes:
     generator = get_bit_generator()
     if type(generator) is np.random.MT19937:  # its `state` takes a hundred times as long
         return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
-    return generator.state
+    return repr(generator.state).encode()
 
 
-class SeededCalls:
-    """Makes batches in the training process with the draws that a worker would make, and leaves
-    the process's own generators as they were.
+_TORCH = torch.default_generator  # torch.manual_seed would seed CUDA too
+_GENERATORS = (
+    _Generator(
+        lambda: _TORCH.get_state().numpy().tobytes(),
+        _TORCH.manual_seed,
+        _TORCH.get_state,
+        _TORCH.set_state,
+    ),
+    _Generator(lambda: hash(random.getstate()[1]), random.seed, random.getstate, random.setstate),
+    _Generator(
+        _numpy_position,
+        lambda seed: np.random.seed([seed & 0xFFFFFFFF, seed >> 32]),
+        lambda: np.random.get_state(legacy=False),
+        np.random.set_state,
+    ),
+)
 
-    Seeding and restoring take 0.2 ms. If the first batches draw nothing, later ones are only
-    watched, at most 50 a second, and one that does draw is made again.
+
+class RandomPositions:
+    """Where the three global generators stand now. They are numbered 0 to 2."""
+
+    def __init__(self) -> None:
+        self._positions = [generator.position() for generator in _GENERATORS]
+
+    def moved(self) -> set[int]:
+        return {n for n, each in enumerate(_GENERATORS) if each.position() != self._positions[n]}
+
+    @cached_property
+    def keys(self) -> bytes:
+        texts = (b"%d" % each if isinstance(each, int) else each for each in self._positions)
+        return b"".join(hashlib.blake2b(text, digest_size=16).digest() for text in texts)
+
+
+def seed_batch(keys: bytes, number: int, generators: Iterable[int] = range(3)) -> None:
+    for n in generators:
+        digest = hashlib.blake2b(b"%d" % number, key=keys[16 * n : 16 * n + 16], digest_size=8)
+        _GENERATORS[n].seed(int.from_bytes(digest.digest(), "little") >> 1)
+
+
+class RankDraws:
+    """The draws of one epoch of a script with no workers. Create it at `iter(loader)`.
+
+    The first batch to draw from a generator is made in the training process, and advances that
+    generator as the script's loader would. Later batches are seeded, wherever they are made. So a
+    generator that the dataset never draws from is never touched.
     """
 
     def __init__(self) -> None:
-        self._calls, self._draws, self._watch_at = 0, False, 0.0
+        self.at_start = RandomPositions()
+        self.seeded: set[int] = set()
 
-    def __call__(self, seed: int, make: Callable[[], Any]) -> Any:
-        self._calls += 1
-        quiet, now = self._calls > _FIRST_BATCHES and not self._draws, time.monotonic()
-        # Off the main thread, restoring would undo the draws that the step makes meanwhile.
-        if (
-            quiet and now < self._watch_at
-        ) or threading.current_thread() != threading.main_thread():
-            return make()
-        self._watch_at = now + _WATCH_INTERVAL_S
-        state = GlobalRandomState()
-        if quiet:
-            try:
-                batch = make()
-            except Exception:
-                if not state.has_moved():
-                    raise
-            else:
-                if not state.has_moved():
-                    return batch
-            state.restore()
-        numpy_state = np.random.get_state(legacy=False)  # with the normal variate that it caches
-        seed_globals(seed)
-        seeded = None if self._draws else GlobalRandomState()
+    def make(self, number: int, fetch: Callable[[], Any]) -> Any:
+        """Makes a batch in this process."""
+        saved = {n: _GENERATORS[n].get_state() for n in self.seeded}
+        before = RandomPositions()
         try:
-            return make()
+            if saved:
+                seed_batch(self.at_start.keys, number, saved)
+            return fetch()
         finally:
-            self._draws = seeded is None or seeded.has_moved()
-            state.restore()
-            np.random.set_state(numpy_state)
+            for n, state in saved.items():
+                _GENERATORS[n].set_state(state)
+            self.seeded |= before.moved()

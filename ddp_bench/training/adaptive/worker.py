@@ -1,21 +1,25 @@
 """One worker process, as the training process sees it."""
 
 import contextlib
-import hmac  # noqa: F401  # a fork must not find a receiving thread halfway through this import
+import multiprocessing
 import socket
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from ddp_bench import _compat
+from ddp_bench.process.signals import suppress
 from ddp_bench.training.adaptive.handoff import Handoff
-from ddp_bench.training.adaptive.worker_loop import STOP, WorkerSpec, run_worker
+from ddp_bench.training.adaptive.template import ForkedTemplate, PickledTemplate
+from ddp_bench.training.adaptive.worker_loop import Answer, Ready
 
 Pin = Callable[[Any], Any]
+
+_ONE_WRITE_BYTES = 2**14
+_KILLED_S = 2.0  # the kernel may hold a killed process, as it does on a dead network mount
 
 
 @dataclass(eq=False)
@@ -23,13 +27,17 @@ class Task:
     """One batch, from its indices to its result."""
 
     number: int  # in the epoch
-    seed: int
+    seed_number: int  # since the script's workers would have started
+    record_number: int  # in `BatchCosts`
     indices: Any
     worker: "Worker | None" = None  # None: waiting for one
-    sent_at: float = 0.0
-    failures: int = 0
+    answer: Answer | None = None
+    pin_error: Any = None  # the answer is then unpinned
+    beyond_script: bool = False  # it was sent while we asked more of the machine than the script
     suspect: str | None = None  # what it raised in an added worker, which may be our fault
-    result: tuple[Any, Any, "Worker"] | None = None  # the batch or the error, and who made it
+
+    def reset(self) -> None:
+        self.worker = self.answer = self.pin_error = None
 
 
 class Worker:
@@ -37,79 +45,91 @@ class Worker:
     in the middle of a message blocks nobody. Torch's SIGCHLD handler does not know it."""
 
     def __init__(
-        self, spec: WorkerSpec, worker_id: int, count: int, context: Any, news: threading.Event
+        self,
+        template: ForkedTemplate | PickledTemplate,
+        worker_id: int,
+        count: int,
+        late: bool,
+        news: threading.Event,
     ) -> None:
-        self.id, self._news = worker_id, news
+        self.id, self.late, self._news = worker_id, late, news  # late: it joins a running epoch
         self.unfinished: dict[int, Task] = {}  # by ticket
         self.pin: Pin | None = None
-        self.joined_late = False  # while other workers were already delivering
+        self.ready: Ready | None = None
         self.answered = False
-        self.longest_s = 0.0  # of its batches after the first
+        self.longest_s = 0.0  # of its batches
         self.busy_since = self.last_sent_at = time.monotonic()
         self.problem: str | None = None
         self._tickets = 0
-        self._channel, theirs = context.Pipe()
-        arguments = spec, worker_id, count, theirs
-        self._process = context.Process(target=run_worker, args=arguments, daemon=True)
-        with theirs, warnings.catch_warnings(), contextlib.ExitStack() as on_error:
-            warnings.simplefilter("ignore", DeprecationWarning)  # a DataLoader forks likewise
+        self._channel, theirs = multiprocessing.Pipe()
+        with theirs, contextlib.ExitStack() as on_error:
             self._handoff = Handoff(on_error.enter_context(self._channel))
             on_error.enter_context(self._handoff.socket)
-            self._process.start()  # last, so that nothing can fail with the process running
+            self.process = template.start(worker_id, count, theirs, late)
+            self._thread = threading.Thread(target=self._receive, daemon=True)
+            self._thread.start()
             on_error.pop_all()
-        self.pid: int = self._process.pid
-        self._thread = threading.Thread(target=self._receive, daemon=True)
 
-    def listen(self) -> None:
-        self._thread.start()
-
-    def send(self, task: Task) -> None:
+    def send(self, task: Task, indices: Any) -> None:
         self._tickets += 1
-        task.worker = self
-        task.sent_at = self.last_sent_at = time.monotonic()
+        message = ForkingPickler.dumps((self._tickets, task.seed_number, indices))
+        self.last_sent_at = time.monotonic()
         if not self.unfinished:
-            self.busy_since = task.sent_at
-        message = ForkingPickler.dumps((self._tickets, task.seed, task.indices))
-        self.unfinished[self._tickets] = task
-        with contextlib.suppress(OSError):  # the receiving thread reports its death
-            self._channel.send_bytes(message)
+            self.busy_since = self.last_sent_at
+        try:
+            self.unfinished[self._tickets], task.worker = task, self
+            with suppress(OSError):  # the receiving thread reports its death
+                self._channel.send_bytes(message)
+        except BaseException:  # a signal handler's. The message may or may not have gone.
+            self.unfinished.pop(self._tickets, None)
+            task.reset()
+            if len(message) > _ONE_WRITE_BYTES:
+                self.problem = "was sent half a message"
+            raise
 
     def ask_to_stop(self) -> None:
-        with contextlib.suppress(OSError):
-            self._channel.send_bytes(STOP)
+        """It leaves once it has finished the batch that it is making."""
+        with suppress(OSError):
+            self._handoff.socket.shutdown(socket.SHUT_WR)
 
-    def has_exited(self) -> bool:
-        return not self._process.is_alive()
-
-    def close(self, grace_s: float = 0.0) -> None:
-        """Kills it if it has not exited after `grace_s`, and releases all that it held."""
-        self._process.join(grace_s)
-        _compat.kill_worker(self._process)
-        # A child of the worker may still hold the other end.
-        self._handoff.socket.shutdown(socket.SHUT_RDWR)
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(1.0)
+    def close(self, grace_s: float | None) -> None:
+        """Waits for its end, for ever if `grace_s` is None, and releases all that it held."""
+        self.process.join(grace_s)
+        if grace_s is not None and self.process.is_alive():
+            self.process.kill()
+            self.process.join(_KILLED_S)
+        with suppress(OSError):  # a child of the worker may still hold the other end
+            self._handoff.socket.shutdown(socket.SHUT_RDWR)
+        if self._thread is not threading.current_thread():
+            self._thread.join(_KILLED_S)
         self._handoff.socket.close()
         self._channel.close()
         self.unfinished.clear()
+        if not self.process.is_alive():
+            self.process.close()
 
     def _receive(self) -> None:
         try:
-            while True:
-                self._deliver(*self._handoff.receive())
+            ready: Ready = self._handoff.receive()
+            self.busy_since, self.problem, self.ready = time.monotonic(), ready.problem, ready
+            while not self.problem:
+                self._news.set()
+                self._deliver(self._handoff.receive())
         except (EOFError, ConnectionError, FileNotFoundError):
-            self.problem = f"worker (pid {self.pid}) exited unexpectedly"
+            self.problem = self.problem or "exited unexpectedly"
         except Exception as error:
-            self.problem = f"worker (pid {self.pid}) could not hand over a batch ({error})"
+            self.problem = f"could not hand over a batch ({error})"
         self._news.set()
 
-    def _deliver(self, ticket: int, batch: Any, error: Any) -> None:
-        task, now = self.unfinished[ticket], time.monotonic()
-        if self.answered:
-            self.longest_s = max(self.longest_s, now - self.busy_since)
-        if task.result is None:
-            pin = self.pin
-            task.result = pin(batch) if pin and not error else batch, error, self
+    def _deliver(self, answer: Answer) -> None:
+        task, pin = self.unfinished.get(answer.ticket), self.pin
+        self.longest_s = max(self.longest_s, time.monotonic() - self.busy_since)
+        if task and task.worker is self:
+            try:
+                if pin and not answer.error:
+                    answer = answer._replace(batch=pin(answer.batch))
+            except Exception:
+                task.pin_error = _compat.wrap_exception(self.id)
+            task.answer = answer
         self.answered, self.busy_since = True, time.monotonic()
-        del self.unfinished[ticket]
-        self._news.set()
+        self.unfinished.pop(answer.ticket, None)

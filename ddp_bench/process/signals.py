@@ -1,0 +1,69 @@
+"""The script's signal handlers: what they raise reaches it, and our processes do not run them."""
+
+import contextlib
+import itertools
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+Handlers = dict[int, Any]  # by signal number
+
+_FINALIZER_ENDED_S = 0.01
+
+
+def script_handlers() -> Handlers:
+    handlers = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
+    return {number: handler for number, handler in handlers.items() if callable(handler)}
+
+
+def ignore_script_signals() -> None:
+    """In a child process: does nothing on the signals that the script handles. SIG_IGN would also
+    reach the programs that a dataset starts."""
+    signal.set_wakeup_fd(-1)
+    for number in script_handlers():
+        signal.signal(number, lambda number, frame: None)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
+def raised_by_handler(error: BaseException) -> bool:
+    """A handler is known by its code, or by its argument: the frame that it interrupted."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    functions = (getattr(handler, "func", handler) for handler in script_handlers().values())
+    codes = {getattr(function, "__code__", None) for function in functions}
+    return any(frame.f_code in codes for frame in frames) or any(
+        argument is caller
+        for caller, frame in itertools.pairwise(frames)
+        for value in frame.f_locals.values()
+        for argument in (value if type(value) is tuple else (value,))
+    )
+
+
+@contextlib.contextmanager
+def suppress(*kinds: type[Exception]) -> Iterator[None]:
+    """`contextlib.suppress` for the training process: it lets a handler's exception through."""
+    try:
+        yield
+    except kinds as error:
+        if raised_by_handler(error):
+            raise
+
+
+def finalize(action: Callable[[], object]) -> None:
+    """Calls it in a finalizer, where Python drops exceptions. If a handler raises meanwhile, its
+    exception is raised again a moment later."""
+    try:
+        with suppress(Exception):
+            action()
+    except BaseException as error:
+        pending = error
+
+        def handler(number: int, frame: FrameType | None) -> None:
+            signal.signal(signal.SIGURG, previous)
+            raise pending
+
+        previous = signal.signal(signal.SIGURG, handler)
+        arguments = threading.get_ident(), signal.SIGURG
+        threading.Timer(_FINALIZER_ENDED_S, signal.pthread_kill, arguments).start()
