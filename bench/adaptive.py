@@ -1,15 +1,16 @@
 """`run --tune` against the best fixed setting, on scripts that time themselves.
 
-    python -m bench.adaptive [--minutes 25] [--passes 1] [--seconds 60] [--only PIPELINE] [--fresh]
+    python -m bench.adaptive [--start FROM] [--passes 1] [--seconds 50] [--only PIPELINE] [--fresh]
 
-A job is a pipeline, a number of ranks and a kind of step. In a pass, which takes about 55 minutes,
+A job is a pipeline, a number of ranks and a kind of step. In a pass, which takes under 30 minutes,
 each pipeline meets one of the four kinds of job. Every job is stored as it ends, and a later call
 goes on where this one stopped.
 
-A job is run tuned from zero workers, from far too many and from its best fixed setting, or, if its
-costs change partway, from zero workers only. The best fixed setting is found by short runs. It is
-then run before and after each tuned run, so that both meet the same drift. Its rate over the
-script's length is that of those runs, start included, extended at the rate of their later epochs.
+A job is run tuned from zero workers and from its best fixed setting. `--start` can also ask for far
+too many workers, or for the jobs whose costs change partway. No script's workers persist. The best
+fixed setting is found by short runs. It is then run before and after each tuned run, so that both
+meet the same drift. Its rate over the script's length is that of those runs, start included,
+extended at the rate of their later epochs.
 """
 
 import argparse
@@ -31,6 +32,7 @@ from bench.results import compile_package, save
 ROOT = Path(__file__).parents[1]
 FAR_TOO_MANY = 32
 FIXED_RUN_S, SETTLED_BY_S = 6.0, 10.0
+STARTS = ("zero", "best", "too many", "costs change")
 KINDS = ((1, False), (2, True), (2, False), (1, True))  # ranks, and whether the step is busy
 
 
@@ -78,12 +80,14 @@ def fixed_run(job, *flags):
     return {"settings": result["settings"], "rate": rate, "start_s": start_s}
 
 
-def measure(job, seconds):
+def measure(job, seconds, wanted):
     fixed = [fixed_run(job, "--find-best")]
     best, change_s = fixed[0]["settings"], seconds / 4 * (job["pipeline"] in CHANGES)
     starts = {"zero": {}, "too many": {"num_workers": FAR_TOO_MANY}, "best": best}
     tuned = {}
-    for start, settings in ({"costs change": {}} if change_s else starts).items():
+    for start, settings in (
+        {"costs change": {}} if change_s else {s: starts[s] for s in wanted if s in starts}
+    ).items():
         flags = "--settings", json.dumps(settings), "--seconds", seconds, "--change-at", change_s
         tuned[start] = launch(job, *flags, tuned=True)
         fixed.append(fixed_run(job, "--settings", json.dumps(best)))
@@ -126,20 +130,24 @@ def summary(measured):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=float, default=60, help="the script's length")
-    parser.add_argument("--minutes", type=float, default=25, help="begin no job after this")
+    parser.add_argument("--seconds", type=float, default=50, help="the script's length")
+    parser.add_argument("--minutes", type=float, default=28, help="begin no job after this")
     parser.add_argument("--passes", type=int, default=1, choices=range(1, len(KINDS) + 1))
+    parser.add_argument("--start", action="append", choices=STARTS, help="default: zero, best")
     parser.add_argument("--only", action="append", choices=[*PIPELINES, *CHANGES])
     parser.add_argument("--fresh", action="store_true", help="forget the stored jobs")
     flags, path = parser.parse_args(), ROOT / "results/benchmarks/adaptive.json"
     deadline = time.monotonic() + 60 * flags.minutes
     measured = json.loads(path.read_text())["jobs"] if path.exists() and not flags.fresh else []
+    starts = flags.start or STARTS[:2]
     compile_package()
     for job in jobs(flags.passes):
         done = any(job.items() <= other.items() for other in measured)
         wanted = not flags.only or job["pipeline"] in flags.only
+        changes = job["pipeline"] in CHANGES
+        wanted = wanted and any(changes == (start == "costs change") for start in starts)
         if wanted and not done and time.monotonic() < deadline:
-            measured.append(measure(job, flags.seconds))
+            measured.append(measure(job, flags.seconds, starts))
             print(json.dumps(measured[-1]), file=sys.stderr)
             save("adaptive", {"summary": list(summary(measured)), "jobs": measured})
     print("Rates are shares of the best fixed setting's. `whole` includes the tuning.")

@@ -85,6 +85,7 @@ class Job:
         leaders = [(knee, 2), *((count, 2) for count in WORKERS[place + 1 : place + 2])]
         leaders += [(count, 8) for count in WORKERS[place + 2 : place + 3] or [knee]]
         leaders += [(max(knee, 1), 8)]
+        leaders += [(count, 2) for count in WORKERS[:place][-1:]]  # fewer start sooner
         rates = {}
         for workers, prefetch in dict.fromkeys(leaders):
             skip = min(length, workers + 1)
@@ -94,8 +95,7 @@ class Job:
 
 
 def fixed(workers, prefetch):
-    with_workers = {"prefetch_factor": prefetch, "persistent_workers": True} if workers else {}
-    return {"num_workers": workers, **with_workers}
+    return {"num_workers": workers, **({"prefetch_factor": prefetch} if workers else {})}
 
 
 def rate_of(ends, skip, unit):

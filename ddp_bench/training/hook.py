@@ -34,7 +34,7 @@ def listen(on_iter: OnIter, on_build: OnBuild) -> None:
     iterator that the loader would have given. `on_build(loader, frame)` is called as each loader
     gets its dataset. Neither is called in a worker."""
     if not _ON_ITER:
-        DataLoader.dataset = _DatasetSetter()  # type: ignore[assignment]
+        DataLoader.dataset = _DatasetSetter()  # type: ignore[assignment, misc]
         intercept_iter(DataLoader)
     _ON_ITER.append(on_iter)
     _ON_BUILD.append(on_build)
