@@ -6,7 +6,7 @@ import pytest
 
 import ddp_bench
 
-PIPELINES = Path(__file__).with_name("pipelines.py")
+PIPELINES = Path(__file__).with_name("common") / "pipelines.py"
 
 
 @pytest.mark.parametrize(

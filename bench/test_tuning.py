@@ -24,10 +24,12 @@ def test_tuning_time(benchmark, budget):
     arguments = {"batch_size": 8, "step_time": 0.02, "budget": budget, "cache": False}
     settings = benchmark.pedantic(ddp_bench.autotune, args=(Remote(),), kwargs=arguments)
     benchmark.extra_info.update(settings)
+    assert settings["num_workers"] >= 2  # a batch waits 32 ms, and a step takes 20
     assert next(iter(DataLoader(Remote(), batch_size=8, **settings))).tolist() == list(range(8))
 
 
 def test_cached_answer(benchmark, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     first = ddp_bench.autotune(Remote(), batch_size=8, step_time=0.02)
-    assert benchmark(ddp_bench.autotune, Remote(), batch_size=8, step_time=0.02) == first
+    again = benchmark(ddp_bench.autotune, Remote(), batch_size=8, step_time=0.02)
+    assert again == first and again.report.trials == first.report.trials  # nothing was measured

@@ -79,7 +79,7 @@ def tune_trainer(trainer: Any, **arguments: Any) -> dict[str, Any]:
 
 def _limits_of_evaluation(trainer: Any) -> tuple[dict[str, Any], list[Notice]]:
     """A Trainer has one set of arguments for all its loaders, so they must suit each."""
-    from ddp_bench.engine.safe_limits import safe_limits
+    from ddp_bench.safety.safe_limits import safe_limits
 
     data = trainer.eval_dataset
     names = list(data) if isinstance(data, dict) else [] if data is None else [None]

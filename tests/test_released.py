@@ -1,9 +1,11 @@
-"""What commit 017d45f released. It may gain names, but these must keep working: never edit them."""
+"""What commits 017d45f and 7a92f5a released. It may gain names, but these must keep working."""
 
 import inspect
 import json
 import pkgutil
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from typing import get_args
 
@@ -23,6 +25,7 @@ from ddp_bench.store.runs import load_run
 
 STORED = Path(__file__).parent / "store/format-1"
 H100 = STORED / "h100-default-sweep.json"
+TUNED = STORED / "tuned-run.json"
 
 SIGNATURES = {
     "audit": "loader=None, *, group=None, dataset=None, gpus=None, batch_size=None, "
@@ -46,6 +49,7 @@ SIGNATURES = {
     "integrations.tune_for_accelerate": "loader, accelerator, **arguments",
     "integrations.tune_for_lightning": "loader, trainer, **arguments",
     "integrations.tune_trainer": "trainer, **arguments",
+    "adaptive": "loader, max_memory=None",
 }
 
 LOADER = "batch-size global-batch-size num-workers prefetch-factor persistent-workers pin-memory"
@@ -61,6 +65,13 @@ FLAGS = {
     "compare": f"{MEASURING} base-ref margin strict format json",
     "audit": "dataset gpus batch-size num-workers timeout json",
     "report": "format output json",
+    "run": "out tune steps",
+}
+LATER_FLAGS = {
+    "sweep": "pipeline step-cpu",
+    "tune": "step-cpu",
+    "compare": "loader step-cpu",
+    "audit": "loader",
 }
 
 # Each record, by its path from the document that holds it.
@@ -128,18 +139,41 @@ def test_every_released_call_still_binds(name):
 
 
 def test_the_package_exports_its_functions():
-    assert {"audit", "autotune", "compare", "sweep"} <= set(ddp_bench.__all__)
+    assert {"adaptive", "audit", "autotune", "compare", "sweep"} <= set(ddp_bench.__all__)
 
 
 @pytest.mark.parametrize("command", FLAGS)
 def test_flags(command):
     parameters = typer.main.get_command(app).commands[command].params
     present = {flag for parameter in parameters for flag in parameter.opts}
-    assert {f"--{flag}" for flag in FLAGS[command].split()} - present == set()
+    released = f"{FLAGS[command]} {LATER_FLAGS.get(command, '')}"
+    assert {f"--{flag}" for flag in released.split()} - present == set()
+
+
+@pytest.mark.parametrize("command", ["run", "compare", "audit"])
+def test_a_command_after_two_dashes_is_started(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    extra = ["--base-ref", "HEAD"] * (command == "compare")
+    for git in ("init -q", "-c user.name=t -c user.email=t@localhost commit -qm t --allow-empty"):
+        subprocess.run(["git", *git.split()], check=True)
+    job = sys.executable, "-c", f"open({str(tmp_path / 'ran')!r}, 'w')"
+    subprocess.run([sys.executable, "-m", "ddp_bench", command, *extra, "--", *job])
+    assert (tmp_path / "ran").exists()
+
+
+def test_the_report_of_an_adaptive_loader():
+    from torch.utils.data import DataLoader
+
+    report = ddp_bench.adaptive(DataLoader([0])).tuning_report
+    assert {"given", "settings", "recommended", "gain", "changes", "notes"} <= set(vars(report))
 
 
 def test_keywords_of_sweep_and_keys_of_a_config():
-    assert set(SWEEP_OPTIONS.replace("-", "_").split()) - set(Options.model_fields) == set()
+    assert (
+        set(f"{SWEEP_OPTIONS} {LATER_FLAGS['sweep']}".replace("-", "_").split())
+        - set(Options.model_fields)
+        == set()
+    )
 
 
 def record_in(annotation):
@@ -170,16 +204,18 @@ def leaves(value, path=()):
     return {key: leaf for name, part in items for key, leaf in leaves(part, (*path, name)).items()}
 
 
-def test_a_stored_run_keeps_every_figure():
-    stored = leaves(json.loads(H100.read_text()))
-    read = leaves(load_run(H100).model_dump(mode="json"))
+@pytest.mark.parametrize("path", [H100, TUNED], ids=["sweep", "run"])
+def test_a_stored_run_keeps_every_figure(path):
+    stored = leaves(json.loads(path.read_text()))
+    read = leaves(load_run(path).model_dump(mode="json"))
     assert {key: read.get(key) for key in stored} == stored
 
 
 @pytest.mark.parametrize("form", ["table", "markdown", "csv", "html", "json"])
-def test_a_stored_run_is_reported(form, tmp_path):
-    assert run(["report", str(H100), "--format", form, "--output", str(tmp_path / "out")]) == 0
-    assert "imagenet-style" in (tmp_path / "out").read_text()
+@pytest.mark.parametrize("path", [H100, TUNED], ids=["sweep", "run"])
+def test_a_stored_run_is_reported(path, form, tmp_path):
+    assert run(["report", str(path), "--format", form, "--output", str(tmp_path / "out")]) == 0
+    assert load_run(path).trials[0].dataset in (tmp_path / "out").read_text()
 
 
 @pytest.mark.parametrize(

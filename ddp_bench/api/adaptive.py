@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 
 from ddp_bench.data import loaders, wrappers
 from ddp_bench.errors import UserError
+from ddp_bench.live.report import TuningReport
 from ddp_bench.schema.parsing import parse_bytes
-from ddp_bench.training.adaptive.report import TuningReport
 
 AnyLoader = TypeVar("AnyLoader")
 _log = logging.getLogger("ddp_bench")
@@ -39,8 +39,8 @@ def adaptive(loader: AnyLoader, max_memory: int | str | None = None) -> AnyLoade
     given = loaders.settings_of(inner)
     report = TuningReport(given, given, given)
     if sys.platform == "linux":
-        from ddp_bench.training.adaptive.attach import make_adaptive
-        from ddp_bench.training.loader_names import call_site
+        from ddp_bench.hooks.loader_names import call_site
+        from ddp_bench.live.attach import make_adaptive
 
         name = call_site([frame for frame, _ in traceback.walk_stack(sys._getframe())])
         report = make_adaptive(inner, name, report, limit)

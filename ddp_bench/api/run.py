@@ -41,7 +41,7 @@ def watch_command(
         follower = None
         with foreground(command, environment) as child:
             try:
-                from ddp_bench.training.following import JobFollower
+                from ddp_bench.watch.following import JobFollower
 
                 follower = JobFollower(folder, origin, out, {"tune": tune, "steps": steps})
                 follower.follow(child, lambda path: say(f"ddp-bench: watching; storing in {path}"))

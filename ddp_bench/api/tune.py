@@ -4,12 +4,12 @@ from pathlib import Path
 
 from ddp_bench import units
 from ddp_bench.engine import cases
-from ddp_bench.engine.memory_budget import DEFAULT_SHARE
 from ddp_bench.engine.run_writer import RunWriter, recording
 from ddp_bench.engine.tuning import UNPINNED, Tuner, TuningOptions, assuming_host_work
 from ddp_bench.errors import UserError
 from ddp_bench.executors.failures import OutOfTime
 from ddp_bench.executors.launcher import open_launcher
+from ddp_bench.safety.memory_budget import DEFAULT_SHARE
 from ddp_bench.schema.case import Case, Variant
 from ddp_bench.schema.options import Options
 from ddp_bench.schema.parsing import flag_name

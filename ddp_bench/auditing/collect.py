@@ -22,9 +22,9 @@ from ddp_bench.auditing.read_stream import Limit
 from ddp_bench.data import loaders, wrappers
 from ddp_bench.data.attributes import stale_epoch
 from ddp_bench.data.loaders import Loader
-from ddp_bench.data.probe import probe
 from ddp_bench.errors import JobFailure
 from ddp_bench.process.isolate import run_isolated
+from ddp_bench.safety.probe import probe
 from ddp_bench.schema.audit import Kind, Unchecked
 
 T = TypeVar("T")

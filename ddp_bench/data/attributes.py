@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ddp_bench.data.references import Named, reachable
+from ddp_bench.data.references import Named
 
 _DEPTH = 5
 _SMALL = 64  # a longer container is data, not structure
@@ -69,11 +69,6 @@ def is_shared(part: Any) -> bool:
     return str(kind.__module__).startswith(("multiprocessing.", "ctypes")) or (
         hasattr(kind, "is_shared") and bool(part.is_shared())
     )
-
-
-def held_handles(dataset: Any) -> list[str]:
-    """The open files, sockets, queues and iterators that a stream reads from."""
-    return list(shared_handles(reachable([("dataset", dataset)]), stream=True))
 
 
 def shared_handles(objects: Iterable[Named], stream: bool) -> tuple[str, ...]:

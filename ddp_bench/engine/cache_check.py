@@ -4,11 +4,11 @@ import statistics
 from collections.abc import Sequence
 
 from ddp_bench.engine.answers import Answer
-from ddp_bench.engine.data_safety import DataSafety
-from ddp_bench.engine.memory_budget import MemoryBudget
 from ddp_bench.engine.request import TuningRequest
 from ddp_bench.executors.control_group import ControlGroup
-from ddp_bench.measure.streams import isolated_repeats
+from ddp_bench.safety.memory_budget import MemoryBudget
+from ddp_bench.safety.policy import SafetyPolicy
+from ddp_bench.safety.streams import isolated_repeats
 from ddp_bench.schema.loader_spec import LoaderSpec
 from ddp_bench.schema.settings import Settings
 
@@ -36,7 +36,7 @@ def still_holds(
     except (KeyError, TypeError, ValueError):  # a damaged entry
         return False
     settings = Settings(**answer["settings"])
-    safety = DataSafety(
+    safety = SafetyPolicy(
         specs, lambda: next(filter(None, ranks.gather(isolated_repeats(request.loader))), None)
     )
     memory = MemoryBudget(specs, request.max_memory)

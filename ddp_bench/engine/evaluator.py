@@ -35,11 +35,6 @@ class Evaluator:
 
     def objection(self, settings: Settings, probe: bool = True) -> str | None:
         """Why the setting must not be used. Without `probe`, it goes by what is already known."""
-        for spec in self.runner.specs:
-            if spec.fixed_settings and settings != spec.own_settings:
-                return spec.fixed_settings
-            if settings.num_workers and spec.start_method == "fork" and spec.facts.fork_problem:
-                return spec.facts.fork_problem
         return self.runner.safety.objection(settings, probe)
 
     def pilot(self) -> None:

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ddp_bench.engine.data_safety import DataSafety
-from ddp_bench.engine.memory_budget import MemoryBudget
 from ddp_bench.engine.windows import BURSTS, WindowPlanner
 from ddp_bench.errors import JobFailure
 from ddp_bench.executors.executor import Executor
 from ddp_bench.measure.estimate import estimate, timeline
 from ddp_bench.measure.profile import profile_of
+from ddp_bench.safety.memory_budget import MemoryBudget
+from ddp_bench.safety.policy import SafetyPolicy
 from ddp_bench.schema.case import Case, StepSpec
 from ddp_bench.schema.loader_spec import LoaderSpec
 from ddp_bench.schema.profile import Profile, Resources, pooled
@@ -71,7 +71,7 @@ class TrialRunner:
         self.measurements: list[Measurement] = []
         self.uneven: str | None = None  # how the ranks' epochs differ in length
         self.memory = MemoryBudget(self.specs, max_memory)
-        self.safety = DataSafety(self.specs, self._stream_repeats)
+        self.safety = SafetyPolicy(self.specs, self._stream_repeats)
         self._windows = WindowPlanner(self.specs[0].stream, case.variant.accumulation or 1)
         self._step_samples: float | None = None  # on all ranks
         self._profile: Profile | None = None

@@ -8,14 +8,14 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from ddp_bench.data.describe import described
 from ddp_bench.engine import cache_check
 from ddp_bench.engine.answers import Answer, as_given, with_notices
-from ddp_bench.engine.memory_budget import DEFAULT_SHARE
 from ddp_bench.engine.request import TuningRequest
 from ddp_bench.errors import JobFailure
 from ddp_bench.executors.before_init import join_by_launcher, local_ranks
 from ddp_bench.executors.control_group import ControlGroup
+from ddp_bench.safety.describe import described
+from ddp_bench.safety.memory_budget import DEFAULT_SHARE
 from ddp_bench.schema.loader_spec import LoaderSpec, RankInfo
 from ddp_bench.schema.run import Notice
 from ddp_bench.store import cache as tuning_cache

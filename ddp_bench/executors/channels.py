@@ -16,7 +16,7 @@ import cloudpickle
 
 from ddp_bench.errors import JobFailure, UserError
 from ddp_bench.executors import failures
-from ddp_bench.process.hang_detector import HangDetector
+from ddp_bench.executors.hang_detector import HangDetector
 from ddp_bench.process.heartbeat import Heartbeat, Phase, stacks_of
 
 if TYPE_CHECKING:

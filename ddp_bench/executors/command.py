@@ -10,27 +10,30 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from ddp_bench.errors import JobFailure, UserError
-from ddp_bench.executors import command_processes
 from ddp_bench.executors.channels import LAUNCH_S, POLL_S, ChannelExecutor, RankChannel
 from ddp_bench.executors.command_spec import Command, CommandFolder, TakenLoader
+from ddp_bench.executors.hang_detector import HangDetector
 from ddp_bench.process import injection, process_tree
-from ddp_bench.process.hang_detector import HangDetector
 from ddp_bench.process.heartbeat import Heartbeat
 
 _ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*)$", re.MULTILINE)
+TAKEN: list[Any] = []  # filled in a rank
 _OUTPUT_KEPT = 20_000  # characters
+_CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 
 
 def taken_loader() -> Any:
     """In a task on one of the command's ranks: the loader that was taken over."""
-    from ddp_bench.executors import command_rank
-
-    return command_rank.loader
+    return TAKEN[0]
 
 
 class CommandExecutor(ChannelExecutor):
@@ -57,14 +60,14 @@ class CommandExecutor(ChannelExecutor):
             self._process = self._launch(folder)
             folder.pid.write_text(str(self._process.pid))
             self._await_ranks(listener, self._process.pid, folder)
-            command_processes.pause_launchers(self._process.pid, [rank.pid for rank in self._ranks])
+            _pause_launchers(self._process.pid, [rank.pid for rank in self._ranks])
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
         if self._process is not None:
-            command_processes.kill_all(self._process.pid)
+            kill_all(self._process.pid)
             process_tree.reap(self._process.pid)
             self._process.poll()
         for link in self._sockets:
@@ -74,7 +77,12 @@ class CommandExecutor(ChannelExecutor):
         self._scratch, self._process, self._ranks, self._sockets = None, None, [], []
 
     def _exit_code(self, pid: int) -> int | None:
-        return command_processes.exit_code(pid)
+        """A rank is not our child, so the status is read while its parent has yet to collect it."""
+        try:
+            fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        except OSError:
+            return 1
+        return os.waitstatus_to_exitcode(int(fields[-1])) if fields[0] == "Z" else None
 
     def _launch(self, folder: CommandFolder) -> subprocess.Popen[bytes]:
         command = self._command
@@ -152,3 +160,49 @@ def _error_in(output: str) -> str:
     own = [line for line in errors if not line.startswith("subprocess.")]
     lines = own or errors or output.strip().splitlines() or ["it printed nothing"]
     return str(lines[-1]).strip()[:400]
+
+
+def _pause_launchers(root: int, ranks: Sequence[int]) -> None:
+    """Stops the processes above the ranks, such as the parent under `mp.spawn`, which would go on
+    with the script if a rank crashed. torchrun's agent runs on, since it serves the job's store."""
+    with suppress(psutil.Error):
+        above = {parent for pid in ranks for parent in psutil.Process(pid).parents()}
+        agents = {
+            psutil.Process(pid).ppid()
+            for pid in ranks
+            if "TORCHELASTIC_RUN_ID" in psutil.Process(pid).environ()
+        }
+        for process in above & _processes_of(root):
+            if process.pid not in {*ranks, *agents}:
+                process.suspend()
+
+
+def kill_all(root: int) -> None:
+    """Kills the command, except for the caller. All its processes are stopped first: one that saw
+    another die would handle that, perhaps by saving a checkpoint."""
+    stopped: set[psutil.Process] = set()
+    while found := _processes_of(root) - stopped:  # again, in case one has just forked
+        for process in found:
+            with suppress(psutil.Error):
+                process.suspend()
+        stopped |= found
+    # Youngest first: the kernel wakes a stopped process group whose parent has died.
+    for process in sorted(stopped, key=lambda process: process.create_time(), reverse=True):
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def _processes_of(root: int) -> set[psutil.Process]:
+    """The members of the session that `root` leads, and their descendants."""
+    found = set()
+    for pid in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            if os.getsid(pid) == root and (process := psutil.Process(pid)) not in found:
+                found |= {process, *process.children(recursive=True)}
+    return {process for process in found if process.pid != os.getpid() and not _cleans(process)}
+
+
+def _cleans(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return any(name in word for word in process.cmdline() for name in _CLEANERS)
+    return False

@@ -14,9 +14,10 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from ddp_bench.data.ranks import rank_and_world_size
 from ddp_bench.errors import UserError
-from ddp_bench.executors import command_processes
 from ddp_bench.executors.channels import serve
+from ddp_bench.executors.command import TAKEN, kill_all
 from ddp_bench.executors.command_spec import CommandFolder, TakenLoader
 from ddp_bench.executors.control_group import ControlGroup
 from ddp_bench.executors.failures import Raised
@@ -25,17 +26,14 @@ from ddp_bench.measure.rank import Rank
 from ddp_bench.process.heartbeat import STACKS_VARIABLE, Heartbeat, enable_stack_dumps
 from ddp_bench.process.process_tree import KillForksOnExit, keep_temporaries_in
 
-loader: Any = None
-
 
 def hand_over(
     folder: CommandFolder, taken: Any, name: str, others: tuple[str, ...], single_reader: bool
 ) -> NoReturn:
     """Runs the executor's tasks until it ends this process."""
-    global loader
-    loader = taken
+    TAKEN.append(taken)
     with _parent(folder) as parent:
-        number, size = (0, 1) if single_reader else _rank_and_size()
+        number, size = (0, 1) if single_reader else rank_and_world_size()
         if int(os.environ.get("LOCAL_WORLD_SIZE", size)) < size:
             raise UserError("The job spans several nodes: give a command that runs on this one.")
         backend = str(dist.get_backend()) if dist.is_initialized() else None
@@ -74,14 +72,8 @@ def _parent(folder: CommandFolder) -> Iterator[Connection[Any, Any]]:
             parent.poll(None)
     finally:  # reached only if the executor has died
         with suppress(OSError, ValueError):
-            command_processes.kill_all(int(folder.pid.read_text()))
+            kill_all(int(folder.pid.read_text()))
         os._exit(1)
-
-
-def _rank_and_size() -> tuple[int, int]:
-    if dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def _join(folder: CommandFolder, number: int, size: int) -> Rank:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ddp_bench.errors import JobFailure, UserError
-from ddp_bench.process.hang_detector import Alarm
+from ddp_bench.executors.hang_detector import Alarm
 from ddp_bench.process.heartbeat import Phase
 
 _REMEDIES = {

@@ -21,10 +21,10 @@ from ddp_bench.errors import JobFailure
 from ddp_bench.executors import failures
 from ddp_bench.executors.control_group import ControlGroup
 from ddp_bench.executors.forked_rank import ForkedRank
+from ddp_bench.executors.hang_detector import Alarm, HangDetector
 from ddp_bench.executors.own_rank import OwnRank
 from ddp_bench.measure.rank import Rank
 from ddp_bench.process import process_tree
-from ddp_bench.process.hang_detector import Alarm, HangDetector
 from ddp_bench.process.heartbeat import Heartbeat, stacks_of
 from ddp_bench.process.isolate import Child
 from ddp_bench.schema.case import Case

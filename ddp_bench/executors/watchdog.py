@@ -20,7 +20,7 @@ import torch.distributed as dist
 from ddp_bench import _compat
 from ddp_bench.executors import failures
 from ddp_bench.executors.control_group import ControlGroup
-from ddp_bench.process.hang_detector import HangDetector
+from ddp_bench.executors.hang_detector import HangDetector
 from ddp_bench.process.heartbeat import Heartbeat, Phase, stacks_of
 
 _INTERRUPT = signal.SIGRTMIN + 4

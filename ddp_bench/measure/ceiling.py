@@ -1,28 +1,24 @@
 """Times the step with no loader running. No loader can pass that rate."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 import time
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ddp_bench import _compat
 from ddp_bench.measure.lockstep import run_together
 from ddp_bench.measure.loop import TimedLoop
 from ddp_bench.measure.observe import observe
+from ddp_bench.measure.rank_state import RankState
 from ddp_bench.schema.case import Case
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trace import Ceiling, Trace, Window
 
-if TYPE_CHECKING:
-    from ddp_bench.measure.rank import Rank
-
 _MOST_STEPS = 2000
 
 
-def time_ceiling(rank: Rank, case: Case, seconds: float, sample: Window) -> Ceiling:
+def time_ceiling(rank: RankState, case: Case, seconds: float, sample: Window) -> Ceiling:
     """Replays the `sample` run's batches through the step. With no `seconds`, it is a warm-up."""
     state, step, on_gpu = rank.state(case), rank.step(case), rank.device.type == "cuda"
     if not state.sample_batches:
@@ -49,7 +45,7 @@ def time_ceiling(rank: Rank, case: Case, seconds: float, sample: Window) -> Ceil
     return Ceiling(sum(_repeated(sizes, steps)) / steps, trace.ended_s / steps, cpu_s, device_s)
 
 
-def _launch_cpu_s(rank: Rank, case: Case, batch: Any) -> float:
+def _launch_cpu_s(rank: RankState, case: Case, batch: Any) -> float:
     """The CPU time until the step's call returns, with the device idle before it."""
     step, before = rank.step(case), time.process_time()
     step(copy.copy(batch))

@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler, RandomSampler
 from ddp_bench.data import loaders
 from ddp_bench.data.loaders import Loader
 from ddp_bench.errors import UserError
-from ddp_bench.measure.recorder import TimedIndices, start_batch
+from ddp_bench.hooks.recorder import TimedIndices, start_batch
 
 PARTS = 4  # of an epoch that is not shuffled
 _KEPT_INDICES = 250_000  # of each part

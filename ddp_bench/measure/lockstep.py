@@ -1,28 +1,24 @@
 """Runs the timed loop on all ranks at once, and keeps their steps matched whatever happens."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import time
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ddp_bench.measure.cursor import empty_loader_error
 from ddp_bench.measure.loop import TimedLoop
+from ddp_bench.measure.rank_state import RankState
 from ddp_bench.schema.case import Case
 from ddp_bench.schema.trace import Memory, Trace
 from ddp_bench.telemetry import usage
 from ddp_bench.workloads.borrowed import StepError
 
-if TYPE_CHECKING:
-    from ddp_bench.measure.rank import Rank
-
 
 def run_together(
-    rank: Rank,
+    rank: RankState,
     case: Case,
     loop: TimedLoop,
     batches: Iterable[Any],
@@ -60,7 +56,7 @@ def run_together(
     )
 
 
-def _take_remaining_steps(rank: Rank, case: Case, loop: TimedLoop) -> None:
+def _take_remaining_steps(rank: RankState, case: Case, loop: TimedLoop) -> None:
     """Steps on an old batch, so that no other rank is left in an all-reduce."""
     window, step = loop.window, loop.step
     if step.lockstep and rank.world_size > 1:

@@ -1,7 +1,5 @@
 """One rank's part in one fresh run of a loader."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import os
@@ -9,7 +7,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,10 +16,11 @@ from ddp_bench.data import loaders
 from ddp_bench.data.batches import batch_bytes, count_samples, leaves
 from ddp_bench.data.page_cache import drop_files
 from ddp_bench.errors import UserError
+from ddp_bench.hooks.recorder import Recorder
 from ddp_bench.measure.cursor import TimedSampler
 from ddp_bench.measure.lockstep import run_together
 from ddp_bench.measure.loop import TimedLoop
-from ddp_bench.measure.recorder import Recorder
+from ddp_bench.measure.rank_state import RankState
 from ddp_bench.measure.workers import TrialWorkers
 from ddp_bench.process.offsets import moved_since, read_positions
 from ddp_bench.schema.case import Case
@@ -30,13 +29,10 @@ from ddp_bench.telemetry import usage
 from ddp_bench.workloads.grouped import GroupedStep
 from ddp_bench.workloads.step import Step
 
-if TYPE_CHECKING:
-    from ddp_bench.measure.rank import Rank
-
 _FAILED_GRACE_S = 0.3
 
 
-def observe(rank: Rank, case: Case, window: Window, keep_batches: bool = False) -> Trace:
+def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = False) -> Trace:
     """With `keep_batches`, the batches are kept as the rank's sample batches."""
     state, workers = rank.state(case), window.settings.num_workers
     step = rank.step(case) if window.stepped else Step()
@@ -104,7 +100,7 @@ def observe(rank: Rank, case: Case, window: Window, keep_batches: bool = False) 
 
 
 def _timed_loader(
-    rank: Rank, case: Case, window: Window
+    rank: RankState, case: Case, window: Window
 ) -> tuple[loaders.Loader, TimedSampler, Recorder]:
     """A copy of the rank's loader with the window's settings, whose batches are timed."""
     state, settings = rank.state(case), window.settings
@@ -122,7 +118,7 @@ def _timed_loader(
 
 
 def _warm_up(
-    rank: Rank,
+    rank: RankState,
     case: Case,
     window: Window,
     loader: loaders.Loader,
@@ -160,7 +156,7 @@ def _cpu_use() -> Iterator[dict[str, float]]:
     used.update({name: value - used[name] for name, value in read().items()})
 
 
-def _drop_files(rank: Rank, case: Case) -> None:
+def _drop_files(rank: RankState, case: Case) -> None:
     files = rank.state(case).files
     if not files:
         raise UserError(

@@ -1,88 +1,17 @@
 """One rank of a job. Its methods are all that the engine asks of a rank."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
-from typing import Any, Protocol, TypeVar
-
-import torch
-from torch.utils.data import DataLoader
-
-from ddp_bench.data import attributes, loaders, wrappers
-from ddp_bench.data.describe import describe
-from ddp_bench.data.loaders import Loader
-from ddp_bench.datasets.sources import Maker, build_loader, open_source
 from ddp_bench.measure.ceiling import time_ceiling
-from ddp_bench.measure.cursor import Cursor
 from ddp_bench.measure.observe import observe
-from ddp_bench.process.heartbeat import Heartbeat, Phase
+from ddp_bench.measure.rank_state import RankState
+from ddp_bench.process.heartbeat import Phase
+from ddp_bench.safety.describe import describe
+from ddp_bench.safety.streams import stream_repeats
 from ddp_bench.schema.case import Case
 from ddp_bench.schema.loader_spec import LoaderSpec
 from ddp_bench.schema.trace import Ceiling, Trace, Window
-from ddp_bench.workloads.build import build_step
-from ddp_bench.workloads.step import Step
-
-T = TypeVar("T")
 
 
-class Communicator(Protocol):
-    """How a rank reaches the other ranks."""
-
-    rank: int
-    size: int
-
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-
-
-@dataclass
-class LoaderState:
-    """A rank's loader for one case, and what is kept of it between runs."""
-
-    original: Loader
-    is_users: bool  # the user gave a DataLoader, with settings of its own
-    sample_batches: list[tuple[Any, int]] = field(default_factory=list)  # each with its samples
-
-    @cached_property
-    def loader(self) -> Loader:
-        return wrappers.restartable(self.original)
-
-    @cached_property
-    def cursor(self) -> Cursor:
-        return Cursor(self.loader)
-
-    @cached_property
-    def in_process(self) -> Loader:
-        """For reading without workers, so that later workers inherit nothing that it opened."""
-        return loaders.altered(self.loader, dataset=attributes.private_copy(self.loader.dataset))
-
-    @cached_property
-    def files(self) -> list[str]:
-        return list(dict.fromkeys(attributes.files_of(self.loader.dataset)))
-
-
-class Rank:
-    """Keeps one dataset and one step at a time, so that finished cases hold no memory.
-
-    `guard` is given where this is the user's own training process. Only workers may then read the
-    dataset, and `guard` is called while the loop waits for them; it raises to end the trial.
-    """
-
-    def __init__(
-        self,
-        group: Communicator,
-        device: torch.device,
-        scratch: Path,
-        heartbeat: Heartbeat,
-        build: Callable[[Case, torch.device], Step] = build_step,
-        guard: Callable[[], None] | None = None,
-    ) -> None:
-        self.rank, self.world_size = group.rank, group.size
-        self.device, self.scratch, self.heartbeat, self.guard = device, scratch, heartbeat, guard
-        self._group, self._build = group, build
-        self._kept: dict[str, tuple[object, Any]] = {}
-
+class Rank(RankState):
     def describe(self, case: Case) -> LoaderSpec:
         state = self.state(case)
         return describe(state.original, state.is_users)
@@ -95,54 +24,5 @@ class Rank:
 
     def stream_repeats(self, case: Case) -> str | None:
         """Why two workers would each give the whole stream, if they would."""
-        from ddp_bench.measure.streams import repeats  # which imports this module
-
-        return repeats(self, case)
-
-    def checksum(self, case: Case) -> str | None:
-        return self.step(case).checksum()
-
-    def tick(self) -> None:
-        self.heartbeat.tick()
-
-    def gather(self, value: T) -> list[T]:
-        self.heartbeat.tick(Phase.WAITING)
-        values = self._group.gather(value)
-        self.tick()
-        return values
-
-    def state(self, case: Case, make: Maker | None = None) -> LoaderState:
-        """`make` builds the dataset or loader, where the case's name for it does not."""
-        variant = case.variant
-
-        def build() -> LoaderState:
-            opened = make or (lambda: open_source(case.dataset, variant.pipeline))
-            source = self._keep("source", (case.dataset, variant.pipeline), opened)
-            loader = build_loader(source, case, self.rank, self.world_size)
-            return LoaderState(loader, isinstance(wrappers.unwrap(source), DataLoader))
-
-        choices = variant.sampler, variant.batch_size, variant.parallel, variant.pipeline
-        return self._keep("loader", (case.dataset, case.batch_size, *choices), build)
-
-    def loader(self, case: Case) -> Loader:
-        return self.state(case).loader
-
-    def step(self, case: Case) -> Step:
-        own_size = self.loader(case).batch_size
-        if case.step.kind == "emulated" and own_size:
-            case = case.model_copy(update={"batch_size": own_size})
-        return self._keep("step", case, lambda: self._build(case, self.device))
-
-    def forget_data(self) -> None:
-        """Has the next call build the dataset again."""
-        for slot in ("source", "loader"):
-            self._kept.pop(slot, None)
-
-    def _keep(self, slot: str, key: object, build: Callable[[], T]) -> T:
-        if slot not in self._kept or self._kept[slot][0] != key:
-            self._kept.pop(slot, None)
-            self.tick()
-            self._kept[slot] = key, build()
-            self.tick()
-        kept: T = self._kept[slot][1]
-        return kept
+        tick = self.heartbeat.tick
+        return stream_repeats(self.loader(case), self.scratch, lambda: tick(Phase.LOADING))

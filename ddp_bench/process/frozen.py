@@ -26,7 +26,6 @@ class Frozen:
 
     def __init__(self, thing: Any, copy_tensors: bool) -> None:
         self._descriptors: list[int] = []
-        weakref.finalize(self, _close_all, self._descriptors)
         self.size = 0
         with tempfile.TemporaryFile() as self._file:
             self.duplicate_for_child(self._file.fileno())
@@ -65,6 +64,7 @@ class Frozen:
 
     def duplicate_for_child(self, descriptor: int) -> int:
         self._descriptors.append(os.dup(descriptor))
+        weakref.finalize(self, os.close, self._descriptors[-1])
         return len(self._descriptors) - 1
 
     def DupFd(self, place: int) -> "_Descriptor":
@@ -95,8 +95,3 @@ def _load(descriptors: list[Any]) -> Any:
     _RECEIVED[:] = [descriptor.detach() for descriptor in descriptors]
     with open(_RECEIVED[0], "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         return pickle.loads(data)
-
-
-def _close_all(descriptors: list[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)

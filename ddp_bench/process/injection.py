@@ -7,18 +7,13 @@ from typing import Literal
 
 Mode = Literal["watch", "tune", "take over"]
 
-_SITE = str(Path(__file__).with_name("site"))
-_ENTRY_POINTS: dict[Mode, str] = {
-    "watch": "ddp_bench.training.watcher:start_watching",
-    "tune": "ddp_bench.training.adaptive.entry:start_tuning",
-    "take over": "ddp_bench.training.takeover:start",
-}
+_SITE = str(Path(__file__).parents[1] / "site")
 
 
 def command_environment(
     mode: Mode, folder: Path, base: Mapping[str, str] = os.environ
 ) -> dict[str, str]:
-    """The environment in which each process calls the mode's entry point once torch is imported.
+    """The environment in which each process calls `api.injected.start` once torch is imported.
 
     `folder` must exist. The processes find it with `exchange_folder()`.
     """
@@ -26,7 +21,7 @@ def command_environment(
     return {
         **base,
         "PYTHONPATH": os.pathsep.join(paths),
-        "DDP_BENCH_ENTRY": _ENTRY_POINTS[mode],
+        "DDP_BENCH_MODE": mode,
         "DDP_BENCH_FOLDER": str(folder),
     }
 

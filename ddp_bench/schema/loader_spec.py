@@ -29,7 +29,7 @@ class RankInfo:
 
 @dataclass(frozen=True)
 class DatasetFacts:
-    """What `data.probe` found. Text names the cause; None means that nothing was seen."""
+    """What `safety.probe` found. Text names the cause; None means that nothing was seen."""
 
     fork_problem: str | None = None  # why a fork cannot read it, and the remedy, as sentences
     error: str | None = None  # what reading raised, where the fork is not to blame
@@ -55,14 +55,16 @@ class LoaderSpec:
     """One rank's loader."""
 
     place: RankInfo
-    own_settings: Settings | None  # None for a bare Dataset
-    batch_size: int | None
-    epoch_batches: int | None
-    samples: int | None  # in the whole dataset
-    stream: bool
-    start_method: str
-    needs_workers: bool  # it has a timeout, or a multiprocessing context
-    stale_epoch: bool  # it has a set_epoch that would not reach persistent workers
+    own_settings: Settings | None = None  # None for a bare Dataset
+    batch_size: int | None = None
+    epoch_batches: int | None = None
+    samples: int | None = None  # in the whole dataset
+    stream: bool = False
+    start_method: str = "fork"
+    needs_workers: bool = False  # it has a timeout, or a multiprocessing context
+    stale_epoch: bool = False  # it has a set_epoch that would not reach persistent workers
+    saves_state: bool = False  # its place in the epoch, which fits one worker count only
     fixed_settings: str | None = None  # why it ignores a change of settings, as a sentence
     asks_for_spawn: bool = False  # the user chose not to fork
+    may_draw_ahead: bool = False  # its sampler may be read further ahead than its own queue
     facts: DatasetFacts = DatasetFacts()

@@ -40,7 +40,7 @@ class OnlineSearch:
         self._caution = 1.0  # a factor on the changes that begin a round
         self._cap: Settings | None = None  # the most that may be asked for, after a failure
         self._retry_in_s = math.inf
-        self._gave_back_at = self._regretted_at = 0.0  # the typical batch time then
+        self._gave_back_at = self._reverted_at = 0.0  # the typical batch time then
 
     def observe(self, reading: JobReading, space: Space) -> Decision | None:
         self._retry_in_s -= reading.seconds
@@ -89,7 +89,7 @@ class OnlineSearch:
         assert self.best
         self._round = self._round or Round(space)
         self._round.tell(now, self.best)
-        may_give_back = not _similar(self.best.typical_batch_s, self._regretted_at)
+        may_give_back = not _similar(self.best.typical_batch_s, self._reverted_at)
         room = self._changes + 2 <= MOST_CHANGES  # for a trial, and for taking it back
         if room and (proposal := self._round.propose(self.best, space, may_give_back)):
             settings, reason = proposal
@@ -109,7 +109,7 @@ class OnlineSearch:
         if is_cheaper(new.settings, old.settings):
             self._gave_back_at = new.typical_batch_s
         elif _similar(new.typical_batch_s, self._gave_back_at):
-            self._regretted_at = new.typical_batch_s
+            self._reverted_at = new.typical_batch_s
 
     def _watch(self, reading: JobReading) -> None:
         """Begins a round after two unusual readings in a row, or one that is far off."""

@@ -16,10 +16,10 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ddp_bench import autotune
-from ddp_bench.data.describe import describe
 from ddp_bench.engine import autotuning
 from ddp_bench.engine.answers import as_given
 from ddp_bench.executors import control_group
+from ddp_bench.safety.describe import describe
 from ddp_bench.schema.run import Notice
 from ddp_bench.schema.settings import Settings
 from ddp_bench.telemetry.limits import usable_cores

@@ -29,8 +29,8 @@ class Buffered(IterableDataset):
 
 def test_a_slow_first_batch_is_not_taken_for_every_batchs_cost():
     found = autotune(Buffered(), **QUICK)
-    zero = found.report.trials[0]
-    assert zero.samples_per_s > 3 * 2 / 0.56
+    seen = found.report.trials[0].observations[0]
+    assert seen.start_s >= 0.5 and seen.steady_batch_s < seen.start_s / 2
     assert 2 <= found["num_workers"] <= 10
 
 
@@ -50,8 +50,8 @@ def test_a_cost_that_rises_along_the_epoch_is_seen():
 
 
 class Memoized(Dataset):
-    def __init__(self):
-        self.kept = {}
+    def __init__(self, hits):
+        self.kept, self.hits = {}, hits
 
     def __len__(self):
         return 40
@@ -60,12 +60,15 @@ class Memoized(Dataset):
         if index not in self.kept:
             time.sleep(0.03)
             self.kept[index] = index
+        elif not get_worker_info():
+            (self.hits / str(index)).touch()
         return self.kept[index]
 
 
-def test_a_dataset_that_caches_is_measured_on_its_second_epoch():
-    found = autotune(data := Memoized(), shuffle=True, **QUICK)
-    assert found.report.trials[0].samples_per_s > 2 / 0.08  # the most that a first epoch gives
+def test_a_dataset_that_caches_is_measured_on_its_second_epoch(tmp_path):
+    found = autotune(data := Memoized(tmp_path), shuffle=True, **QUICK)
+    assert found.report.trials[0].observations[0].whole
+    assert len(list(tmp_path.iterdir())) == 40  # with no workers, a whole epoch came from the cache
     assert "dataset_cache" in kinds(found)
     assert not data.kept
 

@@ -67,11 +67,12 @@ def test_a_step_that_workers_slow_down_is_not_the_bottleneck():
     assert trial.bottleneck == "cpu"
 
 
-@pytest.mark.parametrize("length", [10, 30, 45, 60, 1000])
+@pytest.mark.parametrize("length", [10, 30, 45, 60, 300, 1000])
 def test_a_window_is_a_whole_epoch_or_leaves_the_queue_full(length):
     rank = FakeRank(wait_s=0.01, spec=replace(SPEC, epoch_batches=length))
     trial_of(evaluator_of(rank), Settings.of(4, 8, pin=True))
     window = rank.windows[-1]
+    assert window.whole == (length <= 60)  # 32 batches to fill the queue, 8 to time, 32 to spare
     assert window.batches == length if window.whole else window.batches + 32 <= length
     assert window.whole or window.lead >= 32  # the first pinned allocations
 

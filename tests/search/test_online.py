@@ -23,31 +23,38 @@ class Machine:
     host_share: float = 0.0
     readers: float = 1e9  # that the storage serves at once, for each rank
     noise: float = 0.03
+    stall_s: float = 0.0  # of one batch in 50
 
     def waiting_s(self, workers):
         return self.wait_s * max(1, workers / self.readers)
 
-    def batch_s(self, workers):
-        """The time for each batch, and the part of it in the step."""
+    def batch_s(self, settings):
+        """The time for each batch, and the part of it in the step. A stall holds up the job for as
+        long as it outlasts the queue."""
+        workers = settings.num_workers
         making_s, cores = self.cpu_s + self.waiting_s(workers), self.cores / self.ranks
         if not workers:
-            return making_s + self.step_s, self.step_s
+            return making_s + self.step_s + self.stall_s / 50, self.step_s
         busy = self.cpu_s / max(making_s / workers, self.step_s) + self.host_share
         step_s = self.step_s * (1 + self.host_share * min(0.5, 0.05 * max(0, busy - cores)))
         cpu_s = (self.cpu_s + self.host_share * self.step_s) / cores
-        return max(step_s, making_s / workers, cpu_s), step_s
+        usual_s = max(step_s, making_s / workers, cpu_s)
+        return usual_s + max(0, self.stall_s - settings.queued_batches * usual_s) / 50, step_s
 
-    def share_of_best(self, workers):
-        return min(self.batch_s(count)[0] for count in range(1, 65)) / self.batch_s(workers)[0]
+    def share_of_best(self, settings):
+        best_s = min(self.batch_s(Settings.of(count, 32))[0] for count in range(1, 65))
+        return best_s / self.batch_s(settings)[0]
 
     def read(self, settings, seconds, rng):
         workers = settings.num_workers
-        batch_s, step_s = self.batch_s(workers)
+        batch_s, step_s = self.batch_s(settings)
         batches = max(6, 2 * workers, round(seconds / batch_s))
         error = self.noise / max(1, batches * batch_s) ** 0.5
         drift, each = rng.lognormal(0, error), rng.lognormal(0, 0.1, min(batches, 50))
         same, step = np.zeros(self.ranks), self.step_s * drift
-        profile = Profile(workers, self.cpu_s * each, self.waiting_s(workers) * each, same, same)
+        waits_s = self.waiting_s(workers) * each
+        waits_s[0] += self.stall_s * len(each) / 50
+        profile = Profile(workers, self.cpu_s * each, waits_s, same, same)
         resources = Resources(
             self.cores / self.ranks, self.ranks, step_s=step, step_cpu_s=step * self.host_share
         )
@@ -97,13 +104,20 @@ def test_it_settles_within_five_changes_and_stays(seed):
     machine, job = random_machine(seed), Job([0, 64, 4][seed % 3], seed)
     changes = job.run(machine, 200)
     assert len(changes) <= 5 and all(at < 60 for at, _ in changes), (machine, changes)
-    assert machine.share_of_best(job.settings.num_workers) > 0.95, (machine, changes)
+    assert machine.share_of_best(job.settings) > 0.95, (machine, changes)
 
 
 def test_the_largest_job_goes_straight_to_its_setting():
     machine, job = Machine(256, 64, cpu_s=0.06, wait_s=0.2, step_s=0.03), Job(0)
-    ((at, workers),) = job.run(machine, 100)
-    assert at <= 2 and machine.share_of_best(workers) > 0.99
+    ((at, _),) = job.run(machine, 100)
+    assert at <= 2 and machine.share_of_best(job.settings) > 0.99
+
+
+def test_rare_stalls_get_a_deeper_queue():
+    machine, job = Machine(8, 1, cpu_s=0.01, wait_s=0, step_s=0.02, stall_s=0.4), Job(2)
+    assert machine.share_of_best(job.settings) < 0.8
+    job.run(machine, 60)
+    assert machine.share_of_best(job.settings) > 0.98 and job.settings.prefetch_factor > 2
 
 
 def test_the_best_setting_is_left_alone():
@@ -115,7 +129,7 @@ def test_it_follows_the_costs_up_and_gives_workers_back_when_they_fall():
     slow = replace(quick, wait_s=0.4)
     job.run(quick, 30)
     job.run(slow, 10)
-    assert slow.share_of_best(job.settings.num_workers) > 0.95
+    assert slow.share_of_best(job.settings) > 0.95
     job.run(quick, 15)
     assert job.settings.num_workers <= 3
 
@@ -125,7 +139,7 @@ def test_costs_that_change_during_a_trial_are_not_blamed_on_it():
     slow = replace(quick, wait_s=0.5)
     assert job.run(quick, 0.1)
     job.run(slow, 3)
-    assert slow.share_of_best(job.settings.num_workers) > 0.95
+    assert slow.share_of_best(job.settings) > 0.95
 
 
 def test_a_change_that_gains_nothing_is_taken_back():

@@ -1,0 +1,1 @@
+"""Instruments DataLoader: notices each loader, and records what each batch costs."""

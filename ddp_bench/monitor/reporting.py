@@ -1,0 +1,97 @@
+"""The monitor of a loader under `ddp-bench run`, which sends all that it sees to that command."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import multiprocessing.util
+import os
+import threading
+import time
+from typing import TYPE_CHECKING
+
+import torch
+from torch.utils.data import Subset
+
+from ddp_bench.data.ranks import rank_and_world_size
+from ddp_bench.hooks import interception
+from ddp_bench.monitor import messages
+from ddp_bench.monitor.monitor import LoaderMonitor, batch_size_of
+from ddp_bench.monitor.periods import Period, SettingsValues
+from ddp_bench.process.injection import exchange_folder
+from ddp_bench.safety.inspection import inspect_loader
+from ddp_bench.telemetry.usage import this_rank
+
+if TYPE_CHECKING:
+    from ddp_bench.schema.settings import Settings
+
+
+class ReportingMonitor(LoaderMonitor):
+    """Also ends the process after `--steps` training batches."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._folder, self._collector = exchange_folder(), int(os.environ["DDP_BENCH_PID"])
+        self.step_limit = int(os.environ.get("DDP_BENCH_STEPS") or 0)
+        self._facts: messages.LoaderFacts | None = None
+        self._sent_facts: messages.LoaderFacts | None = None
+        self.listeners.append(self._send)
+        atexit.register(self._close_at_exit)
+        # Processes that multiprocessing starts leave without running atexit.
+        multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
+
+    def settings_changed(self, settings: Settings, reason: str) -> None:
+        super().settings_changed(settings, reason)
+        self.safely(self._send, messages.SettingsChanged(time.monotonic(), settings, reason))
+
+    def recommend(self, settings: Settings, note: str | None = None) -> None:
+        self.safely(self._send, messages.TunerAdvice(settings, note))
+
+    def _end_process(self) -> None:
+        self._send(messages.StepsReached())
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # the other ranks need this one's last all-reduce
+        super()._end_process()
+
+    def describe(self, loader: interception.Loader) -> None:
+        if not self._facts:  # what the script set first; a rebuilt loader is not looked into again
+            self._spec = inspect_loader(loader, this_rank())
+            self._own = SettingsValues.of(loader)
+        dataset = loader.dataset.dataset if isinstance(loader.dataset, Subset) else loader.dataset
+        self._facts = messages.LoaderFacts(
+            *rank_and_world_size(),
+            spec=self._spec,
+            gpu_uuid=self._sent_facts.gpu_uuid if self._sent_facts else None,
+            dataset=type(dataset).__name__,
+            values=self._own,
+            batch_size=batch_size_of(loader),
+            in_background=False,
+        )
+
+    def _send(self, content: messages.Content) -> None:
+        os.kill(self._collector, 0)  # raises if nobody is left to read the files
+        if (self._folder / "closed").exists():
+            self.on = False  # `run` has said why
+            return
+        facts = self._facts
+        assert facts
+        if isinstance(content, Period):
+            in_background = threading.current_thread() is not threading.main_thread()
+            uuid = facts.gpu_uuid or _gpu_uuid()
+            facts = dataclasses.replace(facts, gpu_uuid=uuid, in_background=in_background)
+        if facts != self._sent_facts:
+            messages.send(self._folder, self.name, facts)
+        self._facts = self._sent_facts = facts
+        messages.send(self._folder, self.name, content)
+
+    def _close_at_exit(self) -> None:
+        if self._current:
+            self.safely(self.end_epoch, self._current, False)
+
+
+def _gpu_uuid() -> str | None:
+    """Of the device that holds most of this process's tensors; many scripts set no current one."""
+    if not torch.cuda.is_initialized():
+        return None
+    device = max(range(torch.cuda.device_count()), key=torch.cuda.memory_reserved)
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"

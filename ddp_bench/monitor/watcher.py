@@ -1,0 +1,87 @@
+"""Gives a monitor to each loader that is watched: all of them under `ddp-bench run`, and otherwise
+those that `adaptive` has marked.
+
+A loader's spawned workers come here too, so the monitor is imported only once a loader is built.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from ddp_bench import _compat
+from ddp_bench.hooks import interception
+from ddp_bench.hooks.faults import report_fault
+from ddp_bench.monitor.activity import ACTIVITY
+from ddp_bench.schema.loader_spec import MARK
+
+if TYPE_CHECKING:
+    from ddp_bench.monitor.monitor import LoaderMonitor
+
+_MONITORS: dict[str, LoaderMonitor | None] = {}  # under `run`, by name; None after a fault
+_MARKED: dict[int, LoaderMonitor] = {}  # otherwise by the loader's id, for as long as it lives
+_BRIEF_S = 0.2  # a marked loader that is gone sooner costs next to nothing
+_under_run = False
+
+
+def start_watching() -> None:
+    """The entry point of `ddp-bench run` in each process of the job."""
+    global _under_run
+    _under_run = True
+    os.register_at_fork(after_in_child=_MONITORS.clear)
+    ACTIVITY.count_optimizer_steps_and_saves()
+    install()
+
+
+@functools.cache
+def install() -> None:
+    interception.listen(_on_iter, _on_build)
+    _compat.observe_iterators(_costs_of)
+
+
+def monitor_of(loader: interception.Loader) -> LoaderMonitor | None:
+    """Under `run`, the loaders of one name share it."""
+    if interception.in_worker():
+        return None
+    if _under_run and (name := interception.loader_name(loader)):
+        return _reporting_monitor(name)
+    if MARK in vars(loader) and id(loader) not in _MARKED:
+        from ddp_bench.monitor.monitor import LoaderMonitor
+
+        _MARKED[id(loader)] = LoaderMonitor(vars(loader)[MARK].name)
+        _MARKED[id(loader)].keeps_periods_from = time.monotonic() + _BRIEF_S
+        weakref.finalize(loader, _MARKED.pop, id(loader)).atexit = False
+    return _MARKED.get(id(loader))
+
+
+def _reporting_monitor(name: str) -> LoaderMonitor | None:
+    if name not in _MONITORS:
+        _MONITORS[name] = None
+        try:
+            from ddp_bench.monitor.reporting import ReportingMonitor
+
+            _MONITORS[name] = ReportingMonitor(name)
+        except Exception as error:
+            report_fault(error, name)
+    return _MONITORS[name]
+
+
+def _on_build(loader: interception.Loader, frame: FrameType) -> None:
+    if _under_run:
+        interception.give_name(loader, frame)
+        import ddp_bench.monitor.reporting  # noqa: F401  # now, and not in the first epoch's time
+
+
+def _on_iter(loader: interception.Loader, start: interception.StartIterator) -> Iterator[Any]:
+    monitor = monitor_of(loader)
+    return monitor.timed(loader, start) if monitor else start()
+
+
+def _costs_of(loader: interception.Loader) -> Any:
+    monitor = monitor_of(loader)
+    return monitor and monitor.costs_for(loader)

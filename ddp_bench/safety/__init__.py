@@ -1,0 +1,1 @@
+"""Checks datasets, and says in `policy` which settings a loader may have."""

@@ -1,0 +1,1 @@
+"""The side of `ddp-bench run` that stays outside the job, and makes its report."""

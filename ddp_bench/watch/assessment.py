@@ -1,0 +1,161 @@
+"""From a watched loader's record to its trials, its diagnosis and the settings to use."""
+
+from dataclasses import replace
+
+from ddp_bench import units
+from ddp_bench.diagnosis.advice import diagnose
+from ddp_bench.diagnosis.bottleneck import with_bottleneck
+from ddp_bench.diagnosis.findings import slowed_step
+from ddp_bench.measure.summary import summarize
+from ddp_bench.model.simulate import predict
+from ddp_bench.monitor.periods import profile_of_periods, resources_of
+from ddp_bench.schema.profile import Profile, Resources
+from ddp_bench.schema.run import Breakdown, Diagnosis, Recommendation
+from ddp_bench.schema.settings import Settings
+from ddp_bench.schema.trial import Trial
+from ddp_bench.search.pick import TOLERANCE
+from ddp_bench.search.space import Space, best_guess
+from ddp_bench.telemetry.sharing import cores_per_rank
+from ddp_bench.watch.loader_record import LoaderRecord
+from ddp_bench.watch.tally import SettingTally
+
+_LEAST_BATCHES = 8  # to predict from
+_LEAST_BASELINE = 32  # batches at the job's own settings, to measure a gain against
+_SLOWED_STEP = 0.05  # of the step, spent waiting for a core
+
+
+def trial_of(record: LoaderRecord, tally: SettingTally) -> Trial:
+    facts, world_size = record.first_facts, len(record.latest)
+    observation = tally.observation(world_size)
+    trial = Trial(
+        dataset=facts.dataset,
+        loader=record.name,
+        world_size=world_size,
+        batch_size=facts.batch_size,
+        step="training" if record.trains else "validation",
+        settings=tally.settings,
+        finished=True,
+    )
+    trial = summarize(trial, [observation])
+    figures = {
+        "epoch_start_s": observation.start_s or None,
+        "data_wait_by_rank": trial.data_wait_by_rank if len(tally.ranks) == world_size else None,
+    }
+    return trial.model_copy(update=figures)
+
+
+def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | None, int | None]:
+    """The diagnosis of the latest setting, the recommendation, and the straggler's rank."""
+    tally = record.chosen
+    if tally.batches < _LEAST_BATCHES:
+        return None, _recommend(record, tally, None), None
+    profile, resources = profile_of_periods(tally.by_rank), _resources(record, tally)
+    trial = with_bottleneck(trial_of(record, tally), profile, resources)
+    if trial.straggler_rank is not None:
+        straggler = sorted(tally.ranks)[trial.straggler_rank]
+        trial = trial.model_copy(update={"straggler_rank": straggler})
+    diagnosis = diagnose(trial, profile, resources, None, Breakdown())
+    # That finding compares with a measured ceiling. Here the run-queue delay is what was measured.
+    replaced = list(slowed_step(trial, resources))
+    findings = (
+        *(text for text in diagnosis.findings if text not in replaced),
+        *_slowed_step(tally),
+    )
+    diagnosis = diagnosis.model_copy(update={"loader": record.name, "findings": findings})
+    model = (profile, resources) if profile else None
+    return diagnosis, _recommend(record, tally, model), trial.straggler_rank
+
+
+def _resources(record: LoaderRecord, tally: SettingTally) -> Resources:
+    cores, sharing = cores_per_rank([facts.spec.place for facts in record.facts.values()])
+    resources = resources_of(tally.by_rank, cores, sharing)
+    rank = tally.ranks[min(tally.ranks)]
+    if rank.later_starts and rank.latest_start and len(record.tallies) == 1:
+        # A loop may leave each epoch early, and a stream has no length.
+        seen = round(rank.latest_start.first_batch / rank.later_starts)
+        resources = replace(resources, epoch_batches=max(1, seen))
+    return resources
+
+
+def _recommend(
+    record: LoaderRecord, tally: SettingTally, model: tuple[Profile, Resources] | None
+) -> Recommendation | None:
+    """What --tune found, or else the setting that is predicted to be best."""
+    if record.advice:
+        settings = record.advice.settings
+    elif record.changes:
+        settings = tally.settings
+    elif model:
+        settings = _predicted_best(record, tally, *model)
+    else:
+        return None
+    trial, predicted = trial_of(record, tally), settings != tally.settings
+    rate = trial.samples_per_s
+    if predicted:
+        rate = rate and model and rate * _predicted_gain(*model, tally.settings, settings)
+    initial, start_rate, start_predicted = record.first_facts.values.settings(), None, False
+    if settings != initial:
+        start = record.tallies.get(initial)
+        start_rate = trial_of(record, start).samples_per_s if start else None
+        brief = start is not tally and (not start or start.batches < _LEAST_BASELINE)
+        if brief and model and trial.samples_per_s:
+            # The first batches also bear the tuner's own start, which would flatter the gain.
+            expected = trial.samples_per_s * _predicted_gain(*model, tally.settings, initial)
+            start_predicted = expected > (start_rate or 0.0)
+            start_rate = max(expected, start_rate or 0.0)
+        elif brief:
+            start_rate = None
+    return Recommendation(
+        dataset=trial.dataset,
+        loader=record.name,
+        world_size=trial.world_size,
+        batch_size=trial.batch_size,
+        step=trial.step,
+        settings=settings,
+        samples_per_s=rate or None,
+        gain_over_start=rate / start_rate if rate and start_rate else None,
+        start_predicted=start_predicted,
+        predicted=predicted,
+    )
+
+
+def _predicted_best(
+    record: LoaderRecord, tally: SettingTally, profile: Profile, resources: Resources
+) -> Settings:
+    now, place = tally.settings, record.first_facts.spec.place
+    all_ranks_bytes = tally.by_rank[0][-1].batch_bytes * len(record.latest)
+    room_bytes = min(place.shm_available, place.memory_available) / 2
+
+    policy = record.policy
+
+    def allows(settings: Settings) -> bool:
+        batches = settings.queued_batches
+        fits = batches <= now.queued_batches or batches * all_ranks_bytes <= room_bytes
+        return fits and not policy.objection(settings)
+
+    pin = now.pin_memory or record.first_facts.gpu_uuid is not None
+    best = best_guess(
+        Space(resources.cores, pin=pin, allows=allows), profile.with_handoff(), resources
+    )
+    if best is None:
+        return now
+    gain = _predicted_gain(profile, resources, now, best)
+    frees_workers = best.num_workers < now.num_workers * 0.7 and gain > 1 - TOLERANCE / 2
+    return best if gain > 1 + TOLERANCE or frees_workers else now
+
+
+def _predicted_gain(profile: Profile, resources: Resources, now: Settings, then: Settings) -> float:
+    then_rate = predict(profile.with_handoff(), resources, [then])[0]
+    return float(then_rate / predict(profile, resources, [now])[0])
+
+
+def _slowed_step(tally: SettingTally) -> list[str]:
+    ranks = tally.ranks.values()
+    share = sum(rank.queued_s for rank in ranks) / sum(rank.step_s for rank in ranks)
+    if share < _SLOWED_STEP:
+        return []
+    rivals = "The workers, or other programs," if tally.settings.num_workers else "Other processes"
+    return [
+        f"{rivals} are slowing the step: its threads wait for a core for "
+        f"{units.share(min(share, 1.0))} of its time."
+    ]

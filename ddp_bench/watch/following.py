@@ -1,0 +1,89 @@
+"""Follows a running command until it ends, and keeps its stored run up to date."""
+
+import contextlib
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from ddp_bench.errors import UserError
+from ddp_bench.process.injection import why_no_loader
+from ddp_bench.schema.run import Notice, Run
+from ddp_bench.store.runs import RunFolder
+from ddp_bench.telemetry.machine import this_machine, this_software
+from ddp_bench.watch.collector import JobCollector
+
+_POLL_S = 1.0
+_SAVING_DUTY = 0.002  # shares of a core, since the job may need them all
+_ASSESSING_DUTY = 0.001
+_LONGEST_UNSAVED_S = 5.0
+_FIRST_ASSESSMENT_S = 15.0  # after the first batches
+_EXIT_GRACE_S = 20.0  # after --steps, before the command is sent SIGTERM
+
+
+class JobFollower:
+    """Saves as often as a small share of one core allows."""
+
+    def __init__(self, folder: Path, origin: float, out: Path, options: dict[str, Any]) -> None:
+        self._folder, self._out = folder, out
+        self.collector = JobCollector(folder, origin)
+        self._run = Run(
+            command="run",
+            created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            options=options,
+            machine=this_machine(),
+            software=this_software(),
+        )
+        self._stored: RunFolder | None = None
+        self._save_at, self._assess_at = 0.0, 0.0
+
+    def follow(self, child: "subprocess.Popen[bytes]", announce: Callable[[Path], None]) -> None:
+        """Returns when the command has ended. `announce(folder)` is called at the first save."""
+        unsaved = terminated = False
+        waiter = threading.Thread(target=child.wait, daemon=True)  # wait(timeout) wakes too often
+        waiter.start()
+        while waiter.is_alive():
+            unsaved |= self.collector.poll()
+            if unsaved and time.monotonic() > self._save_at:
+                announced = self._stored is not None
+                with contextlib.suppress(UserError):  # the disk may have room again later
+                    self._save_progress()
+                    unsaved = False
+                if self._stored and not announced:
+                    announce(self._stored.path)
+            reached = self.collector.steps_reached_at
+            if reached and not terminated and time.monotonic() > reached + _EXIT_GRACE_S:
+                child.terminate()
+                terminated = True
+            waiter.join(_POLL_S)
+
+    def conclude(self) -> Run:
+        self.collector.wait_for_ranks(timeout_s=3.0)
+        self.collector.poll()
+        self.collector.usage.close()
+        self.collector.assess(final=True)
+        run = self.collector.fill(self._run).model_copy(update={"complete": True})
+        if not run.trials:
+            notice = Notice(kind="no_loader", message=why_no_loader(self._folder))
+            return run.model_copy(update={"warnings": (notice,)})
+        return run
+
+    def save(self, run: Run) -> RunFolder:
+        self._stored = self._stored or RunFolder.create(self._out, run)
+        self._stored.save(run)
+        return self._stored
+
+    def _save_progress(self) -> None:
+        now = time.monotonic()
+        self._assess_at = self._assess_at or now + _FIRST_ASSESSMENT_S
+        if now > self._assess_at:
+            began_s = time.process_time()
+            self.collector.assess()
+            self._assess_at = now + (time.process_time() - began_s) / _ASSESSING_DUTY
+        began_s = time.process_time()
+        self.save(self.collector.fill(self._run))
+        pause_s = (time.process_time() - began_s) / _SAVING_DUTY
+        self._save_at = now + min(pause_s, _LONGEST_UNSAVED_S - _POLL_S)
