@@ -4,6 +4,7 @@ Use it as `ImageFolder(root, transform, loader=load)`, and call `to_device` in t
 """
 
 import random
+import re
 from pathlib import Path
 
 import torch
@@ -16,13 +17,19 @@ except (ImportError, OSError, RuntimeError):  # absent, or built for another tor
     from torchvision.io import decode_jpeg
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")  # those that begin a JPEG segment
+APP1, COMMENT, START_OF_SCAN = b"\xff\xe1", b"\xff\xfe", b"\xff\xda"
 
 
 def decode(data: bytes) -> torch.Tensor:
-    plain = bytearray(data)
-    # TorchCodec rotates a photo as its EXIF header says. Pillow does not, so hide that header.
-    if (at := data.find(b"Exif\0\0", 0, data.find(b"\xff\xda"))) >= 0:
-        plain[at] = 0
+    # TorchCodec rotates a photo as its EXIF segments say. Pillow does not, so turn each into a
+    # comment. Skip each segment by its length, since a thumbnail has markers of its own.
+    plain, at = bytearray(data), 2
+    while (marker := MARKER.search(data, at)) and marker[0] != START_OF_SCAN:
+        at = marker.end()
+        if marker[0] == APP1:
+            plain[at - 2 : at] = COMMENT
+        at += int.from_bytes(data[at : at + 2], "big")
     return decode_jpeg(torch.frombuffer(plain, dtype=torch.uint8), mode="RGB")
 
 
