@@ -1,6 +1,7 @@
 """Reading one image file of any kind as RGB, or saying why it cannot be done."""
 
 import errno
+import io
 import os
 import warnings
 
@@ -9,6 +10,8 @@ from PIL import Image, UnidentifiedImageError
 MAX_PIXELS = 89_000_000  # about where Pillow suspects a decompression bomb
 _TOO_LARGE = f"too large: over {MAX_PIXELS // 10**6} megapixels"
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_PNG = b"\x89PNG\r\n\x1a\n"
+_PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
 
 
 class BadImage(Exception):
@@ -22,13 +25,31 @@ def read_rgb(path: str) -> Image.Image:
             warnings.simplefilter("ignore")
             if not file.peek(1):
                 raise BadImage("empty")
-            return _to_rgb(Image.open(file))
+            try:
+                return _to_rgb(Image.open(file))
+            except ValueError:
+                file.seek(0)
+                if file.read(len(_PNG)) != _PNG:
+                    raise
+                return _to_rgb(Image.open(_without_metadata(file)))
     except (BadImage, MemoryError):
         raise
     except Exception as error:  # decoders raise errors of many kinds
         if isinstance(error, OSError) and error.errno in _EXHAUSTED:
             raise  # the setting under trial is at fault, and must fail
         raise BadImage(_reason(error)) from error
+
+
+def _without_metadata(chunks: io.BufferedReader) -> io.BytesIO:
+    """The PNG without its colour profile and text, which Pillow refuses above 1 MB and does not
+    need for the pixels. Raising that limit would raise it for the user's code too."""
+    data, kept, at = chunks.read(), [_PNG], 0
+    while at < len(data):
+        end = at + 12 + int.from_bytes(data[at : at + 4], "big")  # length, type, data, checksum
+        if data[at + 4 : at + 8] not in _PNG_METADATA or end > len(data):
+            kept.append(data[at:end])
+        at = end
+    return io.BytesIO(b"".join(kept))
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

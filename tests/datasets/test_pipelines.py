@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from scipy.stats import ks_2samp
 from torchvision import datasets
 
 from ddp_bench.datasets import resized_sample
 from ddp_bench.datasets.bad_images import bad_images
-from ddp_bench.datasets.image_file import read_rgb
+from ddp_bench.datasets.image_file import BadImage, read_rgb
 from ddp_bench.datasets.image_index import ensure_index
 from ddp_bench.datasets.image_tensor import read_tensor
 from ddp_bench.datasets.pipelines import pillow, tensor, uint8
@@ -121,6 +121,47 @@ def test_untidy_images_give_pillows_pixels(tmp_path, monkeypatch, decoder):
     for path in map(str, tmp_path.iterdir()):
         pixels = read_tensor(path).permute(1, 2, 0).numpy().astype(int)
         assert np.abs(pixels - np.asarray(read_rgb(path))).max() <= 1, path
+
+
+def jpeg(image):
+    image.save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
+
+
+def segment(marker, content):
+    return marker + (len(content) + 2).to_bytes(2, "big") + content
+
+
+@pytest.mark.parametrize("before", ["nothing", "exif", "thumbnail", "xmp", "comment", "fill"])
+def test_no_exif_segment_rotates_a_photo(tmp_path, before):
+    exif, plain = Image.Exif(), jpeg(photo(0, (40, 30)))
+    exif[0x0112] = 6
+    rotation = segment(b"\xff\xe1", exif.tobytes())
+    first = {
+        "nothing": b"",
+        "exif": rotation,
+        "thumbnail": segment(b"\xff\xe1", exif.tobytes() + jpeg(photo(1, (8, 8)))),
+        "xmp": segment(b"\xff\xe1", b"http://ns.adobe.com/xap/1.0/\0<x/>"),
+        "comment": segment(b"\xff\xfe", b"Exif\0\0 \xff\xda"),
+        "fill": b"\xff\xff",
+    }[before]
+    (path := tmp_path / "photo.jpg").write_bytes(plain[:2] + first + rotation + plain[2:])
+    for load in tensor.load, read_tensor:
+        assert torch.equal(load(str(path)), tensor.decode(plain))
+
+
+@pytest.mark.parametrize("large", ["profile", "text", "xmp"])
+def test_a_png_with_large_metadata_is_not_corrupt(tmp_path, large):
+    image, path, text = photo(0, (40, 30)), tmp_path / "a.png", PngImagePlugin.PngInfo()
+    limit = PngImagePlugin.MAX_TEXT_CHUNK
+    if large != "profile":
+        (text.add_text if large == "text" else text.add_itxt)("note", "a" * 2 * limit, zip=True)
+    image.save(path, pnginfo=text, icc_profile=bytes(2 * limit if large == "profile" else 8))
+    assert read_rgb(str(path)).tobytes() == image.tobytes()
+    assert limit == PngImagePlugin.MAX_TEXT_CHUNK
+    path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(BadImage, match="truncated"):
+        read_rgb(str(path))
 
 
 @pytest.mark.parametrize("pipeline", ["uint8", "tensor", "resized", "spdl"])
