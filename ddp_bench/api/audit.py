@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from ddp_bench.data.factories import call_factory
 from ddp_bench.datasets.names import is_image_dataset
@@ -15,7 +15,7 @@ from ddp_bench.executors.command import CommandExecutor, taken_loader
 from ddp_bench.executors.command_spec import Command
 from ddp_bench.executors.launcher import open_launcher
 from ddp_bench.regression.one_setting import settings_for
-from ddp_bench.schema.audit import Audit
+from ddp_bench.schema.audit import Audit, Kind
 from ddp_bench.schema.case import Case
 from ddp_bench.schema.options import Options, parse_options
 from ddp_bench.schema.parsing import flag_name
@@ -39,6 +39,8 @@ def audit(
     batch_size: int | None = None,
     num_workers: int | None = None,
     timeout: float | str | None = None,
+    strict: bool = False,
+    allow: str | Iterable[str] = (),
 ) -> Audit | None:
     """Checks how data is split among ranks and workers, and returns the findings.
 
@@ -48,18 +50,40 @@ def audit(
 
     Or give the job's `command`. It runs until it asks its training loader for a batch, and that
     loader is checked; `loader` may then name it, as "train.py:88".
+
+    The result's `ok` is false if there is an error or, with `strict`, a check that did not run.
+    The kinds in `allow` are still reported, and do not count against it.
     """
     flags = {"dataset": dataset, "gpus": gpus, "batch_size": batch_size, "num_workers": num_workers}
     options = parse_options({**flags, "timeout": timeout})
     if loader is None or isinstance(loader, str):
-        return run_audit(options, Command.of(command, loader))
+        return run_audit(options, Command.of(command, loader), strict, allow)
     flags["command"] = None if command is None else "given"
     if given := next((name for name, value in flags.items() if value is not None), None):
         raise UserError(f"audit(loader) checks the loader as it is in this job: drop {given}.")
-    return _audit_here(loader, group, options.timeout)
+    gate = _gate(strict, allow)
+    return _audit_here(loader, group, options.timeout).model_copy(update=gate)
 
 
-def run_audit(options: Options, command: Command | None = None) -> Audit | None:
+def run_audit(
+    options: Options, command: Command | None, strict: bool, allow: str | Iterable[str]
+) -> Audit | None:
+    gate = _gate(strict, allow)
+    found = _audit_elsewhere(options, command)
+    return found and found.model_copy(update=gate)
+
+
+def _gate(strict: bool, allow: str | Iterable[str]) -> dict[str, Any]:
+    """The fields of an `Audit` that decide whether it passes."""
+    given = [allow] if isinstance(allow, str) else allow
+    kinds = dict.fromkeys(kind.strip() for each in given for kind in str(each).split(","))
+    for kind in kinds:
+        if kind not in get_args(Kind):
+            raise UserError(f"--allow takes one of {', '.join(get_args(Kind))}, not {kind!r}.")
+    return {"strict": strict, "allowed": tuple(kinds)}
+
+
+def _audit_elsewhere(options: Options, command: Command | None) -> Audit | None:
     if not command and "dataset" not in options.model_fields_set:
         raise UserError(
             "There is nothing to audit: give -- and your command, --dataset file.py:factory, "

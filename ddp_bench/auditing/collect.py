@@ -3,6 +3,7 @@ from the same state, and the caller's dataset and generators are untouched."""
 
 import gc
 import random
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from ddp_bench import _compat
 from ddp_bench.auditing import read_samples, read_stream
-from ddp_bench.auditing.conditions import set_epoch_targets, unshare_counters
+from ddp_bench.auditing.conditions import read_batches, unshare_counters
 from ddp_bench.auditing.evidence import Pass, RankEvidence, Stream, unchecked
 from ddp_bench.auditing.generators import seed_globals
 from ddp_bench.auditing.judge_content import needs_shares
@@ -29,12 +30,16 @@ from ddp_bench.schema.audit import Kind, Unchecked
 
 T = TypeVar("T")
 
-MAX_READS = 11  # child processes, one after another
+MAX_READS = 12  # child processes, one after another
 _MOST_SAMPLES, _MOST_S = 100_000, 10.0
 _GLIMPSE = Limit(samples=256, seconds=1.0)
+_FIRST_BATCHES = Limit(samples=0, seconds=0.0)
 _SAMPLE_KINDS: tuple[Kind, ...] = ("same_augmentation", "nondeterministic", "imbalance")
 _SPLIT_KINDS: tuple[Kind, ...] = ("overlap", "padding", "missing", "uneven_steps")
 _STREAM_KINDS: tuple[Kind, ...] = ("same_order", "worker_duplicates", "idle_workers")
+_ALL_STREAM_KINDS = (*_SPLIT_KINDS, *_STREAM_KINDS, *_SAMPLE_KINDS)
+_UNREADABLE = "the data could not be read."
+_FORK_ERROR = re.compile(r"\bfork|CUDA")
 
 
 class EvidenceCollector:
@@ -51,6 +56,8 @@ class EvidenceCollector:
         self._loader, self._timeout_s, self._tick = wrappers.restartable(loader), timeout_s, tick
         self._limit = Limit(_MOST_SAMPLES, min(_MOST_S, timeout_s / 3))
         self._gaps: list[Unchecked] = []
+        self._unreadable: str | None = None
+        self._read_failed = False
         # Accelerate gives every rank's shuffle one seed as each epoch starts, and adds no more.
         self._shared_generator = getattr(wrapper, "synchronized_generator", None)
         outer = type(loader if wrapper is None else wrapper)
@@ -68,12 +75,17 @@ class EvidenceCollector:
         )
         try:
             evidence = (self._stream if loaders.is_stream(loader) else self._indexed)(evidence)
-        except JobFailure as failure:
-            return replace(evidence, failure=failure.reason)
+        except JobFailure as failure:  # of the sampler, or part of the way through a stream
+            if not loaders.is_stream(loader) or not self._job_failure(self._limit):
+                return replace(evidence, failure=failure.reason)
+            self._gaps += unchecked(_UNREADABLE, *_ALL_STREAM_KINDS)
+        if self._read_failed:  # the fault may be the job's, or lie in how the audit reads
+            self._job_failure(self._limit)
         stale = loader.persistent_workers and self._attempt(
             lambda copy: stale_epoch(copy.dataset), "stale_epoch"
         )
-        return replace(evidence, stale_epoch=bool(stale), unchecked=tuple(self._gaps))
+        gaps, unreadable = tuple(self._gaps), self._unreadable
+        return replace(evidence, stale_epoch=bool(stale), unchecked=gaps, unreadable=unreadable)
 
     def gather(
         self, gather: Callable[[RankEvidence], list[RankEvidence]], single_reader: bool = False
@@ -105,7 +117,7 @@ class EvidenceCollector:
         return replace(evidence, rereads=rereads, seeded=seeded)
 
     def _stream(self, evidence: RankEvidence) -> RankEvidence:
-        if not self._can_read(*_SPLIT_KINDS, *_STREAM_KINDS, *_SAMPLE_KINDS):
+        if not self._can_read(*_ALL_STREAM_KINDS):
             return evidence
         workers = self._loader.num_workers
 
@@ -114,11 +126,9 @@ class EvidenceCollector:
 
         stream = self._run(partial(read_stream.read_stream, workers=workers, limit=self._limit))
         seeded = self._twice(glimpse)
-        stream = replace(stream, other_seed=self._attempt(glimpse, "overlap", seed=2))
-        if set_epoch_targets(self._loader):
-            # The seed changes too, because an order that follows the global seed is not stuck.
-            later = self._attempt(partial(glimpse, epoch=1), "same_order", seed=2)
-            stream = replace(stream, next_epoch=later)
+        # The seed changes too, because an order that follows the global seed is not stuck.
+        later = self._attempt(partial(glimpse, epoch=1), "overlap", "same_order", seed=2)
+        stream = replace(stream, next_epoch=later)
         if workers > 1 and stream.complete:
             read_alone = partial(read_stream.read_stream, workers=1, limit=self._limit)
             if (alone := self._attempt(read_alone, "worker_duplicates")) and alone.complete:
@@ -129,28 +139,45 @@ class EvidenceCollector:
 
     def _with_randomness(self, stream: Stream) -> Stream:
         whole = self._attempt(partial(read_stream.read_frozen, limit=self._limit), "overlap")
-        again = self._attempt(partial(read_stream.read_frozen, limit=_GLIMPSE), "overlap", seed=2)
+        read_upset = partial(read_stream.read_frozen, limit=_GLIMPSE, upset=1 / 3)
+        again = self._attempt(read_upset, "overlap", seed=2)
         epochs = self._attempt(read_stream.read_epoch_generators, "same_augmentation")
         frozen = (whole, again) if whole and again else None
         return replace(stream, frozen=frozen, epoch_generators=epochs)
 
     def _can_read(self, *kinds: Kind) -> bool:
-        """Whether a child process can read the dataset, without hanging or harming the caller's."""
+        """Whether a child process can read the data, without harming the caller's. If not, `kinds`
+        go under "not checked"."""
         self._tick()
         facts, loader = probe(self._loader), self._loader
         if facts.handles:
             reason = (
                 f"reading would disturb {facts.handles[0]}; open it on first use in each process."
             )
-        elif not facts.fork_problem:
-            return True
-        elif loader.num_workers and (method := loaders.start_method(loader)) != "fork":
-            self._loader = loaders.altered(loader, **{_compat.LOADER_CONTEXT: get_context(method)})
-            return True
-        else:
+        elif facts.fork_problem and not loader.num_workers:
             reason = f"the audit reads in a fork. {facts.fork_problem}"
-        self._gaps += unchecked(reason, *kinds)
+        else:
+            if facts.fork_problem:  # the job has it too, if its workers are forked
+                context = get_context(loaders.start_method(loader))
+                self._loader = loaders.altered(loader, **{_compat.LOADER_CONTEXT: context})
+            if not (failure := self._job_failure(_FIRST_BATCHES)):
+                return True
+            reason = _UNREADABLE if self._unreadable else f"the audit reads in a fork: {failure}"
+            if self._unreadable and facts.fork_problem and not loaders.asks_for_spawn(self._loader):
+                self._unreadable = facts.fork_problem
+        self._gaps += unchecked(reason, *kinds, "unreadable")
         return False
+
+    def _job_failure(self, limit: Limit) -> str | None:
+        """How reading batches as the job does fails. It counts against the job, unless the cause
+        is a fork that the job does not make."""
+        try:
+            self._run(partial(read_batches, samples=limit.samples, seconds=limit.seconds))
+        except JobFailure as failure:
+            if self._loader.num_workers or not _FORK_ERROR.search(failure.reason):
+                self._unreadable = failure.reason
+            return failure.reason
+        return None
 
     def _twice(self, read: Callable[[Loader], Pass]) -> tuple[Pass, Pass] | None:
         kinds: tuple[Kind, ...] = ("nondeterministic", "imbalance")
@@ -165,6 +192,7 @@ class EvidenceCollector:
         try:
             return self._run(read, seed)
         except JobFailure as failure:
+            self._read_failed = True
             self._gaps += unchecked(f"reading samples failed: {failure.reason}", *kinds)
             return None
 

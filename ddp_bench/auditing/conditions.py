@@ -1,6 +1,7 @@
 """Puts a disposable copy of a loader into a known state, and reads its dataset as it would."""
 
 import multiprocessing
+import time
 from collections.abc import Iterable
 from multiprocessing.sharedctypes import Synchronized
 from typing import Any
@@ -63,6 +64,23 @@ def plain_loader(loader: Loader, workers: int, **arguments: Any) -> Loader:
         persistent_workers=bool(workers and loader.persistent_workers),
         **arguments,
     )
+
+
+def read_batches(loader: Loader, samples: int, seconds: float) -> None:
+    """Reads batches as the job does, with none of the audit's code: an error is the job's own."""
+    start_epoch(loader, 0)
+    workers = min(loader.num_workers, 1)
+    order: dict[str, Any] = {"batch_sampler": loader.batch_sampler}
+    if loaders.is_stream(loader):
+        workers = loader.num_workers
+        order = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    elif loader.batch_sampler is None:
+        order = {"batch_size": None, "sampler": loader.sampler}
+    deadline = time.monotonic() + seconds
+    for count, _ in enumerate(plain_loader(loader, workers, collate_fn=loader.collate_fn, **order)):
+        enough = count * (loader.batch_size or 1) >= samples or time.monotonic() > deadline
+        if enough and count + 1 >= workers:
+            return
 
 
 class DatasetReference:

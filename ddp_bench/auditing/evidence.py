@@ -63,6 +63,16 @@ class Pass:
 
 
 @dataclass(frozen=True)
+class Keys:
+    """The keys of the samples that one worker of a stream read."""
+
+    ids: Ints
+    delivered: int  # how many of those samples reached a batch
+    shards: int
+    may_resample: bool
+
+
+@dataclass(frozen=True)
 class Stream:
     """An iterable dataset as the job would read it, and under changed conditions."""
 
@@ -72,8 +82,9 @@ class Stream:
     generators: GeneratorStates
     declared_size: int | None
     shuffle: bool
-    other_seed: Pass | None = None
-    next_epoch: Pass | None = None
+    has_set_epoch: bool
+    keys: dict[int, Keys] | None  # by worker; None: not every sample has one
+    next_epoch: Pass | None = None  # its beginning, from another seed
     frozen: tuple[Pass, Pass] | None = None  # twice, with every generator reset after each sample
     epoch_generators: tuple[GeneratorStates, GeneratorStates] | None = None  # of epochs 0 and 1
     one_worker_size: int | None = None
@@ -92,6 +103,7 @@ class RankEvidence:
     dataset: str
     num_workers: int
     failure: str | None = None  # the loader could not be run at all
+    unreadable: str | None = None  # how reading batches as the job does failed
     unchecked: tuple[Unchecked, ...] = ()
     single_reader: bool = False  # Accelerate has rank 0 read for all ranks
     stale_epoch: bool = False

@@ -37,6 +37,12 @@ def rows_of(item: Any) -> list[list[int]]:
     return [[short_digest(value) for value in row] for row in zip(*batched, strict=True)]
 
 
+def samples_in(item: Any) -> int:
+    """The length that all its fields have, if it is a batch that the dataset made. Otherwise 1."""
+    lengths = set(map(_length, fields_of(item)))
+    return max(*lengths, 1) if len(lengths) == 1 else 1
+
+
 def short_digest(item: Any) -> int:
     return int.from_bytes(digest(item)[:8], "little", signed=True)
 

@@ -14,7 +14,7 @@ from ddp_bench.data.digest import digest
 from ddp_bench.data.generators import generator_states, is_generator, own_generators
 from ddp_bench.data.references import attributes, reachable
 
-_FROZEN_SEED = 7_919_003  # one that no user's code starts from
+FROZEN_SEED = 7_919_003  # one that no user's code starts from
 
 
 def seed_globals(seed: int) -> None:
@@ -51,14 +51,14 @@ def states_of(generators: dict[str, Any]) -> dict[str, bytes]:
     }
 
 
-def freeze(generators: Iterable[Any]) -> None:
+def freeze(generators: Iterable[Any], seed: int = FROZEN_SEED) -> None:
     """Resets them and the global generators. Done before every sample, it turns a random
     augmentation into a fixed one, so that two reads of a sample are equal."""
-    seed_globals(_FROZEN_SEED)
+    seed_globals(seed)
     for generator in generators:
         if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(_FROZEN_SEED).state
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
         elif isinstance(generator, torch.Generator):
-            generator.manual_seed(_FROZEN_SEED)
+            generator.manual_seed(seed)
         else:
-            generator.seed(_FROZEN_SEED)
+            generator.seed(seed)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ddp_bench import units
 from ddp_bench.auditing.evidence import RankEvidence, Verdicts, unchecked
 from ddp_bench.auditing.judge_indices import judge_indices
 from ddp_bench.auditing.judge_samples import judge_samples
@@ -20,7 +21,7 @@ def judge(ranks: Sequence[RankEvidence], dataset: str | None = None) -> Audit:
             raise JobFailure(f"The loader could not be read on rank {number}: {rank.failure}")
     verdicts = list(dict.fromkeys(_verdicts(ranks)))
     findings = [verdict for verdict in verdicts if isinstance(verdict, Finding)]
-    found = {finding.kind for finding in findings}
+    found = {finding.kind for finding in findings if finding.severity == "error"}
     return Audit(
         dataset=dataset or ranks[0].dataset,
         world_size=world_size,
@@ -35,6 +36,7 @@ def judge(ranks: Sequence[RankEvidence], dataset: str | None = None) -> Audit:
 def _verdicts(ranks: Sequence[RankEvidence]) -> Verdicts:
     for rank in ranks:
         yield from rank.unchecked
+    yield from _unreadable(ranks)
     if len(ranks) == 1:
         reason = "there is one rank; audit with as many as the job will have."
         if ranks[0].single_reader:
@@ -50,6 +52,22 @@ def _verdicts(ranks: Sequence[RankEvidence]) -> Verdicts:
     yield from _uneven_steps(ranks)
     yield from _stale_epoch(ranks)
     yield from judge_samples(ranks)
+
+
+def _unreadable(ranks: Sequence[RankEvidence]) -> Verdicts:
+    failed = {number: rank.unreadable for number, rank in enumerate(ranks) if rank.unreadable}
+    if not failed and all(rank.steps == 0 for rank in ranks):
+        failed = dict.fromkeys(range(len(ranks)), "the epoch ends before its first batch")
+    if failed:
+        yield Finding(
+            kind="unreadable",
+            severity="error",
+            count=len(failed),
+            message=f"Reading batches fails on {len(failed)} of {units.count(len(ranks), 'rank')}.",
+            example="rank {}: {}".format(*min(failed.items())),
+            remedy="Check the data's paths, and run `for batch in loader: pass` with "
+            "num_workers=0 to see where it fails.",
+        )
 
 
 def _uneven_steps(ranks: Sequence[RankEvidence]) -> Verdicts:

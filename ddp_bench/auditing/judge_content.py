@@ -66,15 +66,11 @@ def judge_shares(ranks: Sequence[RankEvidence], sampler_splits: bool) -> Verdict
             remedy=SAME_ORDER,
         )
     elif (repeats is None and telling) if sampler_splits else _varies(rereads[0], agreeing):
-        yield Finding(
-            kind="overlap",
-            severity="warning",
-            count=read,
-            message="The ranks' datasets differ, and their samples could not be matched to show "
-            "that no two ranks get the same one.",
-            example=f"field {(telling or [0])[0]} of one index differs between two ranks",
-            remedy=f"Nothing, if each rank's dataset is its own shard. Otherwise: {SAME_ORDER}",
+        reason = (
+            f"field {(telling or [0])[0]} of one index differs between the ranks, and their "
+            "samples could not be matched; that is right only if each has its own shard."
         )
+        yield from unchecked(reason, "overlap")
     elif repeats is None or not complete:
         reason = f"each rank has a dataset of its own, and {read:,} samples showed no overlap."
         yield from unchecked(reason, "overlap")

@@ -17,7 +17,7 @@ ALL_STATES = "the same state in every generator that they use"
 def same_order(ranks: Sequence[RankEvidence], streams: list[Stream]) -> Verdicts:
     count = 0
     for rank, stream in zip(ranks, streams, strict=True):
-        if not (rank.seeded and stream.next_epoch):
+        if not (stream.has_set_epoch and rank.seeded and stream.next_epoch):
             yield from unchecked("the stream has no set_epoch.", "same_order")
             return
         first, later = rank.seeded[0].fields, stream.next_epoch.fields
@@ -60,16 +60,19 @@ def same_draws(
         yield from unchecked(reason, "same_augmentation")
         return
     cause, places = max(groups, key=lambda group: group[0] == ALL_STATES)
-    count, certain = len({place for _, group in groups for place in group}), cause == ALL_STATES
+    example = f"{name_places(ranks, *places[:2])} have {cause}"
+    if cause != ALL_STATES:
+        reason = f"{example}, which is right only if that shuffles or shards."
+        yield from unchecked(reason, "same_augmentation")
+        return
+    count = len({place for sign, group in groups if sign == ALL_STATES for place in group})
     yield Finding(
         kind="same_augmentation",
-        severity="error" if certain else "warning",
+        severity="error",
         count=count,
-        message=f"{count} loading processes {'draw' if certain else 'seem to draw'} the same "
-        "random numbers as another.",
-        example=f"{name_places(ranks, *places[:2])} have {cause}",
-        remedy=("" if certain else "Nothing, if those only shuffle or shard. Otherwise: ")
-        + SEED_APART,
+        message=f"{count} loading processes draw the same random numbers as another.",
+        example=example,
+        remedy=SEED_APART,
     )
 
 

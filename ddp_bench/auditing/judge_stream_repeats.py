@@ -1,11 +1,16 @@
-"""Whether a stream gives one sample to several workers or ranks."""
+"""Whether a stream gives one sample to several workers or ranks.
+
+Keys settle it where the samples have them. Otherwise their content is compared, and only equal
+whole samples are proof: a field that agrees may be an id, but also a label or a counter.
+"""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 
 from ddp_bench.auditing.evidence import Ints, RankEvidence, Stream, Verdicts, unchecked
+from ddp_bench.auditing.judge_keys import shared_keys
 from ddp_bench.auditing.repeats import (
     Repeats,
     alike,
@@ -14,7 +19,7 @@ from ddp_bench.auditing.repeats import (
     identities,
     is_identifying,
 )
-from ddp_bench.auditing.stream_views import View
+from ddp_bench.auditing.stream_views import View, samples_of
 from ddp_bench.schema.audit import Finding
 
 BY_WORKER = (
@@ -22,7 +27,7 @@ BY_WORKER = (
     "with replacement, give each worker its own seed."
 )
 BY_RANK = "In __iter__, keep only this rank's share; shuffle first only with one seed for all."
-UNRECOGNISABLE = "the samples are too random, or too alike, to show a repeat; give each an id."
+UNRECOGNISABLE = "the samples are too random or too alike to show a repeat; give each a __key__."
 
 Parts = list[tuple[View, list[Ints]]]  # under each view: the ids of each worker, or of each rank
 
@@ -33,70 +38,73 @@ def worker_duplicates(streams: list[Stream], views: list[View]) -> Verdicts:
         busy, alone = np.unique(stream.workers), stream.one_worker_size
         if len(busy) < 2:
             continue
+        if stream.keys and (shared := shared_keys([[keys] for keys in stream.keys.values()])):
+            if shared.doubt:
+                yield from unchecked(shared.doubt, "worker_duplicates")
+            elif shared.count:
+                first, second = busy[list(shared.pair)]
+                count, certain = count + shared.count, certain or shared.count >= len(busy)
+                example = example or f"workers {first} and {second} of rank {rank} read one key"
+            continue
         parts = [(v, [v.ids[rank][v.workers[rank] == worker] for worker in busy]) for v in views]
         repeats, items = _strongest(parts, stream.complete), parts[0][1]
-        if repeats and alone is not None and len(stream.workers) <= alone:
-            # More workers gave no more samples, so the repeats are in the data, unless the
-            # workers make the same draws.
+        # If more workers gave no more samples, the repeats are in the data, unless the workers
+        # make the same draws.
+        in_the_data = repeats and alone is not None and len(stream.workers) <= alone
+        if in_the_data:
             repeats = _lockstep(parts, distinct_too=True)
         if repeats:
             first, second = busy[list(repeats.pair)]
             count, certain = count + repeats.count, certain or repeats.certain
             example = example or f"workers {first} and {second} of rank {rank} yield equal samples"
-        elif alone and all(len(part) == alone for part in items) and not _disjoint(parts):
-            count += len(stream.workers) - alone
-            certain = certain or alike(items)
-            example = example or f"each worker of rank {rank} yields {alone:,}, as a lone one does"
-        elif not _recognisable(parts, stream.complete):
+        elif alone and len(items[0]) == alone and alike(items):
+            count, certain = count + len(stream.workers) - alone, True
+            example = example or f"each worker of rank {rank} yields what a lone one does"
+        elif not in_the_data and not _shown_apart(parts, stream.complete):
             yield from unchecked(UNRECOGNISABLE, "worker_duplicates")
     if count:
         yield Finding(
             kind="worker_duplicates",
             severity="error" if certain else "warning",
             count=count,
-            message=f"{count:,} samples {'are' if certain else 'may be'} repeats of another "
-            "worker's.",
+            message=f"{count:,} samples equal one that another worker yields.",
             example=example,
             remedy=BY_WORKER,
         )
 
 
 def overlap(ranks: Sequence[RankEvidence], streams: list[Stream], views: list[View]) -> Verdicts:
+    keys = [list(stream.keys.values()) for stream in streams if stream.keys is not None]
+    shared = shared_keys(keys) if len(keys) == len(streams) else None
+    if shared is None:
+        yield from _overlap_by_content(ranks, streams, views)
+    elif shared.doubt:
+        yield from unchecked(shared.doubt, "overlap", "padding")
+    elif shared.count >= len(ranks):
+        yield _overlap(shared.count, shared.pair, "have the key of", certain=True)
+    elif shared.count:
+        yield _few_repeats(shared.count, shared.pair, views[0])
+
+
+def _overlap_by_content(
+    ranks: Sequence[RankEvidence], streams: list[Stream], views: list[View]
+) -> Verdicts:
     complete = all(stream.complete for stream in streams)
     parts = [(view, view.ids) for view in views]
     seeded = [identities(rank.seeded[0].fields) for rank in ranks if rank.seeded]
     few = find_repeats(views[0].ids, complete)
-    if not _recognisable(parts, complete):
-        yield from unchecked(UNRECOGNISABLE, "overlap", "padding")
     if repeats := _strongest(parts, complete):
-        yield Finding(
-            kind="overlap",
-            severity="error" if repeats.certain else "warning",
-            count=repeats.count,
-            message=f"{repeats.count:,} samples equal one that another rank gets.",
-            example="ranks {} and {} yield equal samples".format(*repeats.pair),
-            remedy=BY_RANK,
-        )
+        yield _overlap(repeats.count, repeats.pair, "equal", repeats.certain)
+    elif not _shown_apart(parts, complete):
+        yield from unchecked(UNRECOGNISABLE, "overlap", "padding")
     elif len(seeded) == len(ranks) and alike(seeded) and len(np.unique(seeded[0])) > 1:
-        count = min(map(len, seeded))
-        yield Finding(
-            kind="overlap",
-            severity="warning",
-            count=count,
-            message=f"Given one seed, all ranks yield the same first {count:,} samples.",
-            example="rank 1's stream then equals rank 0's",
-            remedy=f"Nothing, if samples are drawn at random or often equal. Otherwise: {BY_RANK}",
+        reason = (
+            "given one seed, all ranks yield the same samples, which is right only if they are "
+            "drawn at random."
         )
+        yield from unchecked(reason, "overlap")
     elif few and few.count and not few.own and complete:
-        even = few.count < len(ranks) and len(set(map(len, views[0].ids))) == 1
-        yield Finding(
-            kind="padding" if even else "overlap",
-            severity="warning",
-            count=few.count,
-            message=f"Samples equal to another rank's ({few.count:,}) count again in a metric.",
-            example="ranks {} and {} yield an equal sample".format(*few.pair),
-            remedy="Harmless in training. To evaluate, give each sample to one rank only.",
-        )
+        yield _few_repeats(few.count, few.pair, views[0])
     elif (field := _shared_field(streams)) is not None:
         reason = (
             f"field {field} has the same values on the ranks, and the other fields differ; if it "
@@ -105,10 +113,36 @@ def overlap(ranks: Sequence[RankEvidence], streams: list[Stream], views: list[Vi
         yield from unchecked(reason, "overlap")
 
 
+def _overlap(count: int, pair: tuple[int, int], verb: str, certain: bool) -> Finding:
+    return Finding(
+        kind="overlap",
+        severity="error" if certain else "warning",
+        count=count,
+        message=f"{count:,} samples {verb} one that another rank gets.",
+        example="ranks {} and {} share samples".format(*pair),
+        remedy=BY_RANK,
+    )
+
+
+def _few_repeats(count: int, pair: tuple[int, int], items: View) -> Finding:
+    even = count < len(items.ids) and len(set(map(len, items.ids))) == 1
+    return Finding(
+        kind="padding" if even else "overlap",
+        severity="warning",
+        count=count,
+        message=f"Samples equal to another rank's ({count:,}) count again in a metric.",
+        example="ranks {} and {} yield an equal sample".format(*pair),
+        remedy="Harmless in training. To evaluate, give each sample to one rank only.",
+    )
+
+
 def _strongest(parts: Parts, complete: bool) -> Repeats | None:
     """The clearest repeats under any view, if they are more than chance explains."""
     found = [_lockstep(parts)]
+    apart = _shown_apart([(view, ids) for view, ids in parts if view.whole], complete)
     for view, ids in parts:
+        if not view.whole and (apart or not complete or not _reordered_copy(ids)):
+            continue
         repeats = find_repeats(ids, complete)
         if repeats and view.frozen:
             # Frozen generators can upset a shared shuffle, but never into a whole copy.
@@ -119,28 +153,30 @@ def _strongest(parts: Parts, complete: bool) -> Repeats | None:
     return max(real, key=lambda repeats: (repeats.certain, repeats.count), default=None)
 
 
+def _reordered_copy(ids: list[Ints]) -> bool:
+    """Whether two epochs have the same values, each once, in another order. That is an id: labels
+    recur within an epoch, and counters come in one order."""
+    unique = [part for part in ids if len(np.unique(part)) == len(part)]
+    return any(
+        np.array_equal(np.sort(one), np.sort(other)) and not alike([one, other])
+        for one, other in combinations(unique, 2)
+    )
+
+
 def _lockstep(parts: Parts, distinct_too: bool = False) -> Repeats | None:
-    for view, ids in parts:
-        if not view.frozen and (repeats := find_lockstep(ids, distinct_too)):
-            # Under a partial view, distinct values in one order may be a counter of the worker's.
-            return replace(repeats, certain=view.whole or find_lockstep(ids, False) is not None)
-    return None
+    found = (find_lockstep(ids, distinct_too) for v, ids in parts if v.whole and not v.frozen)
+    return next(filter(None, found), None)
 
 
-def _recognisable(parts: Parts, complete: bool) -> bool:
-    """Whether finding no repeats means that there are none."""
-    found = ((view, find_repeats(ids, complete)) for view, ids in parts if view.repeatable)
-    return any(repeats and not (view.frozen and repeats.beyond_chance) for view, repeats in found)
-
-
-def _disjoint(parts: Parts) -> bool:
-    found = (find_repeats(ids, True) for view, ids in parts if view.repeatable)
-    return any(repeats and not repeats.count for repeats in found)
+def _shown_apart(parts: Parts, complete: bool) -> bool:
+    """Whether some view would have shown repeats, and shows no more than chance explains."""
+    found = (find_repeats(ids, complete) for view, ids in parts if view.repeatable)
+    return any(repeats and not repeats.beyond_chance for repeats in found)
 
 
 def _shared_field(streams: list[Stream]) -> int | None:
     """A field that tells a rank's samples apart, and of which two ranks have the same values."""
-    first, second = (stream.natural.fields for stream in streams[:2])
+    first, second = (samples.fields for samples in samples_of(streams)[:2])
     for field in range(min(first.shape[1], second.shape[1])):
         if (
             is_identifying(first[:, field])

@@ -1,4 +1,4 @@
-"""How an iterable dataset is split between ranks and workers, from the content of its samples."""
+"""How an iterable dataset is split between ranks and workers."""
 
 from collections.abc import Sequence
 from dataclasses import replace

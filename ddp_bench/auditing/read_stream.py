@@ -1,21 +1,28 @@
 """Reads an iterable dataset, which may never end."""
 
+import random
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from ddp_bench.auditing import generators
-from ddp_bench.auditing.conditions import DatasetReference, plain_loader, start_epoch
-from ddp_bench.auditing.evidence import GeneratorStates, Pass, Stream
-from ddp_bench.auditing.fingerprints import as_table, fields_of, fingerprint, rows_of
+from ddp_bench.auditing import generators, read_keys
+from ddp_bench.auditing.conditions import (
+    DatasetReference,
+    plain_loader,
+    set_epoch_targets,
+    start_epoch,
+)
+from ddp_bench.auditing.evidence import GeneratorStates, Keys, Pass, Stream
+from ddp_bench.auditing.fingerprints import as_table, fields_of, fingerprint, rows_of, samples_in
 from ddp_bench.auditing.read_indices import size_of
 from ddp_bench.data.batches import batch_bytes
-from ddp_bench.data.loaders import Loader
+from ddp_bench.data.loaders import Loader, altered
 
 WATCHED_BATCHES = 3  # of each worker, after which its generators are inspected
 
@@ -36,17 +43,20 @@ class _Batch:
     size_bytes: int
     floating: frozenset[int]
     generators: dict[str, bytes]
+    keys: read_keys.BatchKeys
+    samples: int  # those in a batch that the dataset made count one each
+    comparable: bool  # for a frozen read: it was made straight after the usual reset
 
 
 class _DescribingCollate:
     """A collate function that returns a `_Batch` in place of the batch."""
 
-    def __init__(self, loader: Loader, *, frozen: bool = False, watch_all: bool = False) -> None:
-        self._dataset, self._frozen, self._watch_all = (
-            DatasetReference(loader.dataset),
-            frozen,
-            watch_all,
-        )
+    def __init__(
+        self, loader: Loader, *, frozen: bool = False, upset: float = 0.0, watch_all: bool = False
+    ) -> None:
+        self._dataset = DatasetReference(loader.dataset)
+        self._frozen, self._upset, self._watch_all = frozen, upset, watch_all
+        self._was_reset = False
         self._batched = loader.batch_size is not None and not frozen
         self._has_rows = loader.batch_size in (None, 1)
         self._batches = 0
@@ -60,8 +70,11 @@ class _DescribingCollate:
             local = generators.local_generators().items()
             known = set(map(id, own.values()))
             self._generators = own | {name: part for name, part in local if id(part) not in known}
+        comparable = self._was_reset
         if self._frozen:
-            generators.freeze(self._generators.values())
+            self._was_reset = random.Random(self._batches).random() >= self._upset
+            seed = generators.FROZEN_SEED + (0 if self._was_reset else self._batches)
+            generators.freeze(self._generators.values(), seed)
         fields = fields_of(samples[0]) if early else []
         return _Batch(
             worker=info.id if info else 0,
@@ -70,11 +83,16 @@ class _DescribingCollate:
             size_bytes=batch_bytes(samples),
             floating=frozenset(i for i, field in enumerate(fields) if _is_floating(field)),
             generators=generators.states_of(self._generators) if early else {},
+            keys=read_keys.take_keys(samples),
+            samples=samples_in(samples[0]) if self._has_rows else len(samples),
+            comparable=comparable,
         )
 
 
 def read_stream(loader: Loader, workers: int, limit: Limit, epoch: int = 0) -> Stream:
     start_epoch(loader, epoch)
+    read_keys.follow_pipelines()
+    loader = altered(loader, worker_init_fn=partial(read_keys.init_worker, loader.worker_init_fn))
     collate = _DescribingCollate(loader)
     reader = plain_loader(loader, workers, batch_size=loader.batch_size, collate_fn=collate)
     batches, complete = _read(reader, workers, limit)
@@ -87,17 +105,23 @@ def read_stream(loader: Loader, workers: int, limit: Limit, epoch: int = 0) -> S
         generators=_drawn_from(batches),
         declared_size=size_of(loader.dataset) if loader.batch_size is not None else None,
         shuffle=getattr(loader.dataset, "shuffle", None) is True,
+        has_set_epoch=bool(set_epoch_targets(loader)),
+        keys=_keys_by_worker(batches, complete),
     )
 
 
-def read_frozen(loader: Loader, limit: Limit) -> Pass:
+def read_frozen(loader: Loader, limit: Limit, upset: float = 0.0) -> Pass:
     """With every generator reset after each sample. A worker's first sample comes before any reset,
-    and is left out."""
+    and is left out.
+
+    The share `upset` of the resets use other seeds, and the sample after each is left out too. The
+    rest are as in an ordinary frozen read, unless the stream augments ahead of what it yields.
+    """
     start_epoch(loader, 0)
-    collate, workers = _DescribingCollate(loader, frozen=True), loader.num_workers
+    collate, workers = _DescribingCollate(loader, frozen=True, upset=upset), loader.num_workers
     reader = plain_loader(loader, workers, batch_size=None, collate_fn=collate)
     batches, complete = _read(reader, workers, limit)
-    return _as_pass(batches[len({batch.worker for batch in batches}) :], complete)
+    return _as_pass([batch for batch in batches if batch.comparable], complete)
 
 
 def read_epoch_generators(loader: Loader) -> tuple[GeneratorStates, GeneratorStates]:
@@ -135,6 +159,21 @@ def _as_pass(batches: list[_Batch], complete: bool, step_bytes: tuple[float, ...
 
     rows = [batch.rows for batch in batches]
     return joined([b.fingerprints for b in batches], joined(rows) if rows and all(rows) else None)
+
+
+def _keys_by_worker(batches: list[_Batch], complete: bool) -> dict[int, Keys] | None:
+    found = {}
+    for worker in sorted({batch.worker for batch in batches}):
+        own = [batch for batch in batches if batch.worker == worker]
+        ids = np.array([key for batch in own for key in batch.keys.ids], dtype=np.int64)
+        # What looks like a batch may be one sample, such as an image's three channels.
+        counts = sum(batch.samples for batch in own), sum(len(batch.fingerprints) for batch in own)
+        if (delivered := next((count for count in counts if count <= len(ids)), None)) is None:
+            return None
+        shards, last = {shard for batch in own for shard in batch.keys.shards}, own[-1].keys
+        may_resample = last.resamples or not (last.listed or complete)
+        found[worker] = Keys(ids, delivered, len(shards), may_resample)
+    return found
 
 
 def _drawn_from(batches: list[_Batch]) -> GeneratorStates:

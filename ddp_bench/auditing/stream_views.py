@@ -20,24 +20,44 @@ class View:
     ids: list[Ints]  # by rank
     workers: list[Ints]  # that made each
     whole: bool  # every field counts towards the id
-    repeatable: bool  # a sample gets the same id whenever it is read
+    repeatable: bool  # a sample gets the same id whenever and wherever it is read
     frozen: bool = False  # it was read with the generators reset, which may change the sampling
 
 
 def views_of(streams: Sequence[Stream]) -> list[View]:
     """Whole samples come first."""
     views: list[View] = []
-    for natural, again, frozen in _levels(streams):
-        views += _views(natural, again, frozen[0] if frozen else None)
+    batches = _yields_batches(streams)
+    for level, (natural, again, frozen) in enumerate(_levels(streams)):
+        found = list(_views(natural, again, frozen[0] if frozen else None))
         if frozen and _augmented_columns(natural, frozen[0]):
-            views += [replace(view, frozen=True) for view in _views(*frozen, None)]
+            found += [replace(view, frozen=True) for view in _views(*frozen, None)]
+        # A batch's id depends on the grouping, and a frozen row's on its place in the batch.
+        views += [
+            replace(view, repeatable=False) if (view.frozen if level else batches) else view
+            for view in found
+        ]
     return views
 
 
 def is_augmented(streams: Sequence[Stream]) -> bool:
     """Whether random draws alter its samples, as opposed to ordering, choosing or making them."""
+    levels = list(_levels(streams))
+    natural, _, frozen = levels[-1 if _yields_batches(streams) else 0]
+    return bool(frozen and _augmented_columns(natural, frozen[0]))
+
+
+def samples_of(streams: Sequence[Stream]) -> list[Pass]:
+    """Each rank's natural read, row by row if the dataset makes its own batches."""
+    return list(_levels(streams))[-1 if _yields_batches(streams) else 0][0]
+
+
+def _yields_batches(streams: Sequence[Stream]) -> bool:
+    """Whether its items have rows that look like samples, and not like the tokens of one."""
     return any(
-        frozen and _augmented_columns(natural, frozen[0]) for natural, _, frozen in _levels(streams)
+        is_identifying(identities(rows.fields[rows.workers == 0][:64]))
+        for stream in streams
+        if (rows := stream.natural.rows)
     )
 
 
@@ -46,7 +66,7 @@ def _levels(
 ) -> Iterator[tuple[list[Pass], list[Pass] | None, tuple[list[Pass], list[Pass]] | None]]:
     """Each rank's natural read, second read and frozen reads: of items, then of their rows."""
     reads: list[list[Pass | None]] = [
-        [stream.natural, stream.other_seed, *(stream.frozen or (None, None))] for stream in streams
+        [stream.natural, stream.next_epoch, *(stream.frozen or (None, None))] for stream in streams
     ]
     for level in reads, [[read and read.rows for read in rank] for rank in reads]:
         natural, again, frozen, frozen_again = map(_of_all_ranks, zip(*level, strict=True))

@@ -24,6 +24,13 @@ def audit_command(
     ] = None,
     loader: LoaderFlag = None,
     timeout: flags.Timeout = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit 1 if a check could not run.")
+    ] = False,
+    allow: Annotated[
+        flags.Many,
+        typer.Option(metavar="KIND", help="Do not fail on this kind of finding. Repeatable."),
+    ] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Check that every rank gets the data it should.
@@ -39,7 +46,7 @@ def audit_command(
     sizes = {"gpus": gpus, "batch_size": batch_size, "num_workers": num_workers}
     options = parse_options({"dataset": dataset, "timeout": timeout, **sizes})
     with stdout_to_stderr():
-        found = run_audit(options, Command.of(user_command(context), loader))
+        found = run_audit(options, Command.of(user_command(context), loader), strict, allow or ())
     if found is None:  # under torchrun, only rank 0 speaks
         return
     text = "\n".join(map(escape.line, audit_text(found).splitlines()))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from ddp_bench import units
-from ddp_bench.schema.audit import Audit
+from ddp_bench.schema.audit import Audit, Kind
 
 
 def audit_text(audit: Audit) -> str:
@@ -15,9 +15,10 @@ def audit_text(audit: Audit) -> str:
     ]
     lines += audit.notes
     for finding in audit.findings:
+        allowed = " (allowed)" if finding.kind in audit.allowed else ""
         lines += [
             "",
-            f"{finding.severity} {finding.kind}: {finding.message}",
+            f"{finding.severity} {finding.kind}{allowed}: {finding.message}",
             f"  Example: {finding.example}",
             f"  Remedy:  {finding.remedy}",
         ]
@@ -27,8 +28,19 @@ def audit_text(audit: Audit) -> str:
     if kinds_by_reason:
         lines += ["", "Not checked, or only in part:"]
         lines += [f"  {', '.join(kinds)}: {reason}" for reason, kinds in kinds_by_reason.items()]
-    errors = sum(finding.severity == "error" for finding in audit.findings)
-    total = (
-        f"{units.count(errors, 'error')}, {units.count(len(audit.findings) - errors, 'warning')}."
+    return "\n".join([*lines, "", _totals(audit)])
+
+
+def _totals(audit: Audit) -> str:
+    def counted(kinds: list[Kind], noun: str, suffix: str = "") -> str:
+        allowed = sum(kind in audit.allowed for kind in kinds)
+        return units.count(len(kinds), noun) + suffix + (f" ({allowed} allowed)" if allowed else "")
+
+    errors, warnings = (
+        counted([each.kind for each in audit.findings if each.severity == severity], severity)
+        for severity in ("error", "warning")
     )
-    return "\n".join([*lines, "", total])
+    gaps = list({gap.kind for gap in audit.unchecked})
+    fails = audit.strict and not set(gaps) <= set(audit.allowed)
+    not_run = counted(gaps, "check", " not run") + (", which --strict fails on" if fails else "")
+    return f"{errors}, {warnings}, {not_run}."

@@ -16,6 +16,7 @@ Kind = Literal[
     "same_augmentation",
     "nondeterministic",
     "imbalance",
+    "unreadable",
 ]
 Severity = Literal["error", "warning"]
 
@@ -45,8 +46,12 @@ class Audit(Record):
     findings: tuple[Finding, ...] = ()  # errors first
     unchecked: tuple[Unchecked, ...] = ()
     notes: tuple[str, ...] = ()
+    strict: bool = False  # a check that did not run fails the audit
+    allowed: tuple[Kind, ...] = ()  # these never fail it
 
     @property
     def ok(self) -> bool:
-        """No finding is an error."""
-        return all(finding.severity != "error" for finding in self.findings)
+        """No finding is an error and, if `strict`, every check ran. `allowed` kinds are exempt."""
+        errors = {finding.kind for finding in self.findings if finding.severity == "error"}
+        gaps = {gap.kind for gap in self.unchecked if self.strict}
+        return (errors | gaps) <= set(self.allowed)

@@ -8,14 +8,14 @@ from ddp_bench.auditing.judge import judge
 from ddp_bench.auditing.judge_content import needs_shares
 
 
-def audited(build):
+def audited(build, timeout_s=90):
     """Reads `build(rank)` for two ranks, one after the other, and judges them together."""
     collectors, evidence = [], []
     for rank in range(2):
         torch.manual_seed(rank)
         random.seed(rank)
         np.random.seed(rank)
-        collectors.append(EvidenceCollector(build(rank), timeout_s=90))
+        collectors.append(EvidenceCollector(build(rank), timeout_s))
         evidence.append(collectors[rank].collect())
     if needs_shares(evidence):
         evidence = [each.with_share(seen) for each, seen in zip(collectors, evidence, strict=True)]
