@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ddp_bench import audit
 from ddp_bench.errors import UserError
 from ddp_bench.reports.audit import audit_text
-from tests.e2e.running import FAULTS, program
+from tests.e2e.running import program
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +61,7 @@ def test_data_that_cannot_be_read_is_an_error(name):
 
 
 def test_a_read_that_hangs_is_an_error():
-    found = audit(DataLoader(Rows(lambda index: time.sleep(600))), timeout=2)
+    found = audit(DataLoader(Rows(lambda index: time.sleep(600))), timeout=1)
     assert [finding.kind for finding in found.findings] == ["unreadable"]
 
 
@@ -69,6 +69,7 @@ def test_a_read_that_only_the_audit_makes_is_not_the_jobs_fault():
     loader = DataLoader(Rows(lambda i: absent(i) if i % 2 else i), sampler=range(0, 8, 2))
     found = audit(loader, allow="missing")
     assert found.ok
+    assert "error missing (allowed)" in audit_text(found)
     assert any("no image" in gap.reason for gap in found.unchecked)
 
 
@@ -84,9 +85,10 @@ def test_strict_fails_on_checks_that_did_not_run_unless_they_are_allowed():
 
 
 def test_the_flags_decide_the_exit_status():
-    command = "audit", "--dataset", f"{FAULTS}:uneven", "--allow", "uneven_steps"
-    assert "error uneven_steps (allowed)" in program(*command, fork=True)[0]
-    assert "--strict fails" in program(*command, "--gpus", 1, "--strict", status=1, fork=True)[0]
+    command = "audit", "--dataset", "synthetic:samples=8,shape=4", "--gpus", 1, "--num-workers", 0
+    flags = "--strict", "--allow", "overlap", "--allow", "padding"
+    text, _ = program(*command, *flags, status=1, fork=True)
+    assert "(2 allowed), which --strict fails on." in text
 
 
 def test_an_unknown_kind_is_refused_before_anything_runs():

@@ -1,17 +1,19 @@
 """Streams whose content hides a repeat, or only looks like one: WebDataset jobs above all."""
 
 import random
-from itertools import islice
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from ddp_bench.auditing.judge_keys import SharedKeys, shared_keys
+from ddp_bench.auditing.read_stream import Limit, read_stream
+from ddp_bench.process.isolate import run_isolated
 from tests.auditing.two_ranks import audited
 
 wds = pytest.importorskip("webdataset")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
-SHARDS, PER_SHARD = 8, 20
+SHARDS, PER_SHARD = 8, 10
 SIZE = SHARDS * PER_SHARD
 
 
@@ -55,15 +57,36 @@ def test_balanced_shards_with_one_shuffle_seed_are_shown_to_be_apart(urls):
     assert not gaps(found) & {"overlap", "worker_duplicates"}
 
 
-def test_a_split_after_the_keys_are_gone_is_no_overlap(urls):
-    found = audited(lambda rank: batches(samples(urls).compose(lambda s: islice(s, rank, None, 2))))
-    assert errors(found) == {}
+def compared_keys(build):
+    """What the keys alone show of two ranks' datasets, which is quicker than a whole audit."""
+
+    def read(rank):
+        return list(read_stream(DataLoader(build(rank), 8), 0, Limit(10_000, 60)).keys.values())
+
+    return shared_keys(run_isolated(lambda: [read(0), read(1)], 90))
 
 
-def test_resampled_shards_are_no_overlap(urls):
-    found = audited(lambda rank: DataLoader(samples(urls, resampled=True).with_epoch(SIZE), 8))
-    assert errors(found) == {}
-    assert "overlap" in gaps(found)
+def test_a_split_after_the_keys_are_gone_is_left_to_the_content(urls):
+    assert compared_keys(lambda rank: samples(urls).slice(rank, None, 2)) is None
+
+
+def test_a_split_by_key_is_shown_to_be_apart(urls):
+    def build(rank):
+        data = wds.WebDataset(urls, shardshuffle=False)
+        return data.select(lambda sample: int(sample["__key__"]) % 2 == rank)
+
+    assert compared_keys(build) == SharedKeys(0)
+
+
+@pytest.mark.parametrize("same_draws", [False, True])
+def test_resampled_shards_overlap_only_if_they_are_drawn_alike(urls, same_draws):
+    def build(rank):
+        seed = 0 if same_draws else rank
+        shards = wds.ResampledShards(urls, deterministic=True, worker_seed=lambda: seed)
+        return wds.DataPipeline(shards, wds.tarfile_to_samples()).with_epoch(2 * SIZE)
+
+    shared = compared_keys(build)
+    assert (shared.count > 0, shared.doubt is None) == (same_draws, same_draws)
 
 
 class Batches(IterableDataset):
@@ -96,4 +119,4 @@ def test_a_stream_that_augments_ahead_is_not_called_clean():
         def __iter__(self):
             return (value for batch in super().__iter__() for value in batch["x"].tolist())
 
-    assert "overlap" in gaps(audited(lambda rank: DataLoader(Chunks(range(SIZE), rank), 8)))
+    assert "overlap" in gaps(audited(lambda rank: DataLoader(Chunks(range(160), rank), 8)))
