@@ -67,10 +67,12 @@ def _quota_cores(folder: Path) -> float | None:
 
 
 def _memory_limits(total_bytes: int) -> Iterator[tuple[Path, int]]:
+    """Above `memory.high` a job is not killed, but it is throttled almost to a stop."""
     for folder in cgroups.folders("memory"):
-        limit = cgroups.number(folder / "memory.max", folder / "memory.limit_in_bytes")
-        if limit is not None and limit < total_bytes:
-            yield folder, limit
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            limit = cgroups.number(folder / name)
+            if limit is not None and limit < total_bytes:
+                yield folder, limit
 
 
 def _used_bytes(folder: Path) -> int:

@@ -55,6 +55,15 @@ def test_v2_takes_the_least_over_the_ancestors(node):
     assert limits.memory_available() == 50 * MIB
 
 
+@pytest.mark.parametrize(
+    ("high", "most"), [(100 * MIB, "max"), (100 * MIB, 200 * MIB), ("max", 100 * MIB)]
+)
+def test_v2_throttling_is_a_limit_too(node, high, most):
+    files = {"memory.high": high, "memory.max": most, "memory.current": 30 * MIB}
+    node({"cgroup": "0::/job", "mountinfo": V2} | {f"fs/job/{n}": v for n, v in files.items()})
+    assert (limits.memory_limit(), limits.memory_available()) == (100 * MIB, 70 * MIB)
+
+
 def test_v1_in_a_container_that_mounts_only_its_own_group(node):
     node(
         {
