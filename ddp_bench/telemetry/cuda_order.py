@@ -14,10 +14,10 @@ def cuda_uuids() -> list[str] | None:
     """The visible GPUs' UUIDs in CUDA's order; None if CUDA cannot say."""
     command = [sys.executable, "-I", "-S", __file__]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
+        done = subprocess.run(command, capture_output=True, timeout=30, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
-    return done.stdout.split()
+    return done.stdout.decode(errors="replace").split()
 
 
 def _write_uuids() -> None:

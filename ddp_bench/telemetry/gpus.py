@@ -102,7 +102,7 @@ def _choose(cards: list[_Device], listed: str | None) -> list[_Device]:
         named = _named(cards, entry.strip())
         if len(named) != 1:
             break
-        if any(device.uuid == named[0].uuid for device in chosen):
+        if named[0] in chosen:
             return []
         chosen += named
     return chosen

@@ -53,7 +53,7 @@ def this_software() -> Software:
 
 
 def _cpu_name() -> str:
-    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+    with suppress(OSError), Path("/proc/cpuinfo").open(errors="replace") as lines:
         for line in lines:
             key, _, value = line.partition(":")
             if key.strip() == "model name":

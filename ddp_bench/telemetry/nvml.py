@@ -13,7 +13,7 @@ def session() -> Iterator[bool]:
     """Initializes NVML for the block, and yields whether there is a driver."""
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
+    except Exception:
         yield False
         return
     try:
@@ -23,11 +23,13 @@ def session() -> Iterator[bool]:
 
 
 def ask(query: Callable[..., Any], *arguments: Any) -> Any:
-    """An NVML query's answer, or None: MIG, containers and old drivers each refuse some queries."""
+    """An NVML query's answer, or None. MIG, containers and old drivers each refuse some queries,
+    and the binding has errors of its own: under WSL2 a card's name may not be UTF-8."""
     try:
-        return query(*arguments)
-    except pynvml.NVMLError:
+        answer = query(*arguments)
+    except Exception:
         return None
+    return answer.decode(errors="replace") if isinstance(answer, bytes) else answer  # old bindings
 
 
 def driver_version() -> str | None:

@@ -25,10 +25,10 @@ def rocm_gpus() -> tuple[Gpu, ...]:
         return ()
     command = [sys.executable, "-c", _LIST_GPUS]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
-    except (OSError, subprocess.SubprocessError):
+        done = subprocess.run(command, capture_output=True, timeout=120, check=True)
+        return tuple(Gpu(**gpu) for gpu in json.loads(done.stdout.splitlines()[-1]))
+    except Exception:
         return ()
-    return tuple(Gpu(**gpu) for gpu in json.loads(done.stdout.splitlines()[-1]))
 
 
 def _torch_is_rocm() -> bool:

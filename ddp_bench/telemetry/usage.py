@@ -83,7 +83,7 @@ def _memory(pid: int, at_peak: bool = True) -> tuple[int, int]:
     """A process's PSS, and the bytes that are its alone."""
     try:
         full = psutil.Process(pid).memory_full_info()
-        peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+        peak = re.search(rb"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_bytes())
     except (psutil.Error, OSError):
         return 0, 0
     fallen = max(0, int(peak[1]) * 1024 - full.rss) if peak and at_peak else 0

@@ -1,6 +1,6 @@
 /* As much of libnvidia-ml.so.1 and libcuda.so.1 as we call, for three cards.
  * STAND_IN picks the machine: "mig", "mixed", "shared", "container", "services",
- * "unloaded" or nothing. */
+ * "unloaded", "garbled" or nothing. */
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -20,15 +20,19 @@ static Device devices[] = {
 static int is(const char *machine) {
     return getenv("STAND_IN") && !strcmp(getenv("STAND_IN"), machine);
 }
+static int put(char *out, const char *text) {
+    strcpy(out, is("garbled") ? "\xf8\x95" : text); /* not UTF-8, as under WSL2 */
+    return OK;
+}
 static int is_instance(Device *d) { return d >= devices + 3; }
 static int is_split(Device *d) { return is("mig") && d == devices + 1; }
 
 int nvmlInitWithFlags(unsigned flags) { return is("unloaded") ? NOT_LOADED : OK; }
 int nvmlShutdown(void) { return OK; }
-int nvmlSystemGetDriverVersion(char *out, unsigned size) { strcpy(out, "580.1"); return OK; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { return put(out, "580.1"); }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = 3; return OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned i, Device **d) { *d = devices + i; return OK; }
-int nvmlDeviceGetUUID(Device *d, char *out, unsigned size) { strcpy(out, d->uuid); return OK; }
+int nvmlDeviceGetUUID(Device *d, char *out, unsigned size) { return put(out, d->uuid); }
 int nvmlDeviceGetMaxMigDeviceCount(Device *d, unsigned *count) { *count = 7; return OK; }
 
 int nvmlDeviceGetHandleByUUID(const char *uuid, Device **d) {
@@ -37,8 +41,8 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, Device **d) {
     return NOT_FOUND;
 }
 int nvmlDeviceGetName(Device *d, char *out, unsigned size) {
-    strcpy(out, is_instance(d) ? "Card MIG" : is("mixed") && d == devices + 2 ? "Fast" : "Card");
-    return OK;
+    int fast = is("mixed") && d == devices + 2;
+    return put(out, is_instance(d) ? "Card MIG" : fast ? "Fast" : "Card");
 }
 int nvmlDeviceGetMemoryInfo(Device *d, unsigned long long *total_free_used) {
     total_free_used[0] = d->gib << 30;

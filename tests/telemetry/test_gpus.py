@@ -151,6 +151,19 @@ def test_a_library_whose_driver_is_not_loaded_shows_nothing(ask):
     assert ask("[sizes(), gpus.busy_gpus(1)]", "unloaded") == [[], []]
 
 
+def test_a_driver_whose_strings_are_not_utf8_still_shows_its_gpus(ask):
+    assert ask("sizes()", "garbled", "2,0") == [80, 16]
+    assert ask("machine.this_machine().gpus[0].name", "garbled") == "NVIDIA GPU"
+    assert ask("[gpus.busy_gpus(3), nvml.driver_version()]", "garbled") == [[], None]
+
+
+def test_no_error_of_the_binding_gets_out(monkeypatch):
+    monkeypatch.setattr(nvml.pynvml, "nvmlInit", lambda: 1 / 0)
+    assert (gpus.busy_gpus(1), nvml.driver_version()) == ([], None)
+    assert nvml.ask(lambda: 1 / 0) is None
+    assert nvml.ask(lambda: b"Card") == "Card"
+
+
 def test_the_machine_is_described_without_torch(ask):
     assert ask("machine.this_machine().id").startswith("3x-card-")
     assert ask("machine.this_software().versions['driver']") == "580.1"
