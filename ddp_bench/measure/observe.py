@@ -5,7 +5,7 @@ import itertools
 import os
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,15 +21,13 @@ from ddp_bench.measure.cursor import TimedSampler
 from ddp_bench.measure.lockstep import run_together
 from ddp_bench.measure.loop import TimedLoop
 from ddp_bench.measure.rank_state import RankState
-from ddp_bench.measure.workers import TrialWorkers
+from ddp_bench.measure.workers import FAILED_GRACE_S, TrialWorkers
 from ddp_bench.process.offsets import moved_since, read_positions
 from ddp_bench.schema.case import Case
 from ddp_bench.schema.trace import Array, Trace, Window
 from ddp_bench.telemetry import usage
 from ddp_bench.workloads.grouped import GroupedStep
 from ddp_bench.workloads.step import Step
-
-_FAILED_GRACE_S = 0.3
 
 
 def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = False) -> Trace:
@@ -47,11 +45,11 @@ def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = Fa
         counts.append(0 if batched else count_samples(batch))
         kept.extend([batch] * keep_batches)
 
-    processes, grace_s = TrialWorkers(loader, rank.guard), _FAILED_GRACE_S
+    processes, grace_s = TrialWorkers(loader, rank.guard), FAILED_GRACE_S
     try:
         state.cursor.seek(window.position)
         if window.rehearse or window.settings.persistent_workers:
-            _warm_up(rank, case, window, loader, sampler, recorder)
+            _warm_up(rank, case, window, processes, sampler, recorder)
         if case.page_cache == "cold":
             _drop_files(rank, case)
         if loader.pin_memory and state.sample_batches:
@@ -65,7 +63,7 @@ def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = Fa
                 rank,
                 case,
                 loop,
-                loader,
+                processes,
                 lambda: usage.process_tree_memory(processes.pids if rank.guard else None),
                 look if keep_batches or not batched else None,
             )
@@ -121,7 +119,7 @@ def _warm_up(
     rank: RankState,
     case: Case,
     window: Window,
-    loader: loaders.Loader,
+    loader: Iterable[Any],
     sampler: TimedSampler,
     recorder: Recorder,
 ) -> None:
