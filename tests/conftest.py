@@ -1,4 +1,21 @@
+import sys
+
 import pytest
+
+
+def end_started_programs():
+    """Also those of a test or fixture that failed, timed out or was interrupted."""
+    running = sys.modules.get("tests.e2e.running")  # importing it would import torch
+    while running and running.STARTED:
+        running.end_tree(running.STARTED.pop())
+
+
+def pytest_runtest_teardown():
+    end_started_programs()
+
+
+def pytest_sessionfinish():
+    end_started_programs()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """Running the program as a user does."""
 
+import contextlib
 import json
 import os
 import socket
@@ -16,27 +17,57 @@ ROOT = Path(__file__).parents[2]
 FAULTS = "tests.e2e.faults"
 PROGRAM = (sys.executable, "-m", "ddp_bench")
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+STARTED = []  # conftest.py ends these after each test
 
 
 def start(*command, cwd=None, fork=False, **env):
     """`fork` saves most of the time: see forking.py."""
-    return (ForkingPopen if fork else subprocess.Popen)(
+    process = (ForkingPopen if fork else subprocess.Popen)(
         list(map(str, command)),
         cwd=cwd,
         env={**os.environ, **ENVIRONMENT, **{name: str(value) for name, value in env.items()}},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
+        start_new_session=True,
     )
+    STARTED.append(process)
+    return process
 
 
 def finish(process, status=0):
     try:
         out, err = process.communicate(timeout=150)
-    finally:
-        process.kill()
+    except BaseException:
+        end_tree(process)
+        raise
     assert status is None or process.returncode == status, out + err
     return out, err
+
+
+def end_tree(process):
+    """Kills a process from `start` and all that it started. Orphans are found by their session."""
+    if process.returncode is not None and psutil.pid_exists(process.pid):
+        return  # an id is used again only when its session is empty
+    tree, sessions = {}, {process.pid}
+    while found := [each for each in _members(tree, sessions) if each.pid not in tree]:
+        for member in found:
+            tree[member.pid] = member
+            sessions.add(member.pid)  # torchrun gives each rank a session
+            with contextlib.suppress(psutil.Error):
+                member.suspend()  # so that it starts no more
+    for member in tree.values():
+        with contextlib.suppress(psutil.Error):
+            member.kill()
+    process.kill()
+    process.wait()
+
+
+def _members(parents, sessions):
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            if (each := psutil.Process(pid)).ppid() in parents or os.getsid(pid) in sessions:
+                yield each
 
 
 def program(*arguments, status=0, **how):
