@@ -162,7 +162,8 @@ def test_healthy_workers_leave_by_themselves_within_the_grace():
 
 
 def test_an_ignored_workers_death_raises_nothing_here():
-    iterator = iter(DataLoader(range(100), num_workers=1))
+    # Only its parent is told of a worker's death, and under forkserver we are not that.
+    iterator = iter(DataLoader(range(100), num_workers=1, multiprocessing_context="fork"))
     _compat.ignore_worker_deaths(iterator)
     (worker,) = _compat.worker_processes(iterator)
     os.kill(worker.pid, signal.SIGKILL)
