@@ -31,15 +31,30 @@ jobs:
       - name: Install
         run: |
           python -m venv .venv
-          .venv/bin/pip install ${{ matrix.torch }} --editable ".[dev]"
+          .venv/bin/pip install ${{ matrix.torch }}
       - name: Linters, types and tests
         if: matrix.lint
         run: scripts/test
       - name: Tests
         if: ${{ !matrix.lint }}
-        run: .venv/bin/pytest -n 3
+        run: scripts/test_in .venv/bin/python
       - name: Benchmarks, short form
         run: .venv/bin/pytest bench -m short
+
+  conda:
+    # Its Python is built for old kernels, and lacks os.memfd_create and os.pidfd_open.
+    name: conda-forge's Python 3.14 and PyTorch
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - name: Install
+        run: >-
+          "$CONDA/bin/conda" create --yes --prefix "$RUNNER_TEMP/env"
+          --override-channels --channel conda-forge
+          python=3.14 pip "pytorch=*=cpu_generic*" torchvision
+      - name: Tests
+        run: scripts/test_in "$RUNNER_TEMP/env/bin/python"
 
   gate:
     if: github.event_name == 'pull_request'
