@@ -33,7 +33,7 @@ def break_down(
 ) -> Breakdown:
     """Reads for about `seconds`, and at least one sample. A later sample that outlasts that is cut
     short, and counts with the time that it had taken. Call this on the main thread of a disposable
-    process: it consumes the dataset, and leaves timers in its transforms.
+    process: it consumes the dataset.
     """
     deadline = perf_counter() + seconds
     packages = {type(part).__module__.partition(".")[0] for part in nested_datasets(loader.dataset)}

@@ -30,11 +30,12 @@ def timed_stages(watch: Stopwatch) -> Iterator[None]:
         (Image, "open", _timed(watch, DECODING, Image.open)),
         (ImageFile.ImageFile, "load", _timed(watch, DECODING, ImageFile.ImageFile.load)),
     ]
-    for module, method in _CALLED_THROUGH.items():
-        for name in _CONTAINERS if module in sys.modules else ():
-            container = getattr(sys.modules[module], name)
-            patches.append((container, method, _timed_container(watch, getattr(container, method))))
     with ExitStack() as stack:
+        for module, method in _CALLED_THROUGH.items():
+            for name in _CONTAINERS if module in sys.modules else ():
+                container = getattr(sys.modules[module], name)
+                timed = _timed_container(watch, getattr(container, method), stack)
+                patches.append((container, method, timed))
         for owner, attribute, replacement in patches:
             stack.enter_context(patch.object(owner, attribute, replacement))
         yield
@@ -61,11 +62,14 @@ def _timed_open(watch: Stopwatch) -> Callable[..., Any]:
     return timed_open
 
 
-def _timed_container(watch: Stopwatch, call: Callable[..., Any]) -> Callable[..., Any]:
+def _timed_container(
+    watch: Stopwatch, call: Callable[..., Any], undo: ExitStack
+) -> Callable[..., Any]:
     def timed_call(container: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(container.transforms, _TimedTransforms):
             timed = _TimedTransforms(_Transform(watch, each) for each in container.transforms)
-            vars(container)["transforms"] = timed  # a Module refuses a list for its ModuleList
+            # Through vars(), since a Module refuses a list for its ModuleList.
+            undo.enter_context(patch.dict(vars(container), transforms=timed))
         return call(container, *args, **kwargs)
 
     return timed_call

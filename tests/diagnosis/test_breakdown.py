@@ -94,6 +94,7 @@ def test_a_planted_transform_is_named_first(api, plant, name):
     assert {"CenterCrop", "PILToTensor", "collating"} < set(names(breakdown))
     assert breakdown.stages[0].seconds_per_sample >= 0.04
     assert sum(stage.share for stage in breakdown.stages) == pytest.approx(1)
+    assert isinstance(compose.transforms[0], api.CenterCrop)  # no timer is left in it
 
 
 @pytest.mark.parametrize("ours", [True, False], ids=["ours", "torchvision"])
