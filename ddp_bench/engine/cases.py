@@ -170,7 +170,10 @@ def _check_pipelines(options: Options) -> None:
             "image folder. Without the flag, the diagnosis tries changes to your own pipeline."
         )
     if "spdl" in options.pipeline and not find_spec("spdl"):
-        raise UserError("--pipeline spdl needs SPDL: pip install spdl-core, or leave it out.")
+        raise UserError(
+            "--pipeline spdl needs SPDL, and Python 3.11 or later: pip install spdl-core, or "
+            "leave it out."
+        )
 
 
 def _gpu_counts(options: Options, launcher: Launcher) -> tuple[int, ...]:

@@ -1,5 +1,7 @@
 """`--pipeline` and measured what-ifs, on real ranks."""
 
+import sys
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -54,7 +56,7 @@ def photos(tmp_path):
 
 
 def test_each_pipeline_is_ranked_and_the_first_is_recommended(photos, tmp_path):
-    names = ["pillow", "resized", "spdl"]
+    names = ["pillow", "resized", *["spdl"] * (sys.version_info >= (3, 11))]  # which SPDL needs
     run = ddp_bench.sweep(
         dataset=photos,
         pipeline=names,
@@ -79,7 +81,7 @@ def test_each_pipeline_is_ranked_and_the_first_is_recommended(photos, tmp_path):
     text = " ".join(render_run(run).split())
     assert "resized changes the pixels" in text
     assert "does not convert uint8" in text
-    assert "PipelineBuilder" in text
+    assert ("PipelineBuilder" in text) == ("spdl" in names)
 
 
 def test_a_users_pipeline_gets_a_measured_what_if_that_is_no_trial(photos, tmp_path):
