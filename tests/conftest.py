@@ -1,6 +1,10 @@
+import multiprocessing
 import sys
 
 import pytest
+
+# On Python 3.14 a script's fork server imports the script, and so torch. pytest is no such script.
+multiprocessing.set_forkserver_preload(["torch"])
 
 
 def end_started_programs():

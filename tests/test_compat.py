@@ -1,6 +1,7 @@
 import ast
 import importlib
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import re
 import signal
@@ -48,6 +49,7 @@ def example_of(owner, request):
         "a storage": lambda: torch.ones(1).untyped_storage(),
         "a tensor": lambda: torch.ones(1),
         "a resource tracker": resource_tracker.ResourceTracker,
+        "a fork server": multiprocessing.forkserver.ForkServer,
         "a Process": multiprocessing.Process,
         "a Queue": multiprocessing.Queue,
         "an Event": multiprocessing.Event,

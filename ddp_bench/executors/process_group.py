@@ -26,7 +26,7 @@ def join(
         world_size=control.size,
         timeout=timedelta(seconds=FOR_EVER_S),
     )
-    return Rank(control, device, scratch, heartbeat)
+    return Rank(control, device, scratch, heartbeat, has_script=False)
 
 
 def claim_gpu(control: ControlGroup) -> torch.device:

@@ -39,6 +39,8 @@ def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = Fa
     loader, sampler, recorder = _timed_loader(rank, case, window)
     stream, batched = loaders.is_stream(loader), loader.batch_sampler is not None
     batch_size, counts, kept = loader.batch_size or 1, list[int](), list[Any]()
+    if workers:
+        rank.prepare_workers(loader)
     positions = read_positions() if workers else {}
 
     def look(batch: Any) -> None:

@@ -24,5 +24,6 @@ class Rank(RankState):
 
     def stream_repeats(self, case: Case) -> str | None:
         """Why two workers would each give the whole stream, if they would."""
+        self.prepare_workers(self.loader(case))
         tick = self.heartbeat.tick
         return stream_repeats(self.loader(case), self.scratch, lambda: tick(Phase.LOADING))

@@ -13,6 +13,7 @@ from ddp_bench.data import attributes, loaders, wrappers
 from ddp_bench.data.loaders import Loader
 from ddp_bench.datasets.sources import Maker, build_loader, open_source
 from ddp_bench.measure.cursor import Cursor
+from ddp_bench.process import fork_server
 from ddp_bench.process.heartbeat import Heartbeat, Phase
 from ddp_bench.schema.case import Case
 from ddp_bench.workloads.build import build_step
@@ -62,6 +63,7 @@ class RankState:
 
     `guard` is given where this is the user's own training process. Only workers may then read the
     dataset, and `guard` is called while the loop waits for them; it raises to end the trial.
+    `has_script` says that this is a process of the user's script, or a fork of one.
     """
 
     def __init__(
@@ -72,11 +74,32 @@ class RankState:
         heartbeat: Heartbeat,
         build: Callable[[Case, torch.device], Step] = build_step,
         guard: Callable[[], None] | None = None,
+        has_script: bool = True,
     ) -> None:
         self.rank, self.world_size = group.rank, group.size
         self.device, self.scratch, self.heartbeat, self.guard = device, scratch, heartbeat, guard
         self._group, self._build = group, build
+        self._has_script, self._has_fork_server = has_script, False
         self._kept: dict[str, tuple[object, Any]] = {}
+
+    def prepare_workers(self, loader: Loader) -> None:
+        """Call it before a loader's workers start, outside the timed part."""
+        if self._has_fork_server or loaders.start_method(loader) != "forkserver":
+            return
+
+        def meanwhile() -> None:
+            if self._has_script:  # its imports may take long, and autotune's budget bounds them
+                self.tick()
+            if self.guard:
+                self.guard()
+
+        if not self._has_script:
+            parts = loader.dataset, loader.collate_fn, loader.worker_init_fn
+            fork_server.preload_modules_of(part for _, part in attributes.held(parts))
+        self.tick()
+        fork_server.start(meanwhile)
+        self._has_fork_server = True
+        self.tick()
 
     def checksum(self, case: Case) -> str | None:
         return self.step(case).checksum()

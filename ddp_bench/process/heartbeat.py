@@ -64,15 +64,25 @@ def stacks_of(pid: int, name: str, path: Path, most_s: float = 10.0) -> str:
     """The Python stacks of a rank and of its workers, as far as the time allows."""
     deadline = time.monotonic() + most_s
     try:
-        workers = psutil.Process(pid).children(recursive=True)
+        descendants = psutil.Process(pid).children(recursive=True)
     except psutil.Error:
         return f"{name}: gone"
+    workers = (process for process in descendants if not _is_helper(process, pid))
     processes: Iterable[tuple[str, int]] = [
         (name, pid),
         *((f"{name}, worker process {n}", worker.pid) for n, worker in enumerate(workers)),
     ]
     asked = (process for process in processes if time.monotonic() < deadline)
     return "\n".join(f"--- {label} ---\n{_stack(process, path)}" for label, process in asked)
+
+
+def _is_helper(process: psutil.Process, rank: int) -> bool:
+    """Whether it is the rank's fork server or resource tracker, and so no worker."""
+    with contextlib.suppress(psutil.Error):
+        helpers = "multiprocessing.forkserver", "multiprocessing.resource_tracker"
+        command = " ".join(process.cmdline())
+        return process.ppid() == rank and any(name in command for name in helpers)
+    return False
 
 
 def _stack(pid: int, path: Path) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from ddp_bench import autotune
-from tests.e2e.faults import Items, Stream
+from tests.e2e.faults import Items, Picklable, Stream
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 QUICK = {"batch_size": 4, "step_time": 0.01, "cache": False}
@@ -21,7 +21,7 @@ class Noisy(Dataset):
     """Waits, so that workers help on any machine, and draws on every generator."""
 
     def __init__(self, wait=0.01):
-        self.wait, self.reads, self.transform = wait, 0, lambda x: x + random.random()
+        self.wait, self.reads, self.transform = wait, 0, Picklable(lambda x: x + random.random())
 
     def __len__(self):
         return 64

@@ -3,23 +3,46 @@
 import ctypes
 import hashlib
 import itertools
+import multiprocessing
 import os
+import pickle
 import resource
 import signal
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
+IMPORTED_BY = os.getpid()
+
+
+class Picklable:
+    """A lambda or a local function, for workers that start by forkserver, as on Python 3.14."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, *arguments):
+        return self.function(*arguments)
+
+    def __reduce__(self):
+        return _unpickled, (cloudpickle.dumps(self.function),)
+
+
+def _unpickled(function):
+    return Picklable(pickle.loads(function))
+
 
 class Items(Dataset):
     def __init__(self, samples=64, read=lambda index: None):
-        self.samples, self.read = samples, read
+        self.samples, self.read = samples, Picklable(read)
 
     def __len__(self):
         return self.samples
@@ -38,9 +61,9 @@ def small():
     return Items(read=lambda index: time.sleep(0.001))
 
 
-def _by_workers(index):
+def _by_workers(on_last_rank, index):
     """On the last rank, each count of workers meets a fault of its own."""
-    if dist.get_rank() != dist.get_world_size() - 1:
+    if not on_last_rank:
         return
     if workers() == 2:
         raise OSError("the disk is gone")
@@ -49,11 +72,11 @@ def _by_workers(index):
     if workers() == 4:
         time.sleep(3600)
     if workers() == 5:
-        os.kill(os.getppid(), signal.SIGKILL)
+        os.kill(multiprocessing.parent_process().pid, signal.SIGKILL)
 
 
 def faulty():
-    return Items(read=_by_workers)
+    return Items(read=partial(_by_workers, dist.get_rank() == dist.get_world_size() - 1))
 
 
 def _exhaust(index):
@@ -95,7 +118,19 @@ def too_small():
 
 
 def unpicklable():
-    return DataLoader(Items(), batch_size=8, num_workers=1, multiprocessing_context="spawn")
+    spawned = {"num_workers": 1, "multiprocessing_context": "spawn"}
+    return DataLoader(Items(), batch_size=8, collate_fn=lambda batch: batch, **spawned)
+
+
+def _imported_before_the_fork(index):
+    assert not workers() or os.getppid() == IMPORTED_BY, "the worker imported this for itself"
+    if workers() == 2:
+        time.sleep(3600)
+
+
+def served():
+    context = {"num_workers": 1, "multiprocessing_context": "forkserver"}
+    return DataLoader(Items(read=_imported_before_the_fork), batch_size=8, **context)
 
 
 def slow_first_read():
@@ -161,10 +196,10 @@ def watched():
     def note(worker):
         import psutil
 
-        rank = psutil.Process(os.getppid())
+        rank = psutil.Process(multiprocessing.parent_process().pid)
         usage = (
             rank.num_fds(),
-            len(rank.children()),
+            len(rank.children(recursive=True)),
             rank.memory_info().rss,
             Path(f"/proc/{rank.pid}/maps").read_text().count("/dev/shm/"),
             rank.pid,
@@ -173,7 +208,7 @@ def watched():
         with open(os.environ["NOTES"], "a") as notes:
             print(*usage, file=notes)
 
-    return DataLoader(Items(8), batch_size=4, worker_init_fn=note)
+    return DataLoader(Items(8), batch_size=4, worker_init_fn=Picklable(note))
 
 
 def greedy():
@@ -198,7 +233,7 @@ def meddling():
     def bind(worker):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 
-    return DataLoader(Items(32, read), batch_size=4, worker_init_fn=bind)
+    return DataLoader(Items(32, read), batch_size=4, worker_init_fn=Picklable(bind))
 
 
 class Lazy(Items):

@@ -61,6 +61,13 @@ def test_what_spawn_cannot_pickle_is_explained(tmp_path):
     assert "picklable" in by_workers(document("sweep", *flags, cwd=tmp_path))[2]["reason"]
 
 
+def test_a_fork_servers_workers_start_with_their_imports_done_and_give_their_stacks(tmp_path):
+    flags = "--dataset", f"{FAULTS}:served", "--gpus", 1, "--num-workers", "1,2", "--model", "none"
+    trials = by_workers(document("sweep", *flags, "--timeout", 2, cwd=tmp_path))
+    assert trials[1]["status"] == "ok", trials[1]["reason"]
+    assert "_imported_before_the_fork" in trials[2]["detail"].split("worker process")[1]
+
+
 def test_a_slow_first_read_favours_no_setting(tmp_path):
     flags = "--dataset", f"{FAULTS}:slow_first_read", "--gpus", 1, "--num-workers", "0,1", *QUICK
     (tmp_path / "marks").mkdir()
