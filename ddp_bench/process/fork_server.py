@@ -1,11 +1,15 @@
-"""The fork server of one of our own ranks. From Python 3.14, workers start from one by default.
+"""A rank's fork server. From Python 3.14, workers start from one by default.
 
 A training script's server imports the script, and so its workers start with all their modules
-loaded. Our ranks have no script, and each worker would spend seconds on importing torch.
+loaded. Our own ranks have no script, and each worker would spend seconds on importing torch.
 """
 
-import multiprocessing
-from collections.abc import Iterable
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable
+from multiprocessing import forkserver
 
 
 def preload_modules_of(objects: Iterable[object]) -> None:
@@ -13,12 +17,22 @@ def preload_modules_of(objects: Iterable[object]) -> None:
     owners = (each if callable(each) else type(each) for each in objects)
     modules = {getattr(owner, "__module__", None) for owner in owners}
     names = sorted(name for name in modules if isinstance(name, str))
-    multiprocessing.set_forkserver_preload(["__main__", f"{__package__}.in_fork_server", *names])
+    forkserver.set_forkserver_preload(["__main__", f"{__package__}.in_fork_server", *names])
 
 
-def start() -> None:
-    """Starts the server and waits for its imports. A job pays for that once, not in each epoch."""
-    process = multiprocessing.get_context("forkserver").Process()
-    process.start()
-    process.join()
-    process.close()
+def start(meanwhile: Callable[[], None]) -> None:
+    """Starts the server and waits for its imports, which a job pays for once and not in each
+    epoch. `meanwhile` is called a few times a second, and may raise."""
+    thread = threading.Thread(target=_fork_once, name="fork-server", daemon=True)
+    thread.start()
+    while thread.is_alive():
+        meanwhile()
+        thread.join(0.1)
+
+
+def _fork_once() -> None:
+    """A whole `Process` would import the main module again, where the server could not."""
+    with contextlib.suppress(Exception):  # the first worker will meet the same error
+        status, task = forkserver.connect_to_new_process([])
+        with open(status, "rb"), open(task, "wb"):
+            os.kill(forkserver.read_signed(status), signal.SIGKILL)
