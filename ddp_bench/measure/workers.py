@@ -1,5 +1,6 @@
 """The worker processes of a timed run: watching them, and ending them."""
 
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -7,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ddp_bench import _compat
-from ddp_bench.data.loaders import Loader
+from ddp_bench.data.loaders import Loader, start_method
 
 FAILED_GRACE_S = 0.3  # for the healthy workers of a failed trial to finish their batches
 _POLL_S = 0.05
@@ -22,9 +23,13 @@ class TrialWorkers:
     loop calls the guard while it waits for a batch. Once a batch has begun to arrive, though, the
     loop is in a read with no timeout: of the rest of the message, or of a tensor's descriptor. A
     thread then calls the guard for it, and ends that read by ending the workers.
+
+    A fork server's workers are watched in the same way, since no SIGCHLD tells of their death.
     """
 
     def __init__(self, loader: Loader, guard: Callable[[], None] | None) -> None:
+        if not guard and loader.num_workers and start_method(loader) == "forkserver":
+            guard = _never_fires
         self._loader, self._guard, self._iterators = loader, guard, list[Any]()
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._waiting_since: float | None = None  # or since the loop last called the guard
@@ -77,14 +82,26 @@ class TrialWorkers:
         self._waiting_since = time.monotonic()
         try:
             yield
-        except Exception:
+        except Exception as error:
             if not self._failure:
+                if "exited unexpectedly" in str(error) and (death := self._death()):
+                    raise death from error
                 raise
         finally:
             with self._lock:
                 self._waiting_since = None
         if self._failure:
             raise self._failure
+
+    def _death(self) -> RuntimeError | None:
+        """How a worker has died, as torch's SIGCHLD handler would say. SIGTERM is torch's own."""
+        for worker in self._workers():
+            if (code := worker.exitcode) and code != -signal.SIGTERM:
+                how = f"signal: {signal.strsignal(-code)}" if code < 0 else f"status {code}"
+                return RuntimeError(
+                    f"DataLoader worker (pid {worker.pid}) exited unexpectedly, with {how}"
+                )
+        return None
 
     def _check(self) -> None:
         with self._lock:
@@ -103,8 +120,8 @@ class TrialWorkers:
 
     def _check_blocked_read(self) -> None:
         try:
-            if dead := [worker.pid for worker in self._workers() if worker.exitcode]:
-                raise RuntimeError(f"DataLoader worker (pid {dead[0]}) exited unexpectedly")
+            if death := self._death():
+                raise death
             if self._guard:
                 self._guard()
         except Exception as error:
@@ -112,3 +129,7 @@ class TrialWorkers:
             _compat.stop_iterator(self._iterators[-1], FAILED_GRACE_S)
             for worker in self._workers():  # torch's own shutdown may be what waits for them
                 worker.kill()
+
+
+def _never_fires() -> None:
+    pass

@@ -126,6 +126,8 @@ def _imported_before_the_fork(index):
     assert not workers() or os.getppid() == IMPORTED_BY, "the worker imported this for itself"
     if workers() == 2:
         time.sleep(3600)
+    if workers() == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def served():

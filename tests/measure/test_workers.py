@@ -70,7 +70,7 @@ def faulty_trial(where, number, pin):
     [
         (before_passing_a_descriptor, signal.SIGSTOP, OutOfTime, None),
         (half_way_through_a_message, signal.SIGSTOP, OutOfTime, None),
-        (half_way_through_a_message, signal.SIGKILL, RuntimeError, "exited unexpectedly"),
+        (half_way_through_a_message, signal.SIGKILL, RuntimeError, "signal: Killed"),
         (while_leaving, signal.SIGSTOP, OutOfTime, None),
     ],
 )
