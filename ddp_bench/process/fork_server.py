@@ -5,6 +5,7 @@ loaded. Our own ranks have no script, and each worker would spend seconds on imp
 """
 
 import contextlib
+import inspect
 import os
 import signal
 import threading
@@ -14,8 +15,9 @@ from multiprocessing import forkserver
 
 def preload_modules_of(objects: Iterable[object]) -> None:
     """Has the server import what it takes to unpickle them, unless it is already running."""
-    owners = (each if callable(each) else type(each) for each in objects)
-    modules = {getattr(owner, "__module__", None) for owner in owners}
+    modules = {
+        each.__module__ if inspect.isfunction(each) else type(each).__module__ for each in objects
+    }
     names = sorted(name for name in modules if isinstance(name, str))
     forkserver.set_forkserver_preload(["__main__", f"{__package__}.in_fork_server", *names])
 
