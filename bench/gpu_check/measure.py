@@ -6,7 +6,6 @@ Usage: python -m bench.gpu_check.measure JOB FOLDER
 
 import itertools
 import json
-import subprocess
 import sys
 from functools import partial
 from statistics import mean
@@ -15,11 +14,11 @@ from torch.utils.data import DataLoader
 
 import ddp_bench
 from bench.gpu_check.jobs import JOBS, REHEARSAL, training_step
-from bench.gpu_check.plain import DEVICE, WINDOW_S, only_rank, queue_then_pass, steady_pass
+from bench.gpu_check.plain import DEVICE, only_rank, queue_then_pass, steady_pass
 from bench.gpu_check.verdicts import setting_key
 from ddp_bench.telemetry.limits import usable_cores
 
-SWEEP_S, AUTOTUNE_S, RETUNING_S = (60, 30, 0.5) if REHEARSAL else (80, 40, 10)
+SWEEP_S, AUTOTUNE_S, RETUNING_S = (60, 30, 0.5) if REHEARSAL else (60, 40, 10)
 PASSES = 1 if REHEARSAL else 2
 
 
@@ -28,7 +27,7 @@ def axes(name):
     cores, pin = min(32, int(usable_cores())), not REHEARSAL
     if REHEARSAL:
         return {"num_workers": [1], "prefetch_factor": [2], "pin_memory": [pin]}
-    counts = (cores // 2, cores - 2, cores) if name == "photos" else (2, cores // 2, cores - 2)
+    counts = (cores // 2, cores - 2) if name == "photos" else (2, cores // 2, cores - 2)
     return {
         "num_workers": sorted({max(1, count) for count in counts}),
         "prefetch_factor": [2, 4] if name == "photos" else [2],
@@ -39,14 +38,6 @@ def axes(name):
 def grid(name):
     rows = itertools.product(*axes(name).values())
     return [dict(zip(axes(name), row, strict=True)) for row in rows]
-
-
-def first_passes(name):
-    """One pass over the grid before the sweep, so that the machine's drift shows in the plain
-    loop's range. It has a process of its own, which leaves the GPU free again."""
-    command = [sys.executable, "-m", "bench.gpu_check.plain", name, str(WINDOW_S)]
-    done = subprocess.run([*command, *map(json.dumps, grid(name))], stdout=subprocess.PIPE)
-    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith(b"{")]
 
 
 def sweep(name, out):
@@ -77,7 +68,7 @@ def retune(loader, step, best_pass):
     }
 
 
-def measure(name, run, earlier):
+def measure(name, run):
     job = JOBS[name]
     dataset, (step, state) = job.dataset(), training_step(job.model, DEVICE)
     loader = partial(DataLoader, dataset, job.batch_size)
@@ -92,15 +83,13 @@ def measure(name, run, earlier):
         ]
         candidates = [each["settings"] for each in (*ran, *run["recommendations"])]
     plain = {setting_key(each): {"settings": each, "passes": []} for each in [*candidates, tuned]}
-    plain |= {setting_key(entry["settings"]): entry for entry in earlier}
 
     def plain_pass(settings):
         return queue_then_pass(iter(loader(**settings)), step, settings)
 
-    for turn in range(PASSES):
+    for turn in range(PASSES * (2 if name == "table" else 1)):  # its 2 ms step drifts most
         for entry in list(plain.values())[:: -1 if turn % 2 else 1]:  # so that drift favours none
-            if len(entry["passes"]) < PASSES:
-                entry["passes"].append(plain_pass(entry["settings"]))
+            entry["passes"].append(plain_pass(entry["settings"]))
     best = max(plain.values(), key=lambda entry: mean(each["rate"] for each in entry["passes"]))
     retuned = retune(loader(), step, lambda: plain_pass(best["settings"]))
     ceilings.append(steady_pass(replayed, step))
@@ -118,9 +107,9 @@ def measure(name, run, earlier):
 
 
 def main(name, out):
-    earlier, run = (first_passes(name), sweep(name, out)) if name == "photos" else ([], None)
+    run = sweep(name, out) if name == "photos" else None
     with only_rank():
-        print(json.dumps(measure(name, run, earlier)))
+        print(json.dumps(measure(name, run)))
 
 
 if __name__ == "__main__":

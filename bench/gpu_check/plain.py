@@ -7,6 +7,7 @@ python -m bench.gpu_check.plain JOB SECONDS SETTINGS_AS_JSON...
 import contextlib
 import itertools
 import json
+import math
 import os
 import statistics
 import sys
@@ -14,6 +15,7 @@ import tempfile
 import threading
 import time
 
+import psutil
 import pynvml
 import torch
 import torch.distributed as dist
@@ -22,6 +24,7 @@ from torch.utils.data import DataLoader
 from bench.gpu_check.jobs import JOBS, REHEARSAL, training_step
 
 WINDOW_S = 0.1 if REHEARSAL else 3.0
+SLOW_BATCHES = 5  # that a new worker is given to warm up
 DEVICE = torch.device("cpu" if REHEARSAL else "cuda:0")
 
 
@@ -58,7 +61,7 @@ def nvml_readings():
         done.set()
 
 
-def steady_pass(batches, step, burst=1, warm_up=3, least_s=WINDOW_S):
+def steady_pass(batches, step, burst=1, warm_up=3, least_s=WINDOW_S, keep_bursts=False):
     """Times whole bursts of batches, after the first queue's worth and far from the epoch's end."""
 
     def now():
@@ -66,21 +69,35 @@ def steady_pass(batches, step, burst=1, warm_up=3, least_s=WINDOW_S):
             torch.cuda.synchronize(DEVICE)
         return time.perf_counter()
 
-    for batch in itertools.islice(batches, warm_up):
-        step(batch)
+    def take_burst(timed):
+        """The workers' CPU time is for one batch, and includes what they made ahead."""
+        began, cpu_s, samples = time.perf_counter(), workers_cpu_s(), 0
+        for batch in itertools.islice(batches, burst):
+            step(batch)
+            samples += len(batch[1])
+        rate, cpu_s = samples / (time.perf_counter() - began), workers_cpu_s() - cpu_s
+        bursts.append({"rate": rate, "cpu_s": cpu_s / burst, "timed": timed})
+        return samples
+
+    def workers_cpu_s():
+        return sum(sum(worker.cpu_times()[:2]) for worker in workers)
+
+    workers, bursts = psutil.Process().children() if keep_bursts else [], []
+    for _ in range(math.ceil(warm_up / burst)):
+        take_burst(timed=False)
     samples, began = 0, now()
     with nvml_readings() as readings:
         while time.perf_counter() - began < least_s:
-            for batch in itertools.islice(batches, burst):
-                step(batch)
-                samples += len(batch[1])
+            samples += take_burst(timed=True)
         seconds = now() - began
-    return {"rate": samples / seconds, "nvml": statistics.mean(readings) if readings else None}
+    figures = {"rate": samples / seconds, "nvml": statistics.mean(readings) if readings else None}
+    return figures | ({"bursts": bursts} if keep_bursts else {})
 
 
-def queue_then_pass(batches, step, settings, least_s=WINDOW_S):
+def queue_then_pass(batches, step, settings, least_s=WINDOW_S, keep_bursts=False):
     workers, prefetch = settings["num_workers"], settings.get("prefetch_factor") or 0
-    return steady_pass(batches, step, max(1, workers), max(3, workers * (prefetch + 1)), least_s)
+    warm_up = max(3, workers * max(prefetch + 1, SLOW_BATCHES))
+    return steady_pass(batches, step, max(1, workers), warm_up, least_s, keep_bursts)
 
 
 def main(name, seconds, *grid):
@@ -89,7 +106,7 @@ def main(name, seconds, *grid):
         dataset, (step, _) = job.dataset(), training_step(job.model, DEVICE)
         for settings in map(json.loads, grid):
             batches = iter(DataLoader(dataset, job.batch_size, **settings))
-            figures = queue_then_pass(batches, step, settings, float(seconds))
+            figures = queue_then_pass(batches, step, settings, float(seconds), keep_bursts=True)
             print(json.dumps({"settings": settings, "passes": [figures]}), flush=True)
             del batches
 

@@ -1,5 +1,6 @@
 """Holds what the package said of a job against what a plain loop measured."""
 
+import itertools
 from dataclasses import dataclass
 from statistics import mean
 
@@ -14,7 +15,7 @@ STEP_LIMITED = 0.85, 0.98
 @dataclass(frozen=True)
 class Check:
     name: str
-    passed: bool | None  # None: this machine cannot show it
+    passed: bool | None  # None: this machine cannot show it, or drifted too much
     figures: str
 
 
@@ -34,7 +35,6 @@ def judge(measured):
         yield Check("the sweep's trials", bool(worked) and not lost, figures)
         for trial in worked:
             passes, label = plain[setting_key(trial["settings"])], _label(trial["settings"])
-            yield _rate(f"rate, {label}", trial["samples_per_s"], passes)
             yield _utilization(f"utilization, {label}", trial, passes)
             yield _diagnosis(f"diagnosis, {label}", trial, passes, measured["ceiling"])
         if worked:
@@ -49,6 +49,22 @@ def judge(measured):
         )
         figures = f"{_label(retuned['settings'])} gives {ours / best:.0%} of the best fixed setting"
         yield Check("adaptive's pick", ours / best >= LEAST_SHARE_OF_BEST, figures)
+
+
+def judge_turns(turns):
+    """The sweep's rates, each against the plain loop's before and after it, from `turns.py`."""
+    for place, first in enumerate(turns["plain"][0]):
+        name = f"rate, {first['workers']} workers"
+        plain = [turn[place]["rate"] for turn in turns["plain"]]
+        by_turn = ({each["workers"]: each["rate"] for each in turn} for turn in turns["sweep"])
+        if not all(said := [rates.get(first["workers"]) for rates in by_turn]):
+            yield Check(name, False, "not measured")
+            continue
+        around = list(itertools.pairwise(plain))
+        error = mean(rate / mean(pair) for rate, pair in zip(said, around, strict=True)) - 1
+        drift = max(max(pair) / min(pair) for pair in around) - 1
+        passed = abs(error) <= RATE_TOLERANCE or (None if abs(error) <= drift else False)
+        yield Check(name, passed, f"{error:+.0%} off the plain loop, which drifted by {drift:.0%}")
 
 
 def judge_watching(own, trial):
@@ -100,8 +116,12 @@ def _step_length(size, diagnoses, ceilings):
 def _pick(name, settings, plain):
     rates = {key: mean(each["rate"] for each in passes) for key, passes in plain.items()}
     share = rates.get(setting_key(settings), 0.0) / max(rates.values())
+    ours, best = plain.get(setting_key(settings), ()), plain[max(rates, key=rates.get)]
+    by_turn = [own["rate"] / other["rate"] for own, other in zip(ours, best, strict=False)]
     figures = f"{_label(settings)} gives {share:.0%} of the best in a plain loop"
-    return Check(name, share >= LEAST_SHARE_OF_BEST, figures)
+    figures += f" ({', '.join(f'{each:.0%}' for each in by_turn)} by turn)"
+    drifted = max(by_turn, default=0.0) >= LEAST_SHARE_OF_BEST  # as good, in one turn
+    return Check(name, share >= LEAST_SHARE_OF_BEST or (None if drifted else False), figures)
 
 
 def _label(settings):

@@ -1,6 +1,7 @@
 """scripts/gpu_check, with no GPU. The figures are what an earlier version said on an H100 and an
 H200, and what a plain loop measured there."""
 
+import json
 import re
 import sys
 
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from bench.gpu_check import jobs
-from bench.gpu_check.verdicts import judge
+from bench.gpu_check.verdicts import judge, judge_turns
 from tests.e2e.running import ROOT, finish, start
 
 
@@ -58,9 +59,26 @@ def test_it_catches_the_step_blamed_for_what_the_workers_took():
     assert failed(bottleneck="step") == {"diagnosis"}
 
 
-def test_it_catches_a_rate_that_no_plain_loop_reaches_and_the_pick_made_from_it():
+def test_it_catches_a_pick_made_from_a_wrong_rate():
     wrong = {"settings": settings(16, 4), "samples_per_s": 2465}
-    assert failed(settings(16, 4), gpu_utilization=0.63, **wrong) == {"rate", "the sweep's pick"}
+    assert failed(settings(16, 4), gpu_utilization=0.63, **wrong) == {"the sweep's pick"}
+
+
+@pytest.mark.parametrize(
+    ("plain", "sweep", "passed"),
+    [
+        ((1800, 1750, 1820), (1740, 1790), True),
+        ((1800, 1750, 1820), (1200, 1250), False),
+        ((1800, 1300, 1820), (1280, 1310), None),
+        ((1800, 1750, 1820), (1740, None), False),
+    ],
+)
+def test_turns_tell_a_bias_from_drift(plain, sweep, passed):
+    turns = {
+        name: [[{"workers": 8, "rate": rate}] for rate in rates]
+        for name, rates in (("plain", plain), ("sweep", sweep))
+    }
+    assert [check.passed for check in judge_turns(turns)] == [passed]
 
 
 def test_it_catches_our_step_taking_42_ms_for_a_plain_ones_25_to_32():
@@ -94,12 +112,17 @@ def test_a_rehearsal_reaches_every_comparison(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, jobs.__name__)  # so that the forks import the tiny job
     check = start(sys.executable, ROOT / "scripts/gpu_check", "--rehearse", tmp_path, fork=True)
     out, err = finish(check, status=None)  # whether so short a run agrees is left to chance
-    lines = dict(re.findall(r"^(?:ok|FAILED|unknown) +photos: ([^:,]+)[^:]*: (.*)", out, re.M))
+    lines = dict(
+        re.findall(r"^(?:ok|FAILED|unknown) +(?:photos|turns): ([^:,]+)[^:]*: (.*)", out, re.M)
+    )
     assert "NVML has no figure" in lines.pop("utilization", ""), out + err
     assert lines.pop("the sweep's trials") == "1 worked"
     assert not re.search("not measured|^None", "\n".join(lines.values()), re.M), out
     picks = {"the sweep's pick", "autotune's pick", "adaptive's pick"}
     assert lines.keys() == {"rate", "diagnosis", "our step's length", "autotune's rate", *picks}
+    turns = json.loads((tmp_path / "gpu-check-turns.json").read_text())
+    for bursts in turns["plain"][0][0]["bursts"], turns["sweep"][0][0]["runs"][0]:
+        assert min(burst["rate"] for burst in bursts) > 0 < sum(burst["cpu_s"] for burst in bursts)
 
 
 @pytest.mark.slow
