@@ -14,7 +14,6 @@ PIPELINES = Path(__file__).with_name("common") / "pipelines.py"
     [
         # These two sleep, so the difference shows however busy the machine is.
         pytest.param("waiting", "waiting_longer", 1, True, marks=pytest.mark.short),
-        ("identical", "slower_36", 1, True),
         ("identical", "slower_20", None, True),
         ("identical", "identical", None, False),
     ],

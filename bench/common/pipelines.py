@@ -44,16 +44,16 @@ def identical():
     return _loader(1.0)
 
 
+def slower_5():
+    return _loader(0.95)
+
+
 def slower_10():
     return _loader(0.9)
 
 
 def slower_20():
     return _loader(0.8)
-
-
-def slower_36():
-    return _loader(0.64)
 
 
 class Waits(Dataset):

@@ -1,14 +1,12 @@
-"""Does `compare` catch a slower pipeline with no false alarms? Beside pytest-benchmark.
+"""How often `compare` fails an identical pipeline, and catches a slower one, beside
+pytest-benchmark's own comparison: `python -m bench.gate.gate`, 22 minutes.
 
-    python bench/gate/gate.py                                # all sections, taking turns
-    python bench/gate/gate.py slower_20-quiet --runs 5
-    python bench/gate/gate.py --runs 0                       # only sum up what is recorded
-
-Every comparison is saved as it ends, and a later call carries on from there.
+A round has five identical pairs and one of each slowdown. In every other round a competing process
+comes and goes. pytest-benchmark gets the same time to measure in as `compare`. It compares each run
+with the latest saved run of the unchanged pipeline, as a CI job would.
 """
 
 import argparse
-import json
 import multiprocessing
 import os
 import random
@@ -19,102 +17,56 @@ import time
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
-from gate_replay import replay
 from tabulate import tabulate
 
+from bench.common import results
 from ddp_bench import compare
-from ddp_bench.telemetry.machine import this_machine, this_software
 
 HERE = Path(__file__).resolve().parent
 COMMON = HERE.with_name("common")
-SECTIONS = [
-    f"{pipeline}-{noise}"
-    for pipeline in ("identical", "slower_36", "slower_20", "slower_10")
-    for noise in ("quiet", "contended")
-]
-PEER_START_S = 3.0  # importing torch; our time includes our own launch too
-
-
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
-    parser.add_argument("--runs", type=int, default=20, help="comparisons in each section")
-    parser.add_argument("--budget", type=float, help="for each; by default compare's own")
-    parser.add_argument("--no-peer", action="store_true", help="leave pytest-benchmark out")
-    parser.add_argument(
-        "--out", type=Path, default=HERE.parents[1] / "results/benchmarks/gate.json"
-    )
-    flags = parser.parse_args()
-    if unknown := set(flags.sections) - set(SECTIONS):
-        parser.error(f"no section {unknown.pop()}: choose from {', '.join(SECTIONS)}")
-
-    results = load(flags.out)
-    for run in range(flags.runs):
-        for section in flags.sections or SECTIONS:
-            records = results["sections"].setdefault(section, [])
-            pipeline, noise = section.split("-")
-            neighbour = competitor if noise == "contended" else nullcontext
-            if run == len(records):
-                with neighbour(run):
-                    records.append(ours(pipeline, flags.budget))
-                save(results, flags.out)
-                print(section, run + 1, records[run]["verdict"], file=sys.stderr)
-            if not flags.no_peer and "peer" not in records[run]:
-                with neighbour(run):
-                    records[run]["peer"] = peer(pipeline, records[run]["seconds"])
-                save(results, flags.out)
-
-    measured = {name: records for name, records in results["sections"].items() if records}
-    results["summary"] = [summary(name, records) for name, records in measured.items()]
-    results["replays"] = {
-        name: replay(records) for name, records in measured.items() if "identical" in name
-    }
-    save(results, flags.out)
-    print(tabulate(results["summary"], headers="keys", floatfmt=".3g", tablefmt="github"))
-    print("\nReplays:", json.dumps(results["replays"], indent=2))
+SAME = "identical"
+ROUND = SAME, "slower_5", SAME, "slower_10", SAME, "slower_20", SAME, SAME
 
 
 def ours(pipeline, budget):
     file = COMMON / "pipelines.py"
-    result = compare(f"{file}:identical", f"{file}:{pipeline}", budget=budget)
+    result = compare(f"{file}:{SAME}", f"{file}:{pipeline}", budget=budget)
     if result.ratio is None:  # a crash must not count as a slowdown that was caught
         sys.exit(f"The comparison broke: {result.reason}")
-    record = result.model_dump(include={"verdict", "ratio", "interval", "reason", "seconds"})
-    return {**record, "budget": budget, "pairs": [p.model_dump() for p in result.cases[0].pairs]}
+    return result.model_dump(include={"verdict", "ratio", "interval", "seconds"})
 
 
-def peer(pipeline, seconds):
-    """pytest-benchmark's own save and compare, in the time that our comparison took."""
-    started = time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
-
-        def run(name, *flags):
-            report = Path(folder, "report.json")
-            report.unlink(missing_ok=True)
-            command = [
-                *(sys.executable, "-m", "pytest", "-q", HERE / "gate_peer.py", *flags),
-                *(f"--benchmark-storage={folder}/saved", f"--benchmark-json={report}"),
-                f"--benchmark-max-time={max(seconds / 2 - PEER_START_S, 1)}",
-            ]
-            env = {
-                **os.environ,
-                "PIPELINE": name,
-                "PYTHONPATH": str(COMMON),
-                "OMP_NUM_THREADS": "1",
-            }
-            done = subprocess.run(command, env=env, capture_output=True, text=True)
-            regressed = "Performance has regressed" in done.stdout + done.stderr
-            if done.returncode and not regressed:
-                sys.exit(f"pytest-benchmark broke:\n{done.stdout}{done.stderr}")
-            return regressed, json.loads(report.read_text())["benchmarks"][0]["stats"]["data"]
-
-        _, base = run("identical", "--benchmark-save=base")
-        regressed, new = run(pipeline, "--benchmark-compare", "--benchmark-compare-fail=median:5%")
-    return {"regressed": regressed, "seconds": time.monotonic() - started, "rounds_s": [base, new]}
+def peer(pipeline, seconds, storage):
+    """One run of pytest-benchmark. A comparison takes two: the saved one, and this."""
+    flags = [f"--benchmark-storage={storage}", f"--benchmark-max-time={seconds}"]
+    flags += ["--benchmark-save=base"] * (pipeline == SAME)
+    if any(Path(storage).iterdir()):
+        flags += ["--benchmark-compare", "--benchmark-compare-fail=median:5%"]
+    environment = {"PIPELINE": pipeline, "PYTHONPATH": str(COMMON), "OMP_NUM_THREADS": "1"}
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    command = (
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "pytest_benchmark.plugin",
+        "-c",
+        os.devnull,
+    )
+    began = time.monotonic()
+    done = subprocess.run(
+        [*command, "--noconftest", f"--rootdir={storage}", HERE / "gate_peer.py", *flags],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    regressed = "Performance has regressed" in done.stdout + done.stderr
+    if done.returncode and not regressed:
+        sys.exit(f"pytest-benchmark broke:\n{done.stdout}{done.stderr}")
+    return {"regressed": regressed, "seconds": time.monotonic() - began}
 
 
 @contextmanager
@@ -138,38 +90,39 @@ def come_and_go(seed):
             pass
 
 
-def summary(section, records):
-    verdicts = Counter(record["verdict"] for record in records)
-    peers = [record["peer"] for record in records if "peer" in record]
-    return {
-        "section": section,
-        "runs": len(records),
-        "achieved ratio": geometric_mean(record["ratio"] for record in records),
-        **{verdict: verdicts[verdict] for verdict in ("regressed", "equivalent", "inconclusive")},
-        "mean s": sum(record["seconds"] for record in records) / len(records),
-        "longest s": max(record["seconds"] for record in records),
-        "peer runs": len(peers),
-        "peer regressed": sum(run["regressed"] for run in peers) if peers else None,
-        "peer mean s": sum(run["seconds"] for run in peers) / len(peers) if peers else None,
-    }
+def summary(records):
+    for pipeline in dict.fromkeys(ROUND):
+        own = [record for record in records if record["pipeline"] == pipeline]
+        verdicts = Counter(record["verdict"] for record in own)
+        yield {
+            "pipeline": pipeline,
+            "pairs": len(own),
+            "measured ratio": geometric_mean(record["ratio"] for record in own),
+            **{name: verdicts[name] for name in ("regressed", "inconclusive", "equivalent")},
+            "mean s": fmean(record["seconds"] for record in own),
+            "peer regressed": sum(record["peer"]["regressed"] for record in own),
+            "peer mean s": 2 * fmean(record["peer"]["seconds"] for record in own),
+        }
 
 
-def load(path):
-    machine = this_machine()
-    if not path.exists():
-        about = {"machine": machine.model_dump(), "versions": this_software().versions}
-        return {"machine_id": machine.id, **about, "sections": {}}
-    results = json.loads(path.read_text())
-    if results["machine_id"] != machine.id:
-        sys.exit(f"{path} is from another machine: name a new file with --out.")
-    return results
-
-
-def save(results, path):
-    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.with_suffix(".part").write_text(json.dumps(rounded, separators=(",", ":")) + "\n")
-    path.with_suffix(".part").replace(path)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--budget", type=float, default=8, help="seconds, for each comparison")
+    flags, records = parser.parse_args(), []
+    results.compile_package()
+    with tempfile.TemporaryDirectory() as storage:
+        peer(SAME, flags.budget / 2, storage)
+        for number in range(flags.rounds):
+            with (competitor if number % 2 else nullcontext)(number):
+                for pipeline in ROUND:
+                    record = {"pipeline": pipeline, "competitor": bool(number % 2)}
+                    record |= ours(pipeline, flags.budget)
+                    records.append(record | {"peer": peer(pipeline, flags.budget / 2, storage)})
+                    print(records[-1], file=sys.stderr)
+            figures = {"budget_s": flags.budget, "summary": list(summary(records))}
+            results.save("gate", figures | {"comparisons": records})
+    print(tabulate(summary(records), headers="keys", floatfmt=".3g"))
 
 
 if __name__ == "__main__":
