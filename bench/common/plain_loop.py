@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
 _BLOCK = bytes(2**15)
+_WARM_UP = 5  # batches, for each process that lasts from one epoch to the next
 
 
 class _Sampler(DistributedSampler):
@@ -54,7 +55,7 @@ def epochs(dataset, batch_size, step_s, settings, count=1, give_up_s=None, host_
     sampler = _Sampler(dataset)
     loader = DataLoader(dataset, batch_size, sampler=sampler, **settings)
     if loader.persistent_workers or not loader.num_workers:
-        sampler.limit = batch_size * max(1, loader.num_workers)
+        sampler.limit = batch_size * max(1, loader.num_workers) * _WARM_UP
         list(loader)
     sampler.limit, seconds, step = None, [], step_s and host_step(step_s, host_s)
     for _ in range(count):

@@ -30,17 +30,21 @@ class Costly(Dataset):
     start: float = 0.0  # in each process, on its first read
     shape: tuple[int, ...] = (256,)
     slow_rank: tuple[int, float] | None = None  # that rank's samples cost so many times more
+    slow_reads: int = 0  # a process's first ones, which cost half as much again
     started_in: int = 0
+    reads: int = 0
 
     def __len__(self):
         return self.samples
 
     def __getitem__(self, index):
-        if self.start and self.started_in != os.getpid():
-            self.started_in = os.getpid()
+        if self.started_in != os.getpid():
+            self.started_in, self.reads = os.getpid(), 0
             time.sleep(self.start)
+        self.reads += 1
         slow = self.slow_rank and self.slow_rank[0] == int(os.environ["RANK"])
         factor = self.slow_rank[1] if slow else 1
+        factor *= 1.5 if self.reads <= self.slow_reads else 1
         if self.cpu:
             burn(self.cpu * factor)
         stalls = self.stall and zlib.crc32(str(index).encode()) % self.stall_every == 0
@@ -112,6 +116,10 @@ PIPELINES = {
     "slow worker start": Pipeline(costly(wait=0.003, start=0.5), 16, 48, 0.020),
     "short epochs": Pipeline(costly(cpu=0.0003, wait=0.002), 16, 12, 0.020),
     "large tensors": Pipeline(costly(cpu=0.0005, shape=(3, 224, 224)), 16, 50, 0.020),
+}
+SLOW_STARTS = {  # over each worker's first five batches
+    "slow first batches, cpu": Pipeline(costly(cpu=0.003, slow_reads=80), 16, 100, 0.010),
+    "slow first batches, storage": Pipeline(costly(wait=0.015, slow_reads=40), 8, 100, 0.012),
 }
 MANY_TENSORS = Pipeline(Records, 16, 100, 0.020)
 BUSY_PIPELINES = {

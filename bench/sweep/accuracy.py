@@ -15,7 +15,7 @@ from tabulate import tabulate
 
 from bench.common import results
 from bench.common.plain_loop import epochs
-from bench.common.zoo import BUSY_PIPELINES, PIPELINES
+from bench.common.zoo import BUSY_PIPELINES, PIPELINES, SLOW_STARTS
 from ddp_bench.engine.evaluator import Evaluator
 from ddp_bench.engine.trial_runner import TrialRunner
 from ddp_bench.engine.trials import TrialSet
@@ -29,6 +29,8 @@ _CASES = {
     "waiting-bound, long epochs": ("remote storage", 150, [(4,), (16,)]),
     "deep prefetch": ("cpu and storage", 120, [(3, 16, True), (6, 16, True)]),
     "slow worker start": ("slow worker start", 48, [(4,), (4, 2, True)]),
+    "slow first batches, CPU": ("slow first batches, cpu", 100, [(2,)]),
+    "slow first batches, storage": ("slow first batches, storage", 120, [(6,), (6, 2, True)]),
     "short epochs": ("short epochs", 12, [(0,), (2,)]),
     "large tensors": ("large tensors", 100, [(0,), (2,)]),
     "busy step": ("busy step, heavy cpu", 250, [(2,), (8, 8, True)]),
@@ -40,7 +42,9 @@ _TURNS, _WINDOW_S = 4, 1.0  # the window is the shortest that a sweep uses with 
 
 def pair(ours, theirs, ranks, name, settings):
     kind, batches, _ = _CASES[name]
-    pipeline = dataclasses.replace((PIPELINES | BUSY_PIPELINES)[kind], batches=batches)
+    pipeline = dataclasses.replace(
+        (PIPELINES | BUSY_PIPELINES | SLOW_STARTS)[kind], batches=batches
+    )
     size, step_s, host_s = pipeline.batch_size, pipeline.step_s, pipeline.host_s
     step = StepSpec(kind="emulated", seconds=step_s, cpu_seconds=host_s or None)
     if host_s and "--step-cpu" not in name:  # the plain loop's own step
@@ -82,6 +86,8 @@ def main(names):
     summary = {
         "median error": median(errors),
         "worst error": max(errors),
+        "mean signed error": fmean(row["error"] for row in rows),
+        "below the plain loop": sum(row["error"] < 0 for row in rows),
         "worst utilization error": max(abs(row["utilization error"] or 0) for row in rows),
     }
     print(tabulate(rows, "keys", floatfmt=".3f"), summary, sep="\n")

@@ -18,7 +18,7 @@ def gains(profile: Profile, resources: Resources, settings: Settings) -> dict[Bo
     prompt = replace(profile, receive_busy_s=0.0)  # it takes both CPU work and a handoff
     without: dict[Bottleneck, tuple[Profile, Resources]] = {
         "cpu": (replace(prompt, cpu_s=profile.cpu_s - calm.cpu_s, side_cpu_s=0.0), resources),
-        "io": (replace(profile, wait_s=profile.wait_s - calm.wait_s), resources),
+        "io": (replace(profile.without_storage(), slower_wait_s=profile.slower_wait_s), resources),
         "stalls": (calm, resources),
         "handoff": (
             replace(prompt, send_s=0.0, receive_s=0.0, receive_cpu_s=0.0, pin_s=0.0),

@@ -71,16 +71,13 @@ class Predictor:
             if not stays and not costs.mostly_waits(stage):
                 yield self._with(costs.without({stage: 1.0}), _removal(stage))
 
-        calm = profile.without_stalls()
-        no_wait = replace(
-            profile, wait_s=profile.wait_s - calm.wait_s, slower_wait_s=0 * profile.slower_wait_s
-        )
         stage = max(costs.wait, key=costs.wait.__getitem__, default=OTHER)
         where = "" if stage in (OTHER, READING) else f" in {stage}"
         change = f"Use faster storage, such as a local disk, so that no sample waits{where}."
-        yield self._with(no_wait, change)
+        yield self._with(profile.without_storage(), change)
         if self._trial.bottleneck == "stalls":
-            yield self._with(calm, "Make the rare slow samples as quick as the others.")
+            change = "Make the rare slow samples as quick as the others."
+            yield self._with(profile.without_stalls(), change)
         yield from self._more_cores()
 
     @cached_property

@@ -37,12 +37,15 @@ class Evaluator:
         """Why the setting must not be used. Without `probe`, it goes by what is already known."""
         return self.runner.safety.objection(settings, probe)
 
-    def pilot(self) -> None:
-        """Reads a first batch, to learn its size and cost before any worker is started."""
+    def pilot(self, warm_up: bool = True) -> None:
+        """Reads a first batch, to learn its size and cost before any worker is started. With
+        `warm_up` it reads some more, so that zero workers are timed in a warm process."""
         spec = self.runner.specs[0]
         settings = (spec.fixed_settings and spec.own_settings) or Settings()
         if self.trials.alive(settings):
             self._attempt(settings, lambda: self.runner.pilot(settings))
+        if warm_up and self.runner.measurements and not settings.num_workers:
+            self._attempt(settings, self.runner.warm_up_in_process)
 
     def time_step(self, seconds: float) -> None:
         """Finds a real step's ceiling now. If the step fails, the first trial will say so."""

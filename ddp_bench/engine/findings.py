@@ -47,6 +47,7 @@ def notices(evaluator: Evaluator, pick: Trial) -> Iterator[Notice]:
     runner, case = evaluator.runner, evaluator.runner.case
     place, measurements = runner.specs[0].place, runner.measurements
     yield from warnings.other_load([seen.observation for seen in measurements], place)
+    yield from warnings.unsettled(pick)
     yield from warnings.wide_interval(pick)
     allowed = min((seen.worker_cores for seen in measurements if seen.worker_cores), default=None)
     yield from warnings.bound_workers(allowed, place)

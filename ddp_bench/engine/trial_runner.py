@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import methodcaller
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +15,7 @@ from ddp_bench.errors import JobFailure
 from ddp_bench.executors.executor import Executor
 from ddp_bench.measure.estimate import estimate, timeline
 from ddp_bench.measure.profile import profile_of
+from ddp_bench.measure.slow_start import SlowStart, slow_start_of
 from ddp_bench.safety.memory_budget import MemoryBudget
 from ddp_bench.safety.policy import SafetyPolicy
 from ddp_bench.schema.case import Case, StepSpec
@@ -31,6 +33,9 @@ T = TypeVar("T")
 
 _SAMPLE_S, _MOST_SAMPLE_BATCHES = 0.1, 8  # of the batches that are replayed through a real step
 _REHEARSAL_S = 10.0  # the most to spend on filling a dataset's cache before a run
+# To see a slow start: each worker's batches, the most time, and the cost below which none matters.
+_START_BATCHES, _MOST_START_BATCHES, _START_S, _QUICK_S = 10, 80, 30.0, 1e-3
+_START_SHARE = 0.25  # of the time left, for that run or for the start of any other
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,7 @@ class TrialRunner:
         self._windows = WindowPlanner(self.specs[0].stream, case.variant.accumulation or 1)
         self._step_samples: float | None = None  # on all ranks
         self._profile: Profile | None = None
+        self._slow_start: SlowStart | None = None  # until it has been looked for
 
         lengths = [spec.epoch_batches for spec in self.specs if spec.epoch_batches is not None]
         if case.variant.sampler != "exact":
@@ -132,6 +138,14 @@ class TrialRunner:
         """The shortest run, with no step, to learn the sizes and the pace."""
         return self.run(settings, 0.0, stepped=False, bursts=1)
 
+    def warm_up_in_process(self) -> None:
+        """Reads some batches without workers, since a job's own first ones are no part of its
+        rate. Call it after the pilot."""
+        pace_s = self._windows.pace_s(Settings(), self.resources, self.profile(), stepped=False)
+        batches = min(_START_BATCHES - 1, int(self._start_s() / 4 / pace_s))
+        if batches and pace_s > _QUICK_S and not (self.caches or self._reader):
+            self.run(Settings(), 0.0, stepped=False, bursts=batches)
+
     def observe(self, settings: Settings, seconds: float = 1.0) -> Observation:
         if not self.measurements:
             self.pilot(settings)
@@ -157,6 +171,8 @@ class TrialRunner:
             self._warm = self._cache_filled = False
             return self.run(settings, seconds, stepped=stepped, bursts=bursts, fork=fork)
         case = self.case
+        if settings.num_workers and seconds and not self._slow_start:
+            self._slow_start = self._find_slow_start(settings)
         if not settings.num_workers and self._reader and case.step.kind == "user" and stepped:
             step_s, cpu_s = self.resources.step_s, self.resources.step_cpu_s
             stand_in = StepSpec(kind="emulated", seconds=step_s, cpu_seconds=min(cpu_s, step_s))
@@ -170,7 +186,8 @@ class TrialRunner:
         """Roughly, how long `run` would take."""
         window, profile = self._plan(settings, seconds, True, bursts), self.profile()
         pace_s = self._windows.pace_s(settings, self.resources, profile, stepped=True)
-        untimed = settings.num_workers * (settings.persistent_workers + (not window.whole))
+        warm_up = window.slow_batches * settings.persistent_workers
+        untimed = settings.num_workers * (warm_up + (not window.whole))
         seconds = (window.batches * (1 + window.rehearse) + untimed) * pace_s + 0.15
         if profile and settings.num_workers:
             seconds += settings.num_workers * (profile.fork_s + profile.stop_s)
@@ -190,9 +207,12 @@ class TrialRunner:
         return any(spec.facts.caches for spec in self.specs)
 
     def _plan(self, settings: Settings, seconds: float, stepped: bool, bursts: int) -> Window:
-        window = self._windows.plan(
-            settings, seconds, self.resources, self.profile(), stepped, bursts
-        )
+        resources, profile, slow = self.resources, self.profile(), 1
+        if self._slow_start and settings.num_workers:
+            pace_s = self._windows.pace_s(settings, resources, profile, stepped)
+            affordable = self._start_s() / (pace_s * settings.num_workers)
+            slow = max(1, min(self._slow_start.batches, int(affordable)))
+        window = self._windows.plan(settings, seconds, resources, profile, stepped, bursts, slow)
         keeps_cache = settings.persistent_workers or not settings.num_workers
         length, first = self.resources.epoch_batches, next(iter(self.measurements), None)
         if not (self.caches and stepped and keeps_cache and length and first):
@@ -203,6 +223,27 @@ class TrialRunner:
             return window
         return Window(settings, length, whole=True, sample_memory_at=length, rehearse=True)
 
+    def _start_s(self) -> float:
+        return max(0.0, min(_START_S, _START_SHARE * self.time_left()))
+
+    def _find_slow_start(self, settings: Settings) -> SlowStart:
+        """Runs a few new workers until their batches' cost stops falling, or time is short. A
+        short window cannot show that: all of its batches may be equally slow."""
+        found, profile, case = SlowStart(), self.profile(), self.case
+        if not profile or profile.making_s < _QUICK_S or self.caches:
+            return found
+        workers = min(settings.num_workers, 2 if self.resources.cores >= 2 else 1)
+        wanted, seen = _START_BATCHES, 3
+        while (batches := min(wanted, int(self._start_s() / profile.making_s))) > seen:
+            window = self._windows.plan_new_workers(workers, batches)
+            traces = self.call(methodcaller("observe", case, window))
+            self._forget_used_stream()
+            self._windows.learn(window, window.batches, None, self.resources.epoch_batches)
+            if not (found := slow_start_of(traces, workers)).falling:
+                break
+            wanted, seen = min(2 * batches, _MOST_START_BATCHES), batches * 3 // 2
+        return found
+
     def _learn(self, window: Window, step: StepSpec, traces: Sequence[Trace]) -> Measurement:
         workers, counts = window.settings.num_workers, [len(t.arrived_s) for t in traces]
         if self.specs[0].stream and not all(trace.cut_short for trace in traces):
@@ -211,6 +252,10 @@ class TrialRunner:
         length, real_step = self.resources.epoch_batches, window.stepped and step.kind != "emulated"
         device_s = self.resources.device_s if real_step else None
         observation = estimate(traces, self.specs, workers, length, device_s)
+        timed_later = window.settings.persistent_workers or not observation.whole
+        if self._slow_start and workers and timed_later:
+            error = self._slow_start.error_after(window.slow_batches)
+            observation = observation.model_copy(update={"unsettled": error or None})
         self.memory.learn(traces)
         self.safety.learn(window.settings, observation, traces)
         if window.stepped and step == self.case.step:

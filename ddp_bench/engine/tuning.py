@@ -128,7 +128,7 @@ class Tuner:
         search = self._new_search()
         with suppress(OutOfTime):
             if self._reads_without_workers:
-                self._evaluator.pilot()
+                self._evaluator.pilot(warm_up=False)  # where batches are slow, workers win anyway
             while not self._trials.fatal_error and (proposal := search.ask(self._resources)):
                 if measurement := self._measure(proposal):
                     search.tell(_result(measurement))

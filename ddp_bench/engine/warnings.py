@@ -33,6 +33,16 @@ def wide_interval(pick: Trial) -> Iterator[Notice]:
         )
 
 
+def unsettled(pick: Trial) -> Iterator[Notice]:
+    if (share := max((seen.unsettled or 0.0 for seen in pick.observations), default=0.0)) > 0.05:
+        yield Notice(
+            kind="slow_start",
+            message=f"New workers of {pick.dataset} were still getting faster when time ran out, "
+            f"so the rate may be up to {units.share(share)} higher, as its interval shows. "
+            "Measure again with a larger budget.",
+        )
+
+
 def bound_workers(worker_cores: int | None, place: RankInfo) -> Iterator[Notice]:
     if worker_cores and worker_cores < len(place.affinity):
         yield Notice(

@@ -55,7 +55,7 @@ def try_changes(
             variant = case.variant.model_copy(update={"pipeline": change.pipeline})
             trials = TrialSet(case.model_copy(update={"variant": variant}))
             if time_left() > needs_s and (evaluator := open_case(trials)):
-                evaluator.pilot()
+                evaluator.pilot(warm_up=False)
                 if all(evaluator.observe(settings, _WINDOW_S) for _ in range(_OBSERVATIONS)):
                     diagnosis = with_result(diagnosis, change, pick, trials.by_settings[settings])
     return diagnosis

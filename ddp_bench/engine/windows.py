@@ -1,6 +1,7 @@
 """Decides how many batches each run of a loader takes, and which."""
 
 import math
+from dataclasses import replace
 
 from ddp_bench.schema.profile import Profile, Resources
 from ddp_bench.schema.settings import Settings
@@ -29,24 +30,34 @@ class WindowPlanner:
         profile: Profile | None,
         stepped: bool = True,
         bursts: int = BURSTS,
+        slow_batches: int = 1,
     ) -> Window:
-        """A start, and then a steady part of about `seconds` and at least `bursts` bursts."""
+        """A start, and then a steady part of about `seconds` and at least `bursts` bursts. It
+        opens after each new worker has made `slow_batches`."""
         burst, length = max(1, settings.num_workers), resources.epoch_batches
         unit = math.lcm(burst, self._accumulation) if stepped else burst
         if stepped and (fetched := resources.fetch_batches) > 1:
             unit = fetched * math.ceil(burst / fetched)
         wanted = min(_MOST_BATCHES, seconds / self.pace_s(settings, resources, profile, stepped))
-        lead = unit * math.ceil(self._lead(settings, resources, stepped) / unit)
+        slow = 0 if settings.persistent_workers else settings.num_workers * slow_batches
+        lead = unit * math.ceil(max(slow, self._lead(settings, resources, stepped)) / unit)
         batches = lead + unit * max(math.ceil(bursts * burst / unit), round(wanted / unit))
         # The queue must stay full to the end of the window, or the step gets the cores to itself.
         reach = max((_NEARLY_WHOLE if seconds else 1) * batches, batches + settings.queued_batches)
+        window = Window(settings, batches, lead, False, self._position, stepped)
+        window = replace(window, slow_batches=slow_batches)
         if length is None or (length > reach and not self.whole_epochs):
-            return Window(settings, batches, lead, position=self._position, stepped=stepped)
+            return window
         # Each worker of a stream ends on a short batch, and we want to see that it does end.
         batches = max(length + burst + 1, lead + 1) if self._stream else length
         lead = min(lead, length - 1)
-        whole = not self._stream
-        return Window(settings, batches, lead, whole, self._position, stepped, max(1, length))
+        whole, last = not self._stream, max(1, length)
+        return replace(window, batches=batches, lead=lead, whole=whole, sample_memory_at=last)
+
+    def plan_new_workers(self, workers: int, batches_each: int) -> Window:
+        """A run with no step that shows the batches of new workers, all but their first."""
+        settings, batches = Settings.of(workers, persistent=True), workers * (batches_each - 1)
+        return Window(settings, batches, 0, False, self._position, False, fork=True, mixed=True)
 
     def pace_s(
         self, settings: Settings, resources: Resources, profile: Profile | None, stepped: bool
@@ -63,11 +74,14 @@ class WindowPlanner:
         cores_s = (profile.all_cpu_s + host_s) / resources.cores
         return max(step_s + profile.receive_s, profile.making_s / settings.num_workers, cores_s)
 
-    def learn(self, window: Window, batches: int, batch_s: float, length: int | None) -> bool:
+    def learn(
+        self, window: Window, batches: int, batch_s: float | None, length: int | None
+    ) -> bool:
         """Notes a finished run. Returns whether some of its samples had not been read before."""
         settings = window.settings
-        self._paces[settings, window.stepped] = max(1e-6, batch_s)
-        warm_up = settings.num_workers * settings.persistent_workers
+        if batch_s is not None:
+            self._paces[settings, window.stepped] = max(1e-6, batch_s)
+        warm_up = settings.num_workers * settings.persistent_workers * window.slow_batches
         drawn = warm_up + (0 if window.whole else batches + settings.queued_batches)
         self._position += drawn
         if self._stream:  # which is always read from its start

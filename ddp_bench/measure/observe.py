@@ -57,7 +57,7 @@ def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = Fa
         if loader.pin_memory and state.sample_batches:
             _reserve_pinned(state.sample_batches[0][0], window.settings.queued_batches + 2)
         recorder.clear()
-        dealt = state.cursor.deal(window.batches - window.lead)
+        dealt = state.cursor.deal(1 if window.mixed else window.batches - window.lead)
         sampler.load(state.cursor.epoch() if window.whole else dealt, window.batches)
         loop = TimedLoop(step, rank.heartbeat, window)
         with _cpu_use() as used:
@@ -89,6 +89,7 @@ def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = Fa
         samples=int(sum(sizes)),
         batch_bytes=batch_bytes(loop.spare_batch),
         shared_bytes=batch_bytes(list(filter(torch.is_tensor, leaves(loop.spare_batch)))),
+        slow_batches=1 if window.settings.persistent_workers else window.slow_batches,
         sampler_s=0.0 if window.whole else state.cursor.start_s,
         made=made,
         parts=np.array(sampler.parts) if any(sampler.parts) else None,
@@ -128,8 +129,8 @@ def _warm_up(
     """An untimed first epoch, since the figure is that of an epoch after the first."""
     cursor, workers = rank.state(case).cursor, window.settings.num_workers
     recorder.clear()
-    batches = window.batches if window.rehearse else workers
-    source = cursor.epoch() if window.rehearse else cursor.deal(workers)
+    batches = window.batches if window.rehearse else workers * window.slow_batches
+    source = cursor.epoch() if window.rehearse else cursor.deal(batches)
     sampler.load(itertools.islice(source, batches), batches)
     TimedLoop(Step(), rank.heartbeat, Window(window.settings, batches, whole=True)).run(loader)
 

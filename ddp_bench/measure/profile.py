@@ -20,7 +20,7 @@ def profile_of(traces: Sequence[Trace], settings: Settings) -> Profile | None:
     if any(trace.made is None or not len(trace.made) for trace in traces):
         return None
     workers = settings.num_workers
-    tables = [_settled(_records(trace), max(workers, 1)) for trace in traces]
+    tables = [_settled(trace, max(workers, 1)) for trace in traces]
     rows = np.concatenate(tables)
 
     def mean(measure: Callable[[Trace], float]) -> float:
@@ -45,6 +45,7 @@ def profile_of(traces: Sequence[Trace], settings: Settings) -> Profile | None:
         wait_s=wait,
         slower_cpu_s=slower_cpu,
         slower_wait_s=slower_wait,
+        queued_s=float(rows["queued_s"].mean()),
         side_cpu_s=max(0.0, float((everything - serial_cpu(rows)).mean()) - pickling_s),
         pool_share=float((rows["pool_cpu_s"].mean() - pickling_s) / max(everything.mean(), 1e-3)),
         receive_s=receive_s,
@@ -76,9 +77,10 @@ def _records(trace: Trace) -> Array:
     return trace.made
 
 
-def _settled(made: Array, burst: int) -> Array:
-    """Drops each worker's first batch, which opens files and fills buffers, if others remain."""
-    later: Array = made[made["batch"] >= burst]
+def _settled(trace: Trace, burst: int) -> Array:
+    """Drops each worker's slow first batches, if others remain."""
+    made = _records(trace)
+    later: Array = made[made["batch"] >= burst * trace.slow_batches]
     return (later if len(later) else made)[-_KEPT:]
 
 
@@ -147,9 +149,16 @@ def _between_s(made: Array, workers: int) -> float:
 
 def _boots(trace: Trace, workers: int) -> Array:
     """For each worker, the CPU and waiting time that its start added."""
-    made = _records(trace)
-    first, usual = made[np.unique(made["worker"], return_index=True)[1]], _settled(made, workers)
+    made, usual = _records(trace), _settled(trace, workers)
+    first = made[np.unique(made["worker"], return_index=True)[1]]
+    slow = made[(made["batch"] >= workers) & (made["batch"] < usual["batch"].min())]
+    slow = slow[slow["batch"] < workers * trace.slow_batches]
+
+    def excess(cost: Callable[[Array], Array]) -> Array:
+        usual_s = np.median(cost(usual))
+        return np.asarray(cost(first) - usual_s + (cost(slow) - usual_s).sum() / workers)
+
     before = first["start_s"] - first["total_cpu_s"] - first["total_queued_s"] - trace.started_s
-    cpu = first["total_cpu_s"] + first["cpu_s"] - np.median(usual["cpu_s"])
-    wait = np.maximum(0.0, before) + _waited(first) - np.median(_waited(usual))
+    cpu = first["total_cpu_s"] + excess(lambda rows: rows["cpu_s"])
+    wait = np.maximum(0.0, before) + excess(_waited)
     return np.stack([cpu, wait], axis=1)

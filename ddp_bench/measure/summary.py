@@ -27,10 +27,14 @@ def summarize(
     steps = sum(seen.batches * seen.epoch_samples / seen.samples for seen in observations)
     step_s = sum(seen.step_s for seen in observations) / steps
     cpu_s = sum(seen.cpu_s for seen in observations)
+    bounds = interval(rate, [seen.samples_per_s for seen in observations], pooled)
+    if unsettled := _mean(seen.unsettled for seen in observations):
+        low, high = bounds or (rate, rate)
+        bounds = low, high * (1 + unsettled)
     figures = {
         "observations": tuple(observations),
         "samples_per_s": rate,
-        "interval": interval(rate, [seen.samples_per_s for seen in observations], pooled),
+        "interval": bounds,
         "data_wait": float(waits.mean()),
         "data_wait_by_rank": tuple(waits.tolist()),
         "epoch_start_s": _mean(seen.start_s for seen in observations),

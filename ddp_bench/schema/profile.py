@@ -32,6 +32,7 @@ class Profile:
     wait_s: Array  # neither running nor waiting for a core
     slower_cpu_s: Array  # what each rank takes on top
     slower_wait_s: Array
+    queued_s: float = 0.0  # waiting for a core, which is no part of the costs above
     side_cpu_s: float = 0.0  # in other threads
     pool_share: float = 0.0  # of the making's CPU time, spent in thread pools
     send_s: float = 0.0  # the worker's CPU, to put it in shared memory and pass it on
@@ -70,6 +71,17 @@ class Profile:
         if self.workers:
             return self
         return replace(self, workers=1, send_s=5e-4, receive_s=5e-4, receive_cpu_s=5e-4)
+
+    def without_storage(self) -> "Profile":
+        """A copy in which batches wait for nothing but their stalls.
+
+        A worker also seems to wait when another of its threads holds the GIL and has no core. So
+        the wait counts as storage only where it is longer than the worker's own wait for a core.
+        """
+        if self.typical_wait_s <= self.queued_s:
+            return self
+        stalls_s = self.wait_s - self.without_stalls().wait_s
+        return replace(self, wait_s=stalls_s, slower_wait_s=0 * self.slower_wait_s)
 
     def without_stalls(self) -> "Profile":
         """A copy with no stalls, which are batches that take over twice the usual time."""

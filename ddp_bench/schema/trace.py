@@ -45,6 +45,8 @@ class Window:
     sample_memory_at: int | None = None  # the last step of an epoch that is expected to end
     fork: bool = False  # start persistent workers by fork, which is quick: their start is not timed
     rehearse: bool = False  # first read a whole epoch untimed, so that the dataset's cache is full
+    slow_batches: int = 1  # that a new worker makes before their cost has settled
+    mixed: bool = False  # take each batch from another part of the epoch, not several in a row
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Trace:
     cut_short: bool = False  # the loop left the loader with its queue still full
     start_cpu_s: float | None = None  # of the main thread, in iter()
     lead: int = 0  # the steps before the steady part
+    slow_batches: int = 1  # each worker's first ones in this run, which cost more than later ones
     queued_s: float = 0.0  # in the steady part: the main thread was ready, with no core free
     pin_cpu_s: float = 0.0  # of the pin thread
     process_cpu_s: float = 0.0  # of all the rank's threads

@@ -29,6 +29,7 @@ class Observation(Record):
     step_s: float  # in the step, not counting the wait for other ranks
     busy_s: float | None = None  # the device's own work, measured or emulated
 
+    unsettled: float | None = None  # the share by which a batch's cost may have gone on falling
     wait_histogram: dict[int, int] = {}  # batches by round(20 * log10(wait in microseconds))
     loader_load: float | None = None  # the share of the workers' time spent making batches
     other_cores: float | None = None  # used by other programs, on the busiest node

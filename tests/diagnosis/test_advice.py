@@ -57,6 +57,13 @@ def test_what_ifs_are_predicted_best_first_and_small_ones_left_out():
     assert not any(what_if.measured for what_if in found.what_ifs)
 
 
+@pytest.mark.parametrize(("queued_s", "advised"), [(0.0, True), (0.05, False)])
+def test_waiting_for_a_core_is_not_waiting_for_storage(queued_s, advised):
+    profile = costs(0.04, 0.02, queued_s=queued_s)
+    found = diagnose(trial(60), profile, Resources(cores=4, step_s=0.001), None, Breakdown())
+    assert ("storage" in words(found)) == advised
+
+
 def test_a_gain_respects_the_ceiling_and_the_steps_need_for_cores():
     breakdown, two_cores = stages(tokenize=9, pad=1), Resources(cores=2, step_s=0.05)
     capped = diagnose(trial(10, workers=2), costs(0.2), two_cores, 18, breakdown)

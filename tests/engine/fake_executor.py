@@ -13,9 +13,14 @@ NODE = RankInfo("here", 0, frozenset(range(8)), 8, 64 * 2**30, 8 * 2**30)
 SPEC = LoaderSpec(NODE, None, 10, 1000, 10_000, False, "fork", False, False)
 
 
-def simulate(window, length, cpu_s, wait_s, step_s, host_s=0.0, cores=8, start_s=0.0):
+def simulate(window, length, cpu_s, wait_s, step_s, host_s=0.0, cores=8, start_s=0.0, slow=None):
     """The trace of a loader whose threads share the cores evenly. A batch waits and then
-    computes; a step computes for `host_s` and then sleeps."""
+    computes; a step computes for `host_s` and then sleeps. `slow(n)` scales a worker's batch n."""
+    warm = window.slow_batches * window.settings.persistent_workers
+
+    def scale(batch):
+        return slow(warm + batch // workers) if slow and workers else 1.0
+
     workers, ahead = window.settings.num_workers, window.settings.queued_batches
     steps, now, made = min(window.batches, length), start_s, {}
     arrived, stepped, queued, running = [], [], [0.0], {}  # running: [sleep, cpu, ...] by thread
@@ -24,7 +29,7 @@ def simulate(window, length, cpu_s, wait_s, step_s, host_s=0.0, cores=8, start_s
         for worker, batch in enumerate(following):
             asked = batch < len(arrived) + ahead if workers else batch == len(stepped)
             if worker not in running and asked and batch < length and len(stepped) < steps:
-                running[worker] = [wait_s, cpu_s, batch, now]
+                running[worker] = [wait_s * scale(batch), cpu_s * scale(batch), batch, now]
         if "step" not in running and len(arrived) in made and len(arrived) < steps:
             arrived.append(now)
             running["step"] = [step_s - host_s, host_s]
@@ -45,14 +50,16 @@ def simulate(window, length, cpu_s, wait_s, step_s, host_s=0.0, cores=8, start_s
                     made[job[2]] = name, job[3], now
                     following[name] += len(following)
     records = np.zeros(len(made), BATCH_RECORD)
-    records["batch"], records["cpu_s"], records["cores"] = sorted(made), cpu_s, 8
+    scales = np.array([scale(batch) for batch in sorted(made)])
+    records["batch"], records["cpu_s"], records["cores"] = sorted(made), cpu_s * scales, 8
     rows = np.array([made[batch] for batch in sorted(made)])
     records["worker"], records["start_s"], records["end_s"] = rows.T
-    records["queued_s"] = records["end_s"] - records["start_s"] - cpu_s - wait_s
+    records["queued_s"] = records["end_s"] - records["start_s"] - (cpu_s + wait_s) * scales
     return Trace(
         *(0.0, np.array(arrived), np.array(stepped), stepped[-1], 0.0, steps * host_s, 0),
         cut_short=steps == window.batches and not window.whole,
         lead=window.lead,
+        slow_batches=1 if warm else window.slow_batches,
         queued_s=sum(queued[window.lead :]),
         samples=10 * steps,
         made=records,
@@ -73,6 +80,7 @@ class FakeRank:
     length: int | None = None  # the real one, where the spec does not say
     repeats: str | None = None
     fails: object = lambda settings: None  # gives an error to raise
+    slow: object = None
     windows: list = field(default_factory=list)
     rank: int = 0
 
@@ -92,7 +100,8 @@ class FakeRank:
         length = self.length or self.spec.epoch_batches
         step_s, host_s = step if window.stepped else (0.0, 0.0)
         cores = self.spec.place.cores
-        trace = simulate(window, length, self.cpu_s, self.wait_s, step_s, host_s, cores)
+        costs = self.cpu_s, self.wait_s, step_s, host_s
+        trace = simulate(window, length, *costs, cores, slow=self.slow)
         emulated = case.step.kind == "emulated" and window.stepped
         return replace(
             trace,

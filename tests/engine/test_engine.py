@@ -54,6 +54,41 @@ def test_a_setting_goes_down_and_its_figures_come_up():
     assert (trial.bottleneck, trial.utilization_source) == ("io", "emulated")
 
 
+SLOW_STARTS = {
+    "five alike": lambda batch: 1.5 if batch < 5 else 1.0,
+    "halving": lambda batch: 1 + 0.5**batch * 2,
+    "over twenty": lambda batch: max(1.0, 2 - batch / 20),
+}
+
+
+@pytest.mark.parametrize("shape", SLOW_STARTS)
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_slow_start_is_charged_once_to_each_epoch_that_has_one(shape, persistent):
+    slow = SLOW_STARTS[shape]
+    evaluator = evaluator_of(FakeRank(wait_s=0.2, slow=slow))
+    trial = trial_of(evaluator, Settings.of(4, persistent=persistent))
+    bursts = 250 if persistent else sum(map(slow, range(250)))
+    assert trial.samples_per_s == pytest.approx(10_000 / (bursts * 0.2), rel=0.04)
+    assert "slow_start" not in [notice.kind for notice in findings.notices(evaluator, trial)]
+
+
+def test_the_tuner_does_not_add_workers_for_a_slow_start():
+    def tuned(slow):
+        rank = FakeRank(wait_s=0.05, slow=slow, spec=replace(SPEC, epoch_batches=100_000))
+        return Tuner(evaluator_of(rank), TuningOptions()).run().recommendation
+
+    assert tuned(SLOW_STARTS["five alike"]).settings.num_workers == tuned(None).settings.num_workers
+
+
+def test_a_cost_that_is_still_falling_widens_the_interval_and_is_warned_of():
+    rank = FakeRank(wait_s=0.2, slow=lambda batch: max(1.0, 2 - batch / 20))
+    evaluator = evaluator_of(rank, deadline=time.monotonic() + 10)
+    evaluator.pilot(warm_up=False)
+    trial = trial_of(evaluator, Settings.of(4, persistent=True))
+    assert trial.interval[0] == trial.samples_per_s < 0.8 * trial.interval[1]
+    assert "slow_start" in [notice.kind for notice in findings.notices(evaluator, trial)]
+
+
 def test_utilization_is_the_devices_own_time_and_not_the_time_in_the_step():
     rank = FakeRank(cpu_s=0.01, step_s=0.04, host_s=0.04, device_s=0.012)
     trial = trial_of(evaluator_of(rank, step=REAL), Settings.of(1))
@@ -87,7 +122,7 @@ def test_no_run_reads_what_an_earlier_one_read():
 
 def test_a_setting_that_would_not_fit_is_skipped_without_being_run():
     evaluator = evaluator_of(rank := FakeRank(wait_s=0.01, batch_bytes=2**28))
-    evaluator.pilot()
+    evaluator.pilot(warm_up=False)
     trial = trial_of(evaluator, Settings.of(8, 4))
     assert (trial.status, len(rank.windows)) == ("skipped", 1)
     assert "/dev/shm" in trial.reason
@@ -177,7 +212,7 @@ def test_once_the_budget_is_spent_the_rest_of_a_large_grid_is_left_for_resume(
     tmp_path, monkeypatch
 ):
     rank = FakeRank(wait_s=0.02)
-    monkeypatch.setattr(TrialRunner, "time_left", lambda self: 100.0 * (len(rank.windows) < 4))
+    monkeypatch.setattr(TrialRunner, "time_left", lambda self: 100.0 * (len(rank.windows) < 6))
     run, complete = swept(rank, tmp_path, num_workers=(1, 2), prefetch_factor=tuple(range(1, 21)))
     assert not complete
     assert [trial.status for trial in run.trials].count("skipped") == len(run.trials) - 3 > 35
