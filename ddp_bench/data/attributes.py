@@ -1,6 +1,5 @@
 """Inspects and copies a dataset's attributes, without reading a sample from it."""
 
-import contextlib
 import copy
 import io
 import itertools
@@ -11,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ddp_bench.data.references import Named
+from ddp_bench.signals import suppress
 
 _DEPTH = 5
 _SMALL = 64  # a longer container is data, not structure
@@ -82,7 +82,7 @@ def shared_handles(objects: Iterable[Named], stream: bool) -> tuple[str, ...]:
 
 def _is_connection(part: Any) -> bool:
     if issubclass(type(part), socket.socket) and part.family in (socket.AF_INET, socket.AF_INET6):
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             return bool(part.type == socket.SOCK_STREAM and part.getpeername())
     return False
 

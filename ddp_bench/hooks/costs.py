@@ -12,8 +12,8 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddp_bench.hooks.recorder import Recorder, TimedIndices, start_batch
-from ddp_bench.process.signals import suppress
 from ddp_bench.schema.trace import BATCH_RECORD, Array
+from ddp_bench.signals import suppress
 
 _MOST_PENDING = 2**14
 

@@ -3,7 +3,7 @@
 import logging
 import sys
 
-from ddp_bench.process.signals import raised_by_handler, suppress
+from ddp_bench.signals import raised_by_handler, suppress
 
 _LOG = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ddp_bench.process.signals import suppress
+from ddp_bench.signals import suppress
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_USER_CODE = (_OURS, sysconfig.get_path("stdlib") + os.sep, "<frozen")

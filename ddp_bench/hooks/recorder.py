@@ -16,8 +16,8 @@ import numpy as np
 from torch.utils.data import default_collate, get_worker_info
 
 from ddp_bench.process.heartbeat import enable_stack_dumps
-from ddp_bench.process.signals import raised_by_handler, suppress
 from ddp_bench.schema.trace import BATCH_RECORD, Array
+from ddp_bench.signals import raised_by_handler, suppress
 
 _ROW = struct.Struct("=2q8d2q")
 _QUICK_S = 1e-3  # a row costs about 10 µs, so quicker batches are only sampled

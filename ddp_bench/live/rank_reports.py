@@ -17,8 +17,8 @@ import torch.distributed as dist
 from ddp_bench import _compat
 from ddp_bench.live.limits import RankLimits
 from ddp_bench.monitor.periods import Period
-from ddp_bench.process.signals import suppress
 from ddp_bench.schema.settings import Settings
+from ddp_bench.signals import suppress
 
 _USES: collections.Counter[str] = collections.Counter()
 _MOST_READ = 64  # ranks. Each note says how many ranks share its node.

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ddp_bench.process.signals import suppress
 from ddp_bench.schema.trace import Array
+from ddp_bench.signals import suppress
 from ddp_bench.telemetry.scheduler import scheduler_seconds
 
 _SETTLED_AT = 4  # batches, by when the first backward pass has started its threads

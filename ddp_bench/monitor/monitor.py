@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import IterableDataset, SequentialSampler
 
+from ddp_bench import signals
 from ddp_bench.hooks import interception
 from ddp_bench.hooks.costs import BatchCosts
 from ddp_bench.hooks.faults import report_fault
 from ddp_bench.monitor.activity import ACTIVITY
 from ddp_bench.monitor.batch_log import BatchLog
 from ddp_bench.monitor.periods import Period, SettingsValues
-from ddp_bench.process import signals
 
 if TYPE_CHECKING:
     from ddp_bench.schema.settings import Settings

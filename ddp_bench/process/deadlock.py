@@ -4,7 +4,7 @@ import os
 import platform
 from pathlib import Path
 
-from ddp_bench.process.signals import suppress
+from ddp_bench.signals import suppress
 
 _FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
 _FUTEX_PRIVATE = 128

@@ -19,7 +19,7 @@ from ddp_bench import _compat
 from ddp_bench.errors import JobFailure, UserError
 from ddp_bench.process import process_tree
 from ddp_bench.process.offsets import unshare_positions
-from ddp_bench.process.signals import ignore_script_signals, suppress
+from ddp_bench.signals import ignore_script_signals, suppress
 
 T = TypeVar("T")
 

@@ -9,7 +9,6 @@ import torch
 from ddp_bench import _compat
 from ddp_bench.data import loaders
 from ddp_bench.data.batches import leaves
-from ddp_bench.process.signals import suppress
 from ddp_bench.resizable.control import LoaderControl
 from ddp_bench.resizable.indices import IndexStream
 from ddp_bench.resizable.maker import BatchMaker
@@ -18,6 +17,7 @@ from ddp_bench.resizable.worker_loop import WorkerSpec
 from ddp_bench.safety.live_check import check_dataset
 from ddp_bench.safety.loader_rules import OTHER_THREAD
 from ddp_bench.safety.state import DatasetState
+from ddp_bench.signals import suppress
 
 _CHECKED_BATCHES = 5
 _EDITED = "The dataset or the collate function changes in mid-epoch, and workers would miss that."

@@ -11,9 +11,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ddp_bench import _compat
+from ddp_bench import _compat, signals
 from ddp_bench.hooks.recorder import TimedIndices, start_batch
-from ddp_bench.process import signals
 from ddp_bench.resizable.control import LoaderControl, asks_less
 from ddp_bench.resizable.pinning import pin_function
 from ddp_bench.resizable.pool import WorkerPool

@@ -11,8 +11,8 @@ from multiprocessing import connection
 from multiprocessing.connection import Connection
 from typing import Any
 
-from ddp_bench import _compat
-from ddp_bench.process import signals, starting
+from ddp_bench import _compat, signals
+from ddp_bench.process import starting
 from ddp_bench.process.frozen import Frozen
 from ddp_bench.process.offsets import release_descriptors
 from ddp_bench.resizable.worker_loop import WorkerSpec, run_worker

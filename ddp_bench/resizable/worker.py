@@ -11,10 +11,10 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from ddp_bench import _compat
-from ddp_bench.process.signals import suppress
 from ddp_bench.resizable.handoff import Handoff
 from ddp_bench.resizable.template import ForkedTemplate, PickledTemplate
 from ddp_bench.resizable.worker_loop import Answer, Ready
+from ddp_bench.signals import suppress
 
 Pin = Callable[[Any], Any]
 

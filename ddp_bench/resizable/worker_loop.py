@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ddp_bench import _compat
+from ddp_bench import _compat, signals
 from ddp_bench.hooks import recorder
-from ddp_bench.process import signals
 from ddp_bench.resizable.handoff import Handoff, Packed, pack
 from ddp_bench.resizable.seeds import KEYS_BYTES, RandomPositions, seed_batch
 from ddp_bench.safety.state import DatasetState

@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from ddp_bench.data import attributes
 from ddp_bench.data.generators import own_generators
 from ddp_bench.data.references import Named, reachable
-from ddp_bench.process.signals import suppress
 from ddp_bench.safety import mutability
 from ddp_bench.schema.loader_spec import DatasetFacts, LoaderSpec, RankInfo
+from ddp_bench.signals import suppress
 
 
 def objects_of(loader: DataLoader[Any]) -> list[Named]:

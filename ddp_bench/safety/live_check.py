@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader
 
 from ddp_bench import _compat
 from ddp_bench.data import loaders
-from ddp_bench.process.signals import raised_by_handler
 from ddp_bench.safety.probe import has_threads, probe
 from ddp_bench.safety.state import DatasetState
 from ddp_bench.schema.loader_spec import DatasetFacts
+from ddp_bench.signals import raised_by_handler
 
 _SHARED = ("queues", "connection", "managers", "sharedctypes", "synchronize")  # of multiprocessing
 

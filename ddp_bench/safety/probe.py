@@ -29,11 +29,11 @@ from ddp_bench.process import starting
 from ddp_bench.process.deadlock import waits_for_own_threads
 from ddp_bench.process.frozen import Frozen
 from ddp_bench.process.isolate import Child
-from ddp_bench.process.signals import suppress
 from ddp_bench.safety.inspection import objects_of, visible_facts
 from ddp_bench.safety.probe_worker import SAMPLE, ProbeWorker, Read
 from ddp_bench.safety.shared_pages import copied_bytes
 from ddp_bench.schema.loader_spec import DatasetFacts
+from ddp_bench.signals import suppress
 
 PATIENCE_S = 0.6  # for one fork's reads
 _SUSPECT_PATIENCE_S = 2.5  # where the dataset holds a generator, a thread or a shared lock

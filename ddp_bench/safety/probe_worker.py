@@ -27,8 +27,8 @@ from ddp_bench.data.factories import one_line
 from ddp_bench.data.generators import generator_states
 from ddp_bench.data.references import Named, attributes, entries
 from ddp_bench.process.offsets import moved_since, read_positions
-from ddp_bench.process.signals import ignore_script_signals
 from ddp_bench.safety.state import DatasetState
+from ddp_bench.signals import ignore_script_signals
 
 SAMPLE = "its samples"  # in `Read.states`, beside the generators
 _ATTRIBUTES = "attributes that change as it is read"

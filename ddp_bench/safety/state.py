@@ -16,7 +16,7 @@ import torch
 from ddp_bench import _compat
 from ddp_bench.data import references as refs
 from ddp_bench.data.references import SMALL, Named
-from ddp_bench.process.signals import suppress
+from ddp_bench.signals import suppress
 
 Reader = Callable[[], Iterable[Any]]
 

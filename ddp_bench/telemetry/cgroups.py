@@ -3,6 +3,8 @@
 from functools import cache
 from pathlib import Path, PurePosixPath
 
+from ddp_bench.signals import suppress
+
 PROC_SELF = Path("/proc/self")
 
 
@@ -34,7 +36,6 @@ def number(*paths: Path) -> int | None:
 
 
 def read(path: Path) -> str:
-    try:
+    with suppress(OSError):
         return path.read_text(errors="replace")
-    except OSError:
-        return ""
+    return ""

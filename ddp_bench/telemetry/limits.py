@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from ddp_bench.signals import suppress
 from ddp_bench.telemetry import cgroups
 
 _SHM = Path("/dev/shm")
@@ -50,10 +51,9 @@ def shm_size() -> int:
 
 
 def shm_available() -> int:
-    try:
+    with suppress(OSError):
         return shutil.disk_usage(_SHM).free
-    except OSError:
-        return memory_available()
+    return memory_available()
 
 
 def _quota_cores(folder: Path) -> float | None:

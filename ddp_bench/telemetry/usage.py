@@ -1,6 +1,5 @@
 """The CPU time and memory that a rank and its workers use."""
 
-import contextlib
 import os
 import re
 import resource
@@ -12,6 +11,7 @@ import psutil
 
 from ddp_bench.schema.loader_spec import RankInfo
 from ddp_bench.schema.trace import Memory
+from ddp_bench.signals import suppress
 from ddp_bench.telemetry.limits import cpu_quotas, memory_available, shm_available, usable_cores
 
 
@@ -30,7 +30,7 @@ def this_rank() -> RankInfo:
 
 def _parents_cores() -> float:
     """The parent's cores, if a variable lets OpenMP bind this process and its workers; else 0."""
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         if os.environ.keys() & {"OMP_PROC_BIND", "OMP_PLACES", "KMP_AFFINITY", "GOMP_CPU_AFFINITY"}:
             return len(os.sched_getaffinity(os.getppid()))
     return 0.0
@@ -41,7 +41,7 @@ def process_tree_cpu_s() -> float:
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     total = sum(usage.ru_utime + usage.ru_stime for usage in usages)
     for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
+        with suppress(psutil.Error):
             total += sum(process.cpu_times()[:4])
     return total
 
@@ -57,7 +57,7 @@ def host_cpu_s() -> float:
 
 
 def reset_peak_memory() -> None:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
 

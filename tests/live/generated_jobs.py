@@ -1,6 +1,7 @@
 """Small training jobs, made from a seed, that note all that a script could notice of its loader."""
 
 import contextlib
+import copy
 import gc
 import itertools
 import multiprocessing
@@ -179,7 +180,9 @@ class Script:
             for epoch in range(3):
                 self._epoch(epoch, before)
             self.seen.append(("kept", [self._contents(batch) for batch in self.kept]))
-            self.seen.append(("dataset", self.dataset.noted, self.dataset.records))
+            self.seen.append(
+                ("dataset", *copy.deepcopy((self.dataset.noted, self.dataset.records)))
+            )
             if not job.workers:
                 self.seen.append(("shared", any(b["pixels"].is_shared() for b in self.kept)))
                 self.seen.append(("handled in", set(self.handled.read_text().split())))
