@@ -11,6 +11,7 @@ import zlib
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 _BLOCK = bytes(2**15)
@@ -32,6 +33,23 @@ def slowest(value):
     return shared.item()
 
 
+def ddp_step(step_s):
+    """A step that trains a tiny DDP model, and sleeps for the rest of `step_s`. That is what an
+    emulated step is. It takes some CPU time, and its imports make the process slower to fork."""
+    ranks = dist.get_world_size()
+    model = DistributedDataParallel(torch.nn.Linear(ranks, 1, bias=False, dtype=torch.float64))
+
+    def step(batch):
+        starts = torch.zeros(ranks, dtype=torch.float64)  # the averaged gradient has every rank's
+        starts[dist.get_rank()] = time.monotonic() * ranks
+        model(starts).backward()
+        now, model.module.weight.grad = float(model.module.weight.grad.max()), None
+        time.sleep(max(0.0, now + step_s - time.monotonic()))
+        return now
+
+    return step
+
+
 def host_step(step_s, host_s):
     """A step that computes for `host_s`, all-reduces, and sleeps for the rest of `step_s`. Like
     the launch of a kernel, its computing releases the GIL."""
@@ -48,7 +66,7 @@ def host_step(step_s, host_s):
     return step
 
 
-def epochs(dataset, batch_size, step_s, settings, count=1, give_up_s=None, host_s=0.0):
+def epochs(dataset, batch_size, step_s, settings, count=1, give_up_s=None, host_s=0.0, ddp=False):
     """The seconds that each of `count` epochs takes, after a short first one. An epoch past
     `give_up_s` counts as endless."""
     warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -58,6 +76,7 @@ def epochs(dataset, batch_size, step_s, settings, count=1, give_up_s=None, host_
         sampler.limit = batch_size * max(1, loader.num_workers) * _WARM_UP
         list(loader)
     sampler.limit, seconds, step = None, [], step_s and host_step(step_s, host_s)
+    step = ddp_step(step_s) if ddp else step
     for _ in range(count):
         sampler.set_epoch(int(slowest(time.monotonic_ns() % 10**6)))
         began = slowest(time.monotonic())  # the ranks share a clock

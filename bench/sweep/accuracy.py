@@ -55,7 +55,7 @@ def pair(ours, theirs, ranks, name, settings):
     evaluator = Evaluator(TrialRunner(ours, case, lambda: pipeline.build(ranks)), TrialSet(case))
     evaluator.pilot()
     count, plain = math.ceil(0.5 / (batches * step_s)), []
-    how = size, step_s, dict(settings), count, None, host_s
+    how = size, step_s, dict(settings), count, None, host_s, not host_s
     for _ in range(_TURNS):
         evaluator.observe(settings, _WINDOW_S)
         plain += theirs.call(lambda rank: epochs(pipeline.build(ranks), *how))[0]

@@ -55,7 +55,8 @@ class TimedLoop:
                 step(batch)
             else:
                 sample_at, samples = now + _SAMPLE_EVERY_S, samples + 1
-                self.spare_batch = copy.copy(batch)  # the step may take its labels out
+                if samples == 1:  # later ones would each cost the allocator a batch of new memory
+                    self.spare_batch = copy.copy(batch)  # the step may take its labels out
                 shm_least = min(shm_least, shm_available())
                 before = time.thread_time()
                 step(batch)

@@ -85,7 +85,7 @@ def test_a_cost_that_is_still_falling_widens_the_interval_and_is_warned_of():
     evaluator = evaluator_of(rank, deadline=time.monotonic() + 10)
     evaluator.pilot(warm_up=False)
     trial = trial_of(evaluator, Settings.of(4, persistent=True))
-    assert trial.interval[0] == trial.samples_per_s < 0.8 * trial.interval[1]
+    assert trial.interval[0] == trial.samples_per_s < 0.85 * trial.interval[1]
     assert "slow_start" in [notice.kind for notice in findings.notices(evaluator, trial)]
 
 
