@@ -27,7 +27,11 @@ PRIVATE_NAMES = {
     "torch": ("_C",),
     "torch._C": ("_set_deterministic_algorithms",),
     "torch._utils": ("ExceptionWrapper",),
-    "torch.distributed.distributed_c10d": ("_get_default_store", "_abort_process_group"),
+    "torch.distributed.distributed_c10d": (
+        "_abort_process_group",
+        "_get_default_store",
+        "_update_default_pg",
+    ),
     "torch.multiprocessing": ("_set_thread_name",),
     "torch.utils.data._utils.fetch": ("_MapDatasetFetcher",),
     "torch.utils.data._utils.pin_memory": ("pin_memory",),
@@ -218,6 +222,22 @@ def default_store() -> Any:
     from torch.distributed import distributed_c10d
 
     return distributed_c10d._get_default_store()
+
+
+def observe_default_group(changed: Callable[[Any], None]) -> None:
+    """Calls back with each new default process group, and with None as one is destroyed, while its
+    store still works. That is below `init_process_group`, under whatever name it was imported."""
+    import torch.distributed as dist
+
+    if dist.is_available():
+        c10d: Any = dist.distributed_c10d
+        stock = c10d._update_default_pg
+
+        def update(pg: Any) -> None:
+            stock(pg)
+            changed(pg)
+
+        c10d._update_default_pg = update
 
 
 def abort_process_groups() -> None:

@@ -38,6 +38,7 @@ def watch_command(
         folder, origin = Path(name), time.monotonic()
         environment = command_environment("tune" if tune else "watch", folder)
         environment |= {"DDP_BENCH_PID": str(os.getpid()), "DDP_BENCH_STEPS": str(steps or "")}
+        environment["DDP_BENCH_OUT"] = str(out.absolute())
         follower = None
         with foreground(command, environment) as child:
             try:
@@ -53,8 +54,15 @@ def watch_command(
         if follower is None:
             return child.returncode
         try:
+            from ddp_bench.reports.watched import part_of_job
+
             run = follower.conclude()
-            show(run)
+            if where := follower.collector.others.whole_is_at:
+                say(f"ddp-bench: {part_of_job(run)} The whole job's figures are on {where}.")
+            else:
+                show(run)
+            if host := follower.collector.slow_host():
+                say(host)
             if run.trials:
                 stored = follower.save(run)
                 from ddp_bench.reports.html import render_html

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import pickle
+import socket
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ddp_bench.files import write_whole
 from ddp_bench.monitor.periods import Period, SettingsValues
+from ddp_bench.monitor.rank_tally import RankTally
 from ddp_bench.schema.loader_spec import LoaderSpec
 
 if TYPE_CHECKING:
@@ -48,6 +50,37 @@ class TunerAdvice:
 @dataclass(frozen=True)
 class StepsReached:
     """The process is exiting because of `--steps`."""
+
+
+class LoaderNote(NamedTuple):
+    facts: LoaderFacts
+    tallies: dict[SettingsValues, RankTally]  # the one in use comes last
+
+
+class RankNote(NamedTuple):
+    """What a rank keeps in the job's store. See `relay`."""
+
+    run: str  # the `run_id` of the `run` around it
+    process: str  # a restarted rank has another
+    world_size: int
+    is_last: bool
+    loaders: bytes  # a pickled `LoaderNote` for each name, which only `run` itself opens
+
+    def to_bytes(self) -> bytes:
+        return pickle.dumps(tuple(self))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> RankNote:
+        return cls(*pickle.loads(data))
+
+
+NOTES_FILE = "notes"  # in the folder of rank 0: a `RankNote` for each rank
+WHOLE_FILE = "whole"  # in the other folders: where the `run` of rank 0 stores the job's figures
+
+
+def run_id(folder: Path) -> str:
+    """Tells the `run` commands of one job apart, also where several are on one host."""
+    return f"{socket.gethostname()} {folder.name}"
 
 
 Content = LoaderFacts | Period | SettingsChanged | TunerAdvice | StepsReached

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -81,10 +81,6 @@ class Period:
         return self.wait_s + self.step_s
 
     @property
-    def paused_s(self) -> float:
-        return float(self.pauses_s.sum())
-
-    @property
     def start_s(self) -> float | None:
         """The wait for an epoch's first batch, which is part of `wait_s`."""
         return None if self.started_s is None else float(self.arrived_s[0])
@@ -96,6 +92,34 @@ class Period:
     @property
     def steps_s(self) -> Array:
         return np.asarray(self.stepped_s - self.arrived_s - self.pauses_s)
+
+    def part(self, start: int, stop: int) -> Period:
+        """The batches from `start` up to `stop`, with their share of the sums."""
+        if stop - start == self.batches:
+            return self
+        kept, share = slice(start, stop), (stop - start) / self.batches
+        cut_s, is_end = float(self.stepped_s[start - 1]) if start else 0.0, stop == self.batches
+        records = self.records[(self.records["batch"] >= start) & (self.records["batch"] < stop)]
+        records["batch"] -= start
+        return replace(
+            self,
+            began=self.began + cut_s,
+            ended=self.ended if is_end else self.began + float(self.stepped_s[stop - 1]),
+            first_batch=self.first_batch + start,
+            samples=round(self.samples * share),
+            wait_s=float(self.waits_s[kept].sum()),
+            step_s=float(self.steps_s[kept].sum()),
+            started_s=None if start else self.started_s,
+            ends_epoch=self.ends_epoch and is_end,
+            step_cpu_s=self.step_cpu_s * share,
+            receive_cpu_s=self.receive_cpu_s * share,
+            arrived_s=self.arrived_s[kept] - cut_s,
+            stepped_s=self.stepped_s[kept] - cut_s,
+            pauses_s=self.pauses_s[kept],
+            queued_s=self.queued_s[kept],
+            was_ready=self.was_ready[kept],
+            records=records,
+        )
 
 
 def profile_of_periods(by_rank: Sequence[Sequence[Period]]) -> Profile | None:

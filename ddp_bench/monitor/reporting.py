@@ -8,6 +8,7 @@ import multiprocessing.util
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,6 +17,7 @@ from torch.utils.data import Subset
 from ddp_bench.data.ranks import rank_and_world_size
 from ddp_bench.hooks import interception
 from ddp_bench.monitor import messages
+from ddp_bench.monitor.messages import LoaderFacts
 from ddp_bench.monitor.monitor import LoaderMonitor, batch_size_of
 from ddp_bench.monitor.periods import Period, SettingsValues
 from ddp_bench.process.injection import exchange_folder
@@ -29,12 +31,13 @@ if TYPE_CHECKING:
 class ReportingMonitor(LoaderMonitor):
     """Also ends the process after `--steps` training batches."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, tell_others: Callable[[str, LoaderFacts, Period], None]) -> None:
         super().__init__(name)
+        self._tell_others = tell_others
         self._folder, self._collector = exchange_folder(), int(os.environ["DDP_BENCH_PID"])
         self.step_limit = int(os.environ.get("DDP_BENCH_STEPS") or 0)
-        self._facts: messages.LoaderFacts | None = None
-        self._sent_facts: messages.LoaderFacts | None = None
+        self._facts: LoaderFacts | None = None
+        self._sent_facts: LoaderFacts | None = None
         self.listeners.append(self._send)
         atexit.register(self._close_at_exit)
         # Processes that multiprocessing starts leave without running atexit.
@@ -58,7 +61,7 @@ class ReportingMonitor(LoaderMonitor):
             self._spec = inspect_loader(loader, this_rank())
             self._own = SettingsValues.of(loader)
         dataset = loader.dataset.dataset if isinstance(loader.dataset, Subset) else loader.dataset
-        self._facts = messages.LoaderFacts(
+        self._facts = LoaderFacts(
             *rank_and_world_size(),
             spec=self._spec,
             gpu_uuid=self._sent_facts.gpu_uuid if self._sent_facts else None,
@@ -83,6 +86,13 @@ class ReportingMonitor(LoaderMonitor):
             messages.send(self._folder, self.name, facts)
         self._facts = self._sent_facts = facts
         messages.send(self._folder, self.name, content)
+        if isinstance(content, Period):
+            self._tell_others(self.name, facts, content)
+
+    def flush(self) -> None:
+        """Sends the steps that have ended, unless another thread may be adding to them."""
+        if self._current and self._facts and not self._facts.in_background:
+            self.close_period()
 
     def _close_at_exit(self) -> None:
         if self._current:

@@ -83,6 +83,16 @@ def facts(view: LoaderView) -> Iterator[str]:
         yield f"Wait by rank: {', '.join(map(units.share, waits))}."
 
 
+def part_of_job(run: Run) -> str:
+    """One sentence about a node whose figures are gathered on another."""
+    if not run.loaders:
+        return "No loader was seen here."
+    view = loaders_of(run)[0]
+    ranks, trial = view.history.ranks, view.trials[-1]
+    who = f"Rank {ranks[0]}" if len(ranks) == 1 else f"Ranks {ranks[0]} to {ranks[-1]}"
+    return f"{who} waited for {trial.loader} {units.share(trial.data_wait)} of the time."
+
+
 def changes(view: LoaderView) -> list[str]:
     """What --tune did: the latest changes, if there were many."""
     made = view.history.changes

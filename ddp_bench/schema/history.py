@@ -28,3 +28,5 @@ class LoaderHistory(Record):
     epoch_starts_s: tuple[float, ...] = ()  # each epoch's wait for its first batch; the last 1,000
     points: tuple[RatePoint, ...] = ()
     changes: tuple[SettingsChange, ...] = ()  # made by --tune, on the first rank
+    ranks: tuple[int, ...] = ()  # those that the figures are of, as in `data_wait_by_rank`
+    nodes: tuple[int, ...] = ()  # the node of each

@@ -12,8 +12,12 @@ def cores_per_rank(places: Sequence[RankInfo]) -> tuple[float, int]:
     when each is bound to cores of its own.
     """
 
+    by_host: dict[str, list[RankInfo]] = {}
+    for place in places:
+        by_host.setdefault(place.host, []).append(place)
+
     def shares(place: RankInfo) -> Iterator[tuple[float, int]]:
-        on_node = [other for other in places if other.host == place.host]
+        on_node = by_host[place.host]
         sharing = sum(bool(other.affinity & place.affinity) for other in on_node)
         yield place.cores / sharing, sharing
         for quota in place.quotas:

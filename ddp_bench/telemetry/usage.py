@@ -18,7 +18,7 @@ from ddp_bench.telemetry.limits import cpu_quotas, memory_available, shm_availab
 def this_rank() -> RankInfo:
     return RankInfo(
         host=socket.gethostname(),
-        node=int(os.environ.get("GROUP_RANK", 0)),
+        node=int(os.environ.get("GROUP_RANK") or os.environ.get("SLURM_NODEID") or 0),
         affinity=frozenset(os.sched_getaffinity(0)),
         cores=usable_cores(),
         memory_available=memory_available(),

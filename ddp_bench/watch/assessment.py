@@ -1,11 +1,12 @@
 """From a watched loader's record to its trials, its diagnosis and the settings to use."""
 
+from collections import Counter
 from dataclasses import replace
 
 from ddp_bench import units
 from ddp_bench.diagnosis.advice import diagnose
 from ddp_bench.diagnosis.bottleneck import with_bottleneck
-from ddp_bench.diagnosis.findings import slowed_step
+from ddp_bench.diagnosis.findings import cause, slowed_step
 from ddp_bench.measure.summary import summarize
 from ddp_bench.model.simulate import predict
 from ddp_bench.monitor.periods import profile_of_periods, resources_of
@@ -17,6 +18,7 @@ from ddp_bench.search.pick import TOLERANCE
 from ddp_bench.search.space import Space, best_guess
 from ddp_bench.telemetry.sharing import cores_per_rank
 from ddp_bench.watch.loader_record import LoaderRecord
+from ddp_bench.watch.slow_rank import slow_rank
 from ddp_bench.watch.tally import SettingTally
 
 _LEAST_BATCHES = 8  # to predict from
@@ -52,12 +54,17 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
     profile, resources = profile_of_periods(tally.by_rank), _resources(record, tally)
     trial = with_bottleneck(trial_of(record, tally), profile, resources)
     if trial.straggler_rank is not None:
-        straggler = sorted(tally.ranks)[trial.straggler_rank]
+        straggler = tally.profiled_ranks[trial.straggler_rank]
         trial = trial.model_copy(update={"straggler_rank": straggler})
+    if slow := slow_rank(record, trial, resources):
+        trial = trial.model_copy(update={"straggler_rank": slow[0]})
     diagnosis = diagnose(trial, profile, resources, None, Breakdown())
     # That finding compares with a measured ceiling. Here the run-queue delay is what was measured.
     replaced = list(slowed_step(trial, resources))
+    if slow and trial.bottleneck == "straggler":
+        replaced += cause(trial, trial.bottleneck, profile)
     findings = (
+        *([slow[1]] if slow else ()),
         *(text for text in diagnosis.findings if text not in replaced),
         *_slowed_step(tally),
     )
@@ -122,9 +129,10 @@ def _recommend(
 def _predicted_best(
     record: LoaderRecord, tally: SettingTally, profile: Profile, resources: Resources
 ) -> Settings:
-    now, place = tally.settings, record.first_facts.spec.place
-    all_ranks_bytes = tally.by_rank[0][-1].batch_bytes * len(record.latest)
-    room_bytes = min(place.shm_available, place.memory_available) / 2
+    now, places = tally.settings, [facts.spec.place for facts in record.facts.values()]
+    on_a_node = max(Counter(place.host for place in places).values())
+    all_ranks_bytes = tally.by_rank[0][-1].batch_bytes * on_a_node
+    room_bytes = min(min(place.shm_available, place.memory_available) for place in places) / 2
 
     policy = record.policy
 

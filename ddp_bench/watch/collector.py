@@ -13,9 +13,14 @@ from ddp_bench.schema.trial import Trial
 from ddp_bench.watch.assessment import assess, trial_of
 from ddp_bench.watch.loader_record import LoaderRecord
 from ddp_bench.watch.node_usage import NodeUsage
-from ddp_bench.watch.notices import notices
+from ddp_bench.watch.notices import notices, unseen_ranks
+from ddp_bench.watch.other_nodes import OtherNodes
 
 _Assessment = tuple[Diagnosis | None, Recommendation | None, int | None]
+_PART = (
+    "This is one node's part of a larger job. The run that was stored on the node of rank 0 has "
+    "every rank's figures, and the recommendation."
+)
 
 
 class JobCollector:
@@ -26,25 +31,30 @@ class JobCollector:
         self._records: dict[str, LoaderRecord] = {}
         self._assessments: dict[str, _Assessment] = {}
         self._pids: set[int] = set()
-        self.usage = NodeUsage()
+        self._gpus: set[str] = set()  # on this node
+        self.usage, self.others = NodeUsage(), OtherNodes(folder)
+        self._final = False
         self.steps_reached_at: float | None = None
 
     def poll(self) -> bool:
         """Reads the new messages. Returns whether there were any periods."""
         active: dict[str, LoaderRecord] = {}
         for message in messages.receive(self._folder):
-            if message.loader not in self._records:
-                self._records[message.loader] = LoaderRecord(message.loader, self._origin)
-            record = self._records[message.loader]
+            record = self._record(message.loader)
             if isinstance(message.content, messages.StepsReached):
                 self.steps_reached_at = self.steps_reached_at or time.monotonic()
             elif isinstance(message.content, Period):
                 active[record.name] = record
             self._pids.add(message.pid)
             record.add(message.pid, message.content)
-        facts = [facts for record in self._records.values() for facts in record.facts.values()]
-        uuids = {known.gpu_uuid for known in facts if known.gpu_uuid}
-        self.usage.sample([record.current for record in active.values()], self._pids, uuids)
+            if isinstance(message.content, messages.LoaderFacts) and message.content.gpu_uuid:
+                self._gpus.add(message.content.gpu_uuid)
+        in_use = [record.current for record in active.values() if record.latest]
+        self.usage.sample(in_use, self._pids, self._gpus)
+        for rank, process, loaders in self.others.news():
+            for name, note in loaders.items():
+                active[name] = self._record(name)
+                active[name].add_note(rank, process, note)
         return bool(active)
 
     def wait_for_ranks(self, timeout_s: float) -> None:
@@ -58,9 +68,13 @@ class JobCollector:
 
     def assess(self, final: bool = False) -> None:
         """Renews the diagnoses and recommendations, which takes far longer than the figures."""
+        self._final = final
         for record in self._loaders():
             record.settle_pauses(final)
-            self._assessments[record.name] = assess(record)
+            found = (None, None, None) if self.others.whole_is_at else assess(record)
+            # The time in the step may be a wait for ranks that we know nothing of.
+            unsure = found[0] and found[0].bottleneck == "step" and self._is_partial(record)
+            self._assessments[record.name] = (None, None, None) if unsure else found
 
     def fill(self, run: Run) -> Run:
         """The run with the figures so far, and the latest diagnoses and recommendations."""
@@ -75,11 +89,16 @@ class JobCollector:
                 if diagnosis and tally is record.chosen:
                     found = {"bottleneck": diagnosis.bottleneck, "straggler_rank": straggler}
                     trial = trial.model_copy(update=found)
+                if self._is_partial(record):
+                    trial = trial.model_copy(update={"step_s": None})
                 trials.append(trial)
             histories.append(history := record.history())
             diagnoses += [diagnosis] if diagnosis else []
             picks += [pick] if pick else []
-            warnings += notices(record, history, pick)
+            if not self.others.whole_is_at:
+                warnings += notices(record, history, pick, self.others, self._final)
+        if self.others.whole_is_at:
+            warnings.append(Notice(kind="part_of_job", message=_PART))
         results = {
             "seconds": time.monotonic() - self._origin,
             "trials": tuple(trials),
@@ -89,6 +108,22 @@ class JobCollector:
             "warnings": tuple(warnings),
         }
         return run.model_copy(update=results)
+
+    def slow_host(self) -> str | None:
+        """A line that names the slow rank's host. A stored run holds no host names."""
+        for record in self._loaders():
+            rank = self._assessments.get(record.name, (None, None, None))[2]
+            if rank is not None and len(set(record.nodes.values())) > 1:
+                return f"Node {record.nodes[rank]} is {record.facts[rank].spec.place.host}."
+        return None
+
+    def _is_partial(self, record: LoaderRecord) -> bool:
+        return record.trains and bool(unseen_ranks(record, self.others))
+
+    def _record(self, name: str) -> LoaderRecord:
+        if name not in self._records:
+            self._records[name] = LoaderRecord(name, self._origin)
+        return self._records[name]
 
     def _loaders(self) -> list[LoaderRecord]:
         """Those that gave batches, the training ones first."""

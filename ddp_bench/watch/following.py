@@ -86,4 +86,4 @@ class JobFollower:
         began_s = time.process_time()
         self.save(self.collector.fill(self._run))
         pause_s = (time.process_time() - began_s) / _SAVING_DUTY
-        self._save_at = now + min(pause_s, _LONGEST_UNSAVED_S - _POLL_S)
+        self._save_at = now + max(min(pause_s, _LONGEST_UNSAVED_S - _POLL_S), pause_s / 10)

@@ -1,14 +1,22 @@
-"""What `ddp-bench run` has received about one loader, from every rank on this node."""
+"""What `ddp-bench run` has received about one loader, from every rank."""
 
 import math
+import time
 from collections import deque
 from dataclasses import replace
 
 import numpy as np
 import psutil
 
-from ddp_bench.monitor.messages import Content, LoaderFacts, SettingsChanged, TunerAdvice
+from ddp_bench.monitor.messages import (
+    Content,
+    LoaderFacts,
+    LoaderNote,
+    SettingsChanged,
+    TunerAdvice,
+)
 from ddp_bench.monitor.periods import Period
+from ddp_bench.monitor.rank_tally import RankTally
 from ddp_bench.safety.policy import SafetyPolicy
 from ddp_bench.schema.history import LoaderHistory, RatePoint, SettingsChange
 from ddp_bench.schema.settings import Settings
@@ -29,6 +37,7 @@ class LoaderRecord:
         self.advice: TunerAdvice | None = None
         self.changes: deque[SettingsChange] = deque(maxlen=_KEPT_EVENTS)
         self.ranks_by_pid: dict[int, int] = {}
+        self._processes: dict[int, str] = {}  # of the ranks that are under another `run`
         self._epoch_starts_s: deque[float] = deque(maxlen=_KEPT_EVENTS)
         self._bucket_s = 1.0
         self._buckets = np.zeros((_MOST_POINTS, 3))  # samples, seconds, seconds of waiting
@@ -38,7 +47,13 @@ class LoaderRecord:
             # Processes with no process group all say 0. A restarted rank takes its old place.
             taken = {rank for other, rank in self.ranks_by_pid.items() if psutil.pid_exists(other)}
             rank = content.rank if content.rank not in taken else max(taken) + 1
-            self.facts[self.ranks_by_pid.setdefault(pid, rank)] = content
+            rank = self.ranks_by_pid.setdefault(pid, rank)
+            if rank in self.facts and self.facts[rank].world_size > content.world_size:
+                for gone in [number for number in self.facts if number >= content.world_size]:
+                    self._forget(gone)  # an elastic job has shrunk
+            self.facts[rank] = content
+        elif self.ranks_by_pid[pid] not in self.facts:
+            return  # a late message from a rank that the job no longer has
         elif isinstance(content, Period):
             self._add_period(self.ranks_by_pid[pid], content)
         elif self.ranks_by_pid[pid] == min(self.facts):
@@ -48,6 +63,28 @@ class LoaderRecord:
                 at_s = round(content.at - self._origin, 2)
                 change = SettingsChange(at_s=at_s, settings=content.settings, reason=content.reason)
                 self.changes.append(change)
+
+    def add_note(self, rank: int, process: str, note: LoaderNote) -> None:
+        """From a rank under another `run`. A restarted rank's sums replace its earlier ones."""
+        if self._processes.get(rank) != process:
+            self._forget(rank)
+        self._processes[rank], self.facts[rank] = process, note.facts
+        for values, new in note.tallies.items():
+            tally = self._tally(values.settings())
+            old = tally.ranks.get(rank) or RankTally()
+            tally.replace(rank, new)
+            self.latest[rank], wait_s = new.recent[-1], new.wait_s - old.wait_s
+            seconds = wait_s + new.step_s - old.step_s
+            self._plot(time.monotonic() - seconds / 2, new.samples - old.samples, seconds, wait_s)
+
+    @property
+    def nodes(self) -> dict[int, int]:
+        """By rank: the launcher's number for its node, where it gives hosts different ones."""
+        places = {rank: self.facts[rank].spec.place for rank in sorted(self.facts)}
+        keys = list(dict.fromkeys((place.host, place.node) for place in places.values()))
+        numbered = len({node for _, node in keys}) == len(keys)
+        numbers = {key: key[1] if numbered else order for order, key in enumerate(keys)}
+        return {rank: numbers[place.host, place.node] for rank, place in places.items()}
 
     @property
     def current(self) -> SettingTally:
@@ -74,7 +111,8 @@ class LoaderRecord:
         return any(period.trains for period in self.latest.values())
 
     def settle_pauses(self, final: bool) -> None:
-        heard_until = math.inf if final else min(period.ended for period in self.latest.values())
+        batches = (period.first_batch + period.batches for period in self.latest.values())
+        heard_until = math.inf if final else min(batches)
         for tally in self.tallies.values():
             tally.settle_pauses(heard_until)
 
@@ -102,22 +140,33 @@ class LoaderRecord:
             epoch_starts_s=tuple(self._epoch_starts_s),
             points=tuple(points),
             changes=tuple(self.changes),
+            ranks=tuple(sorted(self.latest)),
+            nodes=tuple(node for rank, node in self.nodes.items() if rank in self.latest),
         )
 
+    def _tally(self, settings: Settings) -> SettingTally:
+        if settings not in self.tallies:
+            self.tallies[settings] = SettingTally(settings)
+        return self.tallies[settings]
+
+    def _forget(self, rank: int) -> None:
+        self.facts.pop(rank, None)
+        if self.latest.pop(rank, None):
+            for tally in self.tallies.values():
+                tally.forget(rank)
+            self.tallies = {key: tally for key, tally in self.tallies.items() if tally.ranks}
+
     def _add_period(self, rank: int, period: Period) -> None:
-        if period.settings not in self.tallies:
-            self.tallies[period.settings] = SettingTally(period.settings)
-        self.tallies[period.settings].add(rank, period)
+        self._tally(period.settings).add(rank, period)
         self.latest[rank] = period
         if period.start_s is not None and rank == min(self.facts):
             self._epoch_starts_s.append(round(period.start_s, 4))
-        middle_s = (period.began + period.ended) / 2 - self._origin
-        while middle_s >= _MOST_POINTS * self._bucket_s:
+        self._plot((period.began + period.ended) / 2, period.samples, period.seconds, period.wait_s)
+
+    def _plot(self, at: float, samples: int, seconds: float, wait_s: float) -> None:
+        at_s = max(0.0, at - self._origin)
+        while at_s >= _MOST_POINTS * self._bucket_s:
             merged = self._buckets[0::2] + self._buckets[1::2]
             self._buckets = np.concatenate([merged, np.zeros_like(merged)])
             self._bucket_s *= 2
-        self._buckets[int(middle_s / self._bucket_s)] += (
-            period.samples,
-            period.seconds,
-            period.wait_s,
-        )
+        self._buckets[int(at_s / self._bucket_s)] += samples, seconds, wait_s

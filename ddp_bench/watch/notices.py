@@ -6,23 +6,51 @@ from ddp_bench import units
 from ddp_bench.schema.history import LoaderHistory
 from ddp_bench.schema.run import Notice, Recommendation
 from ddp_bench.watch.loader_record import LoaderRecord
+from ddp_bench.watch.other_nodes import OtherNodes
 
 _MANY_PAUSES = 0.25  # of the counted time
+_NAMED_RANKS = 8
+
+
+def unseen_ranks(record: LoaderRecord, others: OtherNodes) -> set[int]:
+    """Those that may read this loader, and of which nothing is known."""
+    return (others.unseen(record.first_facts.world_size) | others.lost()) - record.latest.keys()
+
+
+def _named(ranks: set[int]) -> str:
+    listed = ", ".join(map(str, sorted(ranks)[:_NAMED_RANKS]))
+    more = f" and {len(ranks) - _NAMED_RANKS} more" * (len(ranks) > _NAMED_RANKS)
+    return f"rank{'s' * (len(ranks) > 1)} {listed}{more}"
 
 
 def notices(
-    record: LoaderRecord, history: LoaderHistory, pick: Recommendation | None
+    record: LoaderRecord,
+    history: LoaderHistory,
+    pick: Recommendation | None,
+    others: OtherNodes,
+    final: bool,
 ) -> Iterator[Notice]:
     facts = record.first_facts
 
     def notice(kind: str, message: str) -> Notice:
         return Notice(kind=kind, message=f"{record.name}: {message}")
 
-    if record.trains and len(record.latest) < facts.world_size:
+    if record.trains and (unseen := unseen_ranks(record, others)):
         yield notice(
             "some_ranks",
-            f"these are the figures of {len(record.latest)} of the job's {facts.world_size} "
-            "ranks. The others are on other nodes, or do not read this loader themselves.",
+            f"these are the figures of only {len(record.latest)} of the job's {facts.world_size} "
+            f"ranks. Nothing came from {_named(unseen)}, so what looks like a step may be a wait "
+            "for their data. Put `run` around the command on every node.",
+        )
+    elif record.trains and len(record.latest) < facts.world_size:
+        yield notice(
+            "some_ranks",
+            f"{len(record.latest)} of the job's {facts.world_size} ranks read this loader.",
+        )
+    if record.trains and final and (lost := others.lost() & record.latest.keys()):
+        yield notice(
+            "lost_ranks",
+            f"the last figures of {_named(lost)} never came, so theirs end earlier than the job.",
         )
     if facts.in_background:
         yield notice(

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -102,22 +101,6 @@ def test_steps_ends_all_spawned_ranks_and_the_straggler_is_named(tmp_path):
     assert trial.data_wait_by_rank[1] > trial.data_wait_by_rank[0]
     assert pick.predicted and pick.settings.num_workers > 0 and pick.loader == trial.loader
     assert "(predicted)" in render_run(run)
-
-
-def test_each_torchrun_node_reports_its_own_ranks(tmp_path):
-    torchrun = [PYTHON, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
-    port, script = f"--master-port={free_port()}", (JOBS / "ranks.py", tmp_path / "store")
-
-    def node(number):
-        (folder := tmp_path / f"node{number}").mkdir()
-        command = *torchrun, port, f"--node-rank={number}", *script
-        return watch(folder, "--steps=20", "--", *command, env=environment(TMPDIR=str(folder)))
-
-    with ThreadPoolExecutor() as pool:
-        quick, slow = pool.map(node, [0, 1])
-    assert [*counts(quick).values(), *counts(slow).values()] == [("training", 1, 40)] * 2
-    assert slow.trials[0].data_wait > quick.trials[0].data_wait
-    assert slow.trials[0].bottleneck == "io" and slow.recommendations[0].settings.num_workers > 0
 
 
 def test_lightning(tmp_path):
