@@ -26,7 +26,7 @@ from ddp_bench.watch.collector import JobCollector
 
 SCRIPT = Path(__file__).parents[2] / "tests/e2e/watched/nodes.py"
 RUN = [sys.executable, "-m", "ddp_bench", "run", "--"]
-RANKS, GATHERING_S = 1024, 45
+RANKS, GATHERING_S = 1024, 60
 
 
 def free_port():
@@ -35,7 +35,7 @@ def free_port():
 
 
 def launchers():
-    job = [SCRIPT, "200"]
+    job = [SCRIPT, "120"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     yield "torchrun", [[*RUN, *torchrun, f"--node-rank={node}", *job] for node in (0, 1)]
@@ -73,7 +73,7 @@ def a_real_ranks_messages():
 
 
 def post_for_all(port, facts, periods):
-    """Stands for the other ranks: each renews its note every four seconds."""
+    """Stands for the other ranks: each renews its note as often as a real one."""
     store, notes = dist.TCPStore("127.0.0.1", port), []
     for rank in range(1, RANKS):
         place = replace(facts.spec.place, host=f"host{rank // 8}", node=rank // 8)
@@ -88,7 +88,7 @@ def post_for_all(port, facts, periods):
     while True:
         for rank, note in enumerate(notes, 1):
             store.set(f"ddp_bench/run/note/{rank}", note.to_bytes())
-            time.sleep(4 / RANKS)
+            time.sleep(relay.interval_s(RANKS) / RANKS)
 
 
 def gathering():
@@ -119,8 +119,8 @@ def gathering():
     return {
         "ranks heard": heard,
         "bytes in a note": note_bytes,
-        "share of rank 0's time": share - serving,
-        "share that serving the store takes": serving,
+        "share of rank 0's time": share,
+        "of which serving the other ranks' notes": serving,
         "seconds for run to read and diagnose them": report_s,
     }
 

@@ -34,7 +34,8 @@ from ddp_bench.monitor.rank_tally import RankTally
 
 _PREFIX = "ddp_bench/run/"
 _FIRST_S, _EVERY_S = 1.0, 4.0
-_GATHERING_DUTY = 0.004  # of rank 0's time
+_NOTES_A_SECOND = 64  # over all ranks, since rank 0 may serve the store
+_GATHERING_DUTY = 0.003  # of rank 0's time
 _LAST_NOTES_S = 2.0  # that rank 0 waits for them, once its training is over
 _MOST_LOADERS, _MOST_SETTINGS = 8, 3  # in a note: the latest
 
@@ -159,11 +160,16 @@ class Relay:
             ended, began = self._ended.wait(pause_s), time.monotonic()
             if not action(ended):
                 return
-            pause_s = _EVERY_S
+            pause_s = interval_s(self._world_size)
             if not self._rank:
                 pause_s = max(pause_s, min(60.0, (time.monotonic() - began) / _GATHERING_DUTY))
             if _keeps_old_values(self._store):
                 pause_s = max(pause_s, (began - started) / 10)
+
+
+def interval_s(world_size: int) -> float:
+    """From one of a rank's notes to the next."""
+    return max(_EVERY_S, world_size / _NOTES_A_SECOND)
 
 
 def _keeps_old_values(store: Any) -> bool:
