@@ -38,13 +38,14 @@ class Costly(Dataset):
         return self.samples
 
     def __getitem__(self, index):
-        if self.started_in != os.getpid():
+        if (self.start or self.slow_reads) and self.started_in != os.getpid():
             self.started_in, self.reads = os.getpid(), 0
             time.sleep(self.start)
-        self.reads += 1
+        if self.slow_reads:
+            self.reads += 1
         slow = self.slow_rank and self.slow_rank[0] == int(os.environ["RANK"])
         factor = self.slow_rank[1] if slow else 1
-        factor *= 1.5 if self.reads <= self.slow_reads else 1
+        factor *= 1.5 if 0 < self.reads <= self.slow_reads else 1
         if self.cpu:
             burn(self.cpu * factor)
         stalls = self.stall and zlib.crc32(str(index).encode()) % self.stall_every == 0

@@ -42,6 +42,7 @@ class BatchMaker:
         self._pin: Pin | None = None
         self._tended_at = 0.0
         self._dead_pid = self._in_doubt = 0  # batches that must come soon, since that worker died
+        self._per_process: set[object] = set()  # changes that only a new process makes
         self._late = False  # a worker that starts now joins a running epoch
 
     def follow_control(self) -> None:
@@ -187,9 +188,17 @@ class BatchMaker:
         """An answer that our change may have spoiled is not final: the batch is made again."""
         control, answer = self._control, task.answer
         assert answer and task.worker
-        if answer.changed_dataset and not control.why_workers_fixed:
+        changed = answer.changes != ()
+        if changed and self._draws and answer.is_first:
+            # A new process may only have reopened a file. Any other change shows here too.
+            changed = False
+            if answer.changes is None or answer.changes not in self._per_process:
+                self._per_process.add(answer.changes)
+                task.answer = task.pin_error = None
+                return True
+        if changed and not control.why_workers_fixed:
             control.fix_workers(_OWN_STATE)
-        if self._draws and answer.changed_dataset:  # the script is to see that change
+        if self._draws and changed:  # the script is to see that change
             self.close()
             self.follow_control()
             return False

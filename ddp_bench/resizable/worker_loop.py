@@ -54,7 +54,8 @@ class Answer(NamedTuple):
     batch: Any
     error: Any = None  # as `_compat.wrap_exception` gives it
     drew: Set[int] = frozenset()  # the generators that it drew from, if the script has no workers
-    changed_dataset: bool = False
+    changes: tuple[int, ...] | None = ()  # to the dataset, as `DatasetState.changes` gives them
+    is_first: bool = False  # of this worker's batches
 
 
 def run_worker(
@@ -89,22 +90,26 @@ def run_worker(
         problem = _difference(spec.expected, state.unpickled) if spec.expected and state else None
         answers.put(pack(Ready(time.process_time(), reader.native_id or 0, problem), False))
         fetch = _compat.map_fetcher(spec.dataset, spec.batched, spec.recorder)
+        is_first, changes = True, None
         while (task := tasks.get()) and not stopped.is_set():
             ticket, number, indices = pickle.loads(task)
             seed_batch(bytes(spec.keys)[:KEYS_BYTES], number)
             seeded = None if own else RandomPositions()
             try:
                 batch = None if init_error else fetch(indices)
-                drew, changed = seeded.moved() if seeded else set(), state and state.has_changed()
-                answers.put(pack(Answer(ticket, batch, init_error, drew, bool(changed)), own > 0))
-                del batch
+                drew = seeded.moved() if seeded else set()
+                changes = state.changes() if state else ()
+                answer = Answer(ticket, batch, init_error, drew, changes, is_first)
+                answers.put(pack(answer, own > 0))
+                del batch, answer
             except (Exception, SystemExit) as error:
                 if own and isinstance(error, SystemExit):
                     raise
                 answers.put(pack(Answer(ticket, None, _compat.wrap_exception(worker_id)), False))
-            if not state:  # the first batch of a real worker may open files
+            if is_first and (changes != () or not state):  # a process's first batch may open files
                 with contextlib.suppress(Exception):
                     state = DatasetState(spec.dataset, spec.collate_fn)
+            is_first = False
 
 
 def _initialize(spec: WorkerSpec, worker_id: int, count: int) -> Any:

@@ -61,13 +61,18 @@ class DatasetState:
         self._values = self._read()
 
     def has_changed(self) -> bool:
+        return self.changes() != ()
+
+    def changes(self) -> tuple[int, ...] | None:
+        """The places of the values that have changed. None if some were added or removed."""
         with suppress(Exception):  # another thread may be changing a container
-            return not all(
-                old is new
-                or (type(old) is type(new) and issubclass(type(old), _SCALARS) and old == new)
-                for old, new in zip(self._values, self._read(), strict=True)
+            return tuple(
+                place
+                for place, (old, new) in enumerate(zip(self._values, self._read(), strict=True))
+                if old is not new
+                and not (type(old) is type(new) and issubclass(type(old), _SCALARS) and old == new)
             )
-        return True
+        return None
 
     def _read(self) -> list[Any]:
         return [value for read in self._readers for value in read()]

@@ -63,7 +63,9 @@ def generate(seed, start_method="fork"):
         start_method=start_method,
         sampler=sampler,
         drop_last=pick([False, False, True]),
-        dataset=pick(["plain"] * 7 + ["counts", "generator", "notes rarely", "asks worker"]),
+        dataset=pick(
+            ["plain"] * 7 + ["counts", "generator", "notes rarely", "asks worker", "reopens"]
+        ),
         draws=draws,
         bad_sample=pick([None, None, 17]),
         large=pick([False, False, True]),
@@ -87,6 +89,7 @@ class Samples(data.Dataset):
     def __init__(self, job):
         self.job, self.level, self.nested, self.tensor = job, 0, {"by": [0]}, torch.zeros(2)
         self.reads, self.noted, self.worker_seed = 0, [], 0
+        self.opened_in = None
         self.records = [{"seen": 0} for _ in range(len(self))]
         self.rng = np.random.default_rng(0) if job.dataset == "generator" else None
 
@@ -101,6 +104,8 @@ class Samples(data.Dataset):
             self.reads += 1
         if job.dataset == "notes rarely" and index == 30:
             self.noted.append(index)
+        if job.dataset == "reopens" and self.opened_in != os.getpid():
+            self.opened_in = os.getpid()
         info = data.get_worker_info() if job.dataset == "asks worker" else None
         settings = self.level, self.nested["by"][0], int(self.tensor[1]), OFFSET
         state = self.reads, self.worker_seed, (self.rng and int(self.rng.integers(99))) or 0

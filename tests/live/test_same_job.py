@@ -75,10 +75,12 @@ def test_the_job_is_the_same(start_method, seed, monkeypatch, tmp_path):
             assert epoch == "peek" or job.persistent or len(set(values)) == len(values)
 
 
-@pytest.mark.parametrize("start_method", ["fork", "forkserver"])
+@pytest.mark.parametrize(
+    ("start_method", "data"), [("fork", "plain"), ("forkserver", "plain"), ("fork", "reopens")]
+)
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_plain_job_does_get_other_workers(start_method, workers, monkeypatch, tmp_path):
-    plain = {"dataset": "plain", "collate": "scales", "sampler": "random", "bad_sample": None}
+def test_a_plain_job_does_get_other_workers(start_method, data, workers, monkeypatch, tmp_path):
+    plain = {"dataset": data, "collate": "scales", "sampler": "random", "bad_sample": None}
     quiet = {"init": None, "thread": False, "edit": None, "signal": None, "persistent": False}
     job = generated_jobs.Job(
         **vars(generate(0, start_method)) | plain | quiet | {"workers": workers}
