@@ -1,4 +1,4 @@
-"""What does `ddp-bench run` cost? `python -m bench.jobs.watching_cost [--quick]`, about 12 minutes.
+"""What does `ddp-bench run` cost? `python -m bench.jobs.watching_cost [--quick]`, about 8 minutes.
 
 One script runs alone, under `run`, under `run --tune`, and under TraceML (`pip install traceml-ai`)
 if that is installed. The copies stay alive and take turns of 20 steps, so that all meet the same
@@ -135,7 +135,7 @@ def main(quick):
         figures = step_cost(tools[:2], 1, 2) | start_up(tools[:2], 1) | memory(1000)
     else:
         others = step_cost(tools, 3, 20)["step_cost"]
-        figures = step_cost(tools[:2], 6, 100) | start_up(tools, 8) | memory(1_000_000)
+        figures = step_cost(tools[:2], 5, 80) | start_up(tools, 6) | memory(400_000)
         figures["step_cost"] = others | figures["step_cost"]
         save("watching-cost", figures)
     print(json.dumps(figures, indent=1))
