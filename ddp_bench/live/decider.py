@@ -74,7 +74,7 @@ class Decider:
             proven = search.best and search.best.wait < _UNSETTLED_WAIT and search.best.settings
             plan = replace(plan, recommended=proven or None)
         if search.settled and not settled:
-            return self._concluded(plan, space, given, epoch_batches)
+            return self._concluded(plan, space, given, epoch_batches, most)
         return _next(plan, True) if settled and not search.settled else plan
 
     def _reading(
@@ -100,7 +100,7 @@ class Decider:
         )
 
     def _concluded(
-        self, plan: Plan, space: Space, given: Settings, epoch_batches: int | None
+        self, plan: Plan, space: Space, given: Settings, epoch_batches: int | None, most: float
     ) -> Plan:
         best, first = self._search.best, self._first
         assert best and first
@@ -114,6 +114,8 @@ class Decider:
             )
         why_fixed = next(filter(None, (rank.why_workers_fixed for rank in self._ranks)), None)
         advised, specs = advice(best, space), [rank.spec for rank in self._ranks]
+        if advised and advised[0].num_workers > most:  # starting them would cost more than it gains
+            advised = None
         if why_fixed:
             notes.append(f"num_workers stays at {given.num_workers}. {why_fixed}")
         elif advised and (refusal := SafetyPolicy(specs, live=True).objection(advised[0])):
