@@ -2,6 +2,7 @@
 
 import math
 import resource
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from ddp_bench.telemetry.sharing import cores_per_rank
 from ddp_bench.telemetry.usage import this_rank
 
 _FILES_PER_WORKER = 4
+_PRELOADED_CPU_S, _IMPORTING_CPU_S = 0.2, 2.0
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,17 @@ def rank_limits(
         may_pin=not why_stock and trains_on_gpu(),
         batch_bytes=batch_bytes,
         batch_tensors=control.batch_tensors,
-        start_cpu_s=0.0 if control.start_method == "fork" else control.start_cpu_s,
+        start_cpu_s=_start_cpu_s(control),
     )
+
+
+def _start_cpu_s(control: LoaderControl) -> float:
+    """Until a worker has started, a guess. From Python 3.14 a fork server imports the script once
+    for all workers."""
+    if control.start_method == "fork":
+        return 0.0
+    preloaded = control.start_method == "forkserver" and sys.version_info >= (3, 14)
+    return control.start_cpu_s or (_PRELOADED_CPU_S if preloaded else _IMPORTING_CPU_S)
 
 
 def cores_of(ranks: Sequence[RankLimits]) -> tuple[float, int]:

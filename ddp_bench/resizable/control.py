@@ -7,7 +7,6 @@ from ddp_bench.safety.live_check import DatasetCheck
 from ddp_bench.safety.policy import why_workers_fixed
 from ddp_bench.schema.settings import Settings
 
-_SPAWN_CPU_S = 2.0  # importing torch
 
 
 class LoaderControl:
@@ -28,7 +27,7 @@ class LoaderControl:
         self.may_draw_ahead = False  # of the script's own queue
         self.starting = False  # some workers have yet to deliver their first batch
         self.start_method = "fork"
-        self.start_cpu_s = _SPAWN_CPU_S  # of one worker that is not forked
+        self.start_cpu_s: float | None = None  # of one worker
         self.batch_tensors = 1  # each holds a descriptor while it is in the queue
 
     @property
