@@ -31,6 +31,16 @@ def own_cache(tmp_path_factory):
 
 
 @pytest.fixture
+def forks():
+    """Workers are forked, as they are by default before Python 3.14. For a dataset that cannot be
+    pickled, or a job that is over before a fork server could have started."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(chosen, force=True)
+
+
+@pytest.fixture
 def one_observation_each(monkeypatch):
     """Further ones only sharpen the figures. Forked programs see this."""
     monkeypatch.setattr("ddp_bench.search.race.MOST_OBSERVATIONS", 1)

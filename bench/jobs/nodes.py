@@ -49,7 +49,7 @@ def answer(commands):
     with tempfile.TemporaryDirectory() as folder:
         how = {"cwd": folder, "env": os.environ | env, "stdout": subprocess.PIPE}
         started = [subprocess.Popen(command, **how) for command in commands]
-        own = float(b"".join(process.communicate()[0] for process in started))
+        own = float(b"".join(process.communicate()[0] for process in started).split()[-1])
         runs = [load_run(path) for path in runs_in(Path(folder, "results"))]
     (whole,) = (run for run in runs if run.recommendations)
     (trial,) = whole.trials

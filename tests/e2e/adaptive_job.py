@@ -1,6 +1,7 @@
 """An unmodified script for two ranks, of which the second loads more slowly."""
 
 import json
+import multiprocessing
 import os
 import sys
 import time
@@ -20,6 +21,7 @@ class Slow(Dataset):
         return index, os.getpid()
 
 
+multiprocessing.set_start_method("fork")  # it has no __main__ guard, which Python 3.14 would need
 dist.init_process_group("gloo")
 dataset = Slow()
 sampler, rows = DistributedSampler(dataset), []

@@ -1,6 +1,7 @@
 """Lightning, Accelerate and the Trainer on the ranks of one job."""
 
 import json
+import multiprocessing
 import os
 import sys
 import time
@@ -16,6 +17,7 @@ from transformers import Trainer, TrainingArguments
 from ddp_bench.engine import autotuning
 from ddp_bench.integrations import tune_for_accelerate, tune_for_lightning, tune_trainer
 
+multiprocessing.set_start_method("fork")  # it has no __main__ guard, which Python 3.14 would need
 folder, seen = Path(sys.argv[1]), {}
 
 

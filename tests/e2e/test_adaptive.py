@@ -110,7 +110,7 @@ def with_trainer(model, folder):
 
 
 @pytest.mark.parametrize("train", [with_lightning, with_accelerate, with_trainer])
-def test_a_framework_trains_on_the_tuned_loader(train, tmp_path):
+def test_a_framework_trains_on_the_tuned_loader(train, tmp_path, forks):
     loader = train(model := Model(), tmp_path)
     indices, pids = zip(*model.seen, strict=True)
     assert sorted(indices) == list(range(40))

@@ -100,7 +100,7 @@ def shards(folder):
 
 
 @pytest.mark.parametrize("build", [hdf5, table_rows, table_stream, shards])
-def test_workers_are_added_and_no_sample_is_lost_or_repeated(tmp_path, build):
+def test_workers_are_added_and_no_sample_is_lost_or_repeated(tmp_path, build, forks):
     data = build(tmp_path)
     found = autotune(data, batch_size=4, step_time=0.005, cache=False)
     assert found["num_workers"] > 1, str(found.report)

@@ -50,7 +50,7 @@ def test_the_first_node_has_the_answer_for_the_whole_job(tmp_path):
     (first, whole), (second, part) = on_nodes(tmp_path, *([*RUN, "--", *a] for a in agents("60")))
     (trial,), (pick,), (diagnosis,) = whole.trials, whole.recommendations, whole.diagnoses
     assert (trial.world_size, trial.observations[0].samples, trial.straggler_rank) == (2, 480, 1)
-    assert trial.samples_per_s == pytest.approx(float(first.stdout), rel=0.1)
+    assert trial.samples_per_s == pytest.approx(float(first.stdout.split()[-1]), rel=0.1)
     assert trial.data_wait_by_rank[1] > trial.data_wait_by_rank[0]
     assert trial.step_s < 0.6 * trial.observations[0].steady_batch_s
     assert pick.settings.num_workers > 1 and whole.loaders[0].nodes == (0, 1) and not missing(whole)

@@ -121,6 +121,7 @@ def test_trainer_and_accelerate(tmp_path):
     }
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3 does not start there")
 def test_a_hydra_job_can_be_read_while_it_runs_and_survives_its_watcher(tmp_path):
     config = ["+loader._target_=torch.utils.data.DataLoader", "hydra.job.chdir=true"]
     command = [*RUN, PYTHON, JOBS / "with_hydra.py", *config]

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import multiprocessing
 import random
 import sys
 import time
@@ -9,6 +10,8 @@ import time
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
+
+multiprocessing.set_start_method("fork")  # it has no __main__ guard, which Python 3.14 would need
 
 
 class Noisy(Dataset):

@@ -31,7 +31,7 @@ class Rows(Dataset):
 if __name__ == "__main__":
     dist.init_process_group("gloo", rank=RANK, world_size=SIZE)
     model = torch.nn.Linear(4, 1)
-    loader = DataLoader(Rows(), batch_size=4, num_workers=1)
+    loader = DataLoader(Rows(), batch_size=4, num_workers=1, multiprocessing_context="fork")
     dist.barrier()
     began = time.monotonic()
     for batch in loader:
