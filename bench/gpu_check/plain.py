@@ -82,7 +82,7 @@ def steady_pass(batches, step, burst=1, warm_up=3, least_s=WINDOW_S, keep_bursts
     def workers_cpu_s():
         return sum(sum(worker.cpu_times()[:2]) for worker in workers)
 
-    workers, bursts = psutil.Process().children() if keep_bursts else [], []
+    workers, bursts = psutil.Process().children(recursive=True) if keep_bursts else [], []
     for _ in range(math.ceil(warm_up / burst)):
         take_burst(timed=False)
     samples, began = 0, now()

@@ -25,6 +25,7 @@ def preload_modules_of(objects: Iterable[object]) -> None:
 def start(meanwhile: Callable[[], None]) -> None:
     """Starts the server and waits for its imports, which a job pays for once and not in each
     epoch. `meanwhile` is called a few times a second, and may raise."""
+    forkserver.ensure_running()  # from this thread, which lasts as long as the rank
     thread = threading.Thread(target=_fork_once, name="fork-server", daemon=True)
     thread.start()
     while thread.is_alive():

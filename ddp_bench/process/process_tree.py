@@ -38,6 +38,11 @@ def die_with(lifeline: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
+def die_with_parent() -> None:
+    """The kernel kills this process when the thread that started it ends."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
 class KillForksOnExit:
     """Until it is closed, each process that this one forks dies with it. For a rank of `torchrun`,
     whose process group is not ours to end. A worker's own check misses it while a read hangs."""

@@ -8,7 +8,6 @@ from ddp_bench.safety.policy import why_workers_fixed
 from ddp_bench.schema.settings import Settings
 
 
-
 class LoaderControl:
     """Assign to `settings`, and each iterator follows at its next batch, as far as `allowed`. It
     outlives a loader that the script builds again, and holds nothing of the loader's."""

@@ -1,6 +1,7 @@
 """One node's rank in test_torchrun.py's job across network namespaces."""
 
 import json
+import multiprocessing
 import os
 
 import torch.distributed as dist
@@ -8,6 +9,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import ddp_bench
 from tests.e2e.faults import Items
+
+multiprocessing.set_start_method("fork")  # it has no __main__ guard, which Python 3.14 would need
 
 flags = {"dataset": "tests.e2e.faults:small", "batch_size": 4, "gpus": 2}
 run = ddp_bench.sweep(step_time=0.001, num_workers=0, **flags)

@@ -194,7 +194,7 @@ class Script:
             if job.signal == "raises" and wrap:  # torch's own shutdown may drop the exception
                 assert self._is_interrupted()
         del self.loader, self.kept, self.dataset, self.sampler
-        self.seen.append(("left", leftovers(before)))
+        self.left = leftovers(before) if wrap else None  # after an error, torch's own may leak
 
     @contextlib.contextmanager
     def _as_a_fresh_script(self):

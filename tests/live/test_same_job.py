@@ -66,6 +66,7 @@ def test_the_job_is_the_same(start_method, seed, monkeypatch, tmp_path):
     tuned, again = (Script(job, switched(monkeypatch, run)[0], tmp_path) for run in (seed, ~seed))
     assert tuned.seen == stock.seen
     assert again.seen == stock.seen
+    assert tuned.left == again.left == (0, 0, set())  # descriptors, threads, processes
     assert again.draws == tuned.draws
     if job.draws:
         stock_rank = Script(job, None, tmp_path, other_rank=True)
