@@ -160,5 +160,7 @@ def _of_class(kind: type) -> Iterator[Named]:
             for name, member in list(vars(base).items()):
                 if isinstance(member, property | staticmethod | classmethod):
                     member = member.fget if isinstance(member, property) else member.__func__
+                if name == "__annotate_func__":  # Python 3.14's own, which holds the class's caches
+                    continue
                 if callable(member) or not name.startswith(("__", "_abc_")):
                     yield f"{base.__name__}.{name}", member

@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import shutil
+import sys
 import threading
 
 import numpy as np
@@ -47,6 +48,8 @@ def folder(tmp_path):
 
 
 def loader_of(folder, pipeline, threads=0):
+    if pipeline == "spdl" and sys.version_info < (3, 11):
+        pytest.skip("SPDL needs Python 3.11")
     case = Case(dataset=str(folder), world_size=1, batch_size=4, variant=Variant(pipeline=pipeline))
     loader = build_loader(open_source(case.dataset, pipeline), case, 0, 1)
     loader.num_workers, loader.prefetch_factor = threads, 2 if threads else None
