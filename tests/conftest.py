@@ -1,4 +1,5 @@
 import multiprocessing
+import socket
 import sys
 
 import pytest
@@ -28,6 +29,23 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def store():
+    """A TCPStore that listens on loopback only."""
+    import torch
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    address = listener.getsockname()
+    libuv = torch.__version__ >= "2.8"  # in older versions it takes no descriptor
+    return torch.distributed.TCPStore(
+        *address,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=libuv,
+    )
 
 
 @pytest.fixture

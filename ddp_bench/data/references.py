@@ -71,7 +71,7 @@ def references(thing: Any) -> Iterator[Named]:
             most = SMALL if len(items) <= SMALL else _ITEMS_OF_DATA
             yield from [("[]", item) for item in itertools.islice(items, most)]
         yield from ((f".{name}", value) for name, value in attributes(thing).items())
-        if kind.__module__.startswith("pandas."):  # its compiled classes hide their arrays
+        if str(kind.__module__).startswith("pandas."):  # its compiled classes hide their arrays
             yield from (("", part) for part in gc.get_referents(thing))
         yield "", kind
 

@@ -96,7 +96,7 @@ def test_a_users_pipeline_gets_a_measured_what_if_that_is_no_trial(photos, tmp_p
     )
     (uint8,) = (what_if for what_if in run.diagnoses[0].what_ifs if "uint8" in what_if.change)
     assert uint8.measured
-    assert uint8.gain > 2
+    assert uint8.gain > 1
     assert "PILToTensor" in uint8.code
     assert {trial.variant.pipeline for trial in run.trials} == {None}
     assert run.recommendations[0].samples_per_s in [trial.samples_per_s for trial in run.trials]

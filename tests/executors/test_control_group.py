@@ -2,7 +2,6 @@
 
 import logging
 import multiprocessing
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from ddp_bench import _compat
 from ddp_bench.errors import JobFailure, UserError
 from ddp_bench.executors import transports
 from ddp_bench.executors.control_group import ControlGroup
@@ -22,15 +22,9 @@ from ddp_bench.executors.process_group import claim_gpu
 
 
 @pytest.fixture
-def connect():
+def connect(store):
     """Opens a connection to a TCPStore on loopback."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    address = listener.getsockname()
-    server = dist.TCPStore(
-        *address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-    yield lambda: dist.TCPStore(*address, wait_for_workers=False)
-    del server
+    return lambda: dist.TCPStore("127.0.0.1", store.port, wait_for_workers=False)
 
 
 @pytest.fixture(params=["one node", "several nodes"])
@@ -116,7 +110,7 @@ def join_late_then_not_at_all(rank, file, results):
         time.sleep(0.01)
     with closing(ControlGroup.join(None, 0.05, "autotune")) as group:
         results.put(group.gather(rank))
-    dist.group.WORLD.get_group_store().set_timeout(timedelta(seconds=0.1))
+    _compat.default_store().set_timeout(timedelta(seconds=0.1))
     for turn in range(2):
         if rank == turn:
             with pytest.raises(JobFailure) as caught:

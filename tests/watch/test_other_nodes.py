@@ -4,7 +4,6 @@ import os
 from dataclasses import replace
 
 import pytest
-import torch.distributed as dist
 
 from ddp_bench.monitor import messages, relay
 from ddp_bench.monitor.periods import SettingsValues
@@ -16,11 +15,6 @@ from tests.e2e.running import until
 from tests.monitor.test_monitor import EMPTY, Job
 
 NAME = "train.py:1"
-
-
-@pytest.fixture
-def store():
-    return dist.TCPStore("127.0.0.1", 0, is_master=True)
 
 
 def periods_of(monkeypatch, wait_s, step_s, batches=100):
