@@ -18,7 +18,7 @@ import numpy as np
 from ddp_bench.data.references import SMALL, attributes, entries
 
 _LONG = 1000  # entries; a shorter container matters only for what its entries hold
-_MOST_SAMPLED = 4000
+_MOST_SAMPLED, _MOST_SKIPPED = 4000, 100_000
 _LEAVES = (str, bytes, int, float, np.ndarray, type)
 
 
@@ -43,8 +43,9 @@ def _pages(items: Any, counted: set[int]) -> float:
     total = len(items)
     size = min(total, _MOST_SAMPLED, 3 * math.isqrt(total)) if total > _LONG else 8
     indexed = isinstance(items, list | tuple | np.flatiter)
-    head = list(itertools.islice(items, 0 if indexed else size))
-    sample = head or [items[index] for index in random.Random(0).sample(range(total), size)]
+    start = min(total // 2, _MOST_SKIPPED)  # the first entries fill the heap's holes, far apart
+    run = [] if indexed else list(itertools.islice(items, start, start + size))
+    sample = run or [items[index] for index in random.Random(0).sample(range(total), size)]
     if sum(id(item) in counted for item in itertools.islice(items, 2)) == 2:
         return 0.0  # another view of the same objects
     counted.update(map(id, itertools.islice(items, SMALL)))

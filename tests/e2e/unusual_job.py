@@ -90,6 +90,6 @@ seen = {
     "endless": endless(),
     "threads": list(a_thread_for_each_epoch()),
     "descriptors for 300 loaders": descriptors_for_loaders(),
-    "scripted": bool(torch.jit.script(saves).graph),
+    "scripted": not hasattr(torch.jit, "script") or bool(torch.jit.script(saves).graph),
 }
 print(json.dumps(seen))

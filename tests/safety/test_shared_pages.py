@@ -51,7 +51,7 @@ def test_the_estimate_is_what_a_fork_really_copies(build):
     estimate = copied_bytes(part for _, part in reachable([("read", read)]))
     real = run_isolated(lambda: growth(read), 100)
     MODULE_PATHS.clear()
-    assert 0.7 * real < estimate < 3 * real  # Python 3.14 touches fewer objects than earlier ones
+    assert 0.7 * real < estimate < 2 * real
 
 
 def test_arrays_of_numbers_and_repeated_objects_are_not_copied():

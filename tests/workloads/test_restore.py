@@ -94,6 +94,7 @@ def test_state_that_no_state_dict_shows():
     assert torch.equal(model.weight.grad.to_dense(), grad)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*jit.script")
 def test_a_scripted_module():
     model = torch.jit.script(nn.BatchNorm1d(2))
