@@ -1,4 +1,4 @@
-"""The sweep's figures against the plain loop's: `python -m bench.sweep.accuracy`, 13 minutes.
+"""The sweep's figures against the plain loop's: `python -m bench.sweep.accuracy`, 18 minutes.
 
 Steps sleep, or use the host for all or half of their length. A machine's speed drifts by more
 than the errors sought, so each setting's observations, made and summed up as in a sweep, take turns
