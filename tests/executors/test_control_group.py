@@ -1,5 +1,6 @@
 """Ranks are threads where they need only a store, and forks where they need a process group."""
 
+import gc
 import logging
 import multiprocessing
 import threading
@@ -24,7 +25,8 @@ from ddp_bench.executors.process_group import claim_gpu
 @pytest.fixture
 def connect(store):
     """Opens a connection to a TCPStore on loopback."""
-    return lambda: dist.TCPStore("127.0.0.1", store.port, wait_for_workers=False)
+    port = store.port  # a store that a traceback kept would crash the fork that collects it
+    return lambda: dist.TCPStore("127.0.0.1", port, wait_for_workers=False)
 
 
 @pytest.fixture(params=["one node", "several nodes"])
@@ -123,6 +125,7 @@ def test_a_late_rank_is_waited_for_and_one_that_never_calls_is_named(tmp_path, m
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     results = multiprocessing.get_context("fork").SimpleQueue()
     arguments = tmp_path / "store", results
+    gc.collect()
     torch.multiprocessing.start_processes(
         join_late_then_not_at_all, arguments, 2, True, False, "fork"
     )

@@ -367,7 +367,7 @@ def workers_beyond(before):
 
 
 def leftovers(before):
-    for _ in range(40):
+    for _ in range(300):  # a worker may be given 5 s to finish its batch
         descriptors, threads, processes = resources()
         left = max(0, descriptors - before[0]), max(0, threads - before[1]), processes - before[2]
         if not any(left):
