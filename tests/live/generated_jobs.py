@@ -373,6 +373,7 @@ def leftovers(before):
         if not any(left):
             break
         gc.collect()
+        multiprocessing.active_children()  # it keeps an ended process's pipes until it next looks
         time.sleep(0.05)
     return left
 
