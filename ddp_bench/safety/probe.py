@@ -127,7 +127,9 @@ def _with_second_reads(
         if any(first.states[name] != second.states[name] for first, second in pairs)
     ]
     first_s, second_s = _first_read_s(outcome.first), _typical_s(outcome.second)
-    cheaper = len(pairs) > 1 and first_s > _COSTLY_S and second_s < _CHEAPER * first_s
+    # Beside a running job, times are too noisy. There a cache shows as a changed attribute.
+    timed = len(pairs) > 1 and not worker.in_job
+    cheaper = timed and first_s > _COSTLY_S and second_s < _CHEAPER * first_s
     facts = replace(
         facts,
         unverified_generator=_not_drawn_from(worker.generators, outcome, objects),
