@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import multiprocessing
 import os
 import pickle
 import time
@@ -17,16 +16,11 @@ from ddp_bench import adaptive
 from ddp_bench.errors import UserError
 from ddp_bench.hooks.recorder import worker_id
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
-
-
-@pytest.fixture(autouse=True)
-def forks():
-    """Other methods take seconds to start a worker, and are tested in tests/e2e."""
-    chosen = multiprocessing.get_start_method(allow_none=True)
-    multiprocessing.set_start_method("fork", force=True)
-    yield
-    multiprocessing.set_start_method(chosen, force=True)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("forks"),
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+]
 
 
 class Slow(Dataset):

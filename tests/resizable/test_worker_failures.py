@@ -23,15 +23,11 @@ from ddp_bench.resizable.control import LoaderControl
 from ddp_bench.resizable.iterator import resizable_iterator
 from ddp_bench.schema.settings import Settings
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
-
-
-@pytest.fixture(autouse=True)
-def forks():
-    chosen = multiprocessing.get_start_method(allow_none=True)
-    multiprocessing.set_start_method("fork", force=True)
-    yield
-    multiprocessing.set_start_method(chosen, force=True)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("forks"),
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+]
 
 
 class Numbers(Dataset):
