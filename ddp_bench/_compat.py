@@ -62,8 +62,10 @@ PRIVATE_NAMES = {
         "_next_data",
         "_next_index",
         "_num_workers",
+        "_rcvd_idx",
         "_reset",
         "_sampler_iter",
+        "_send_idx",
         "_shutdown",
         "_shutdown_workers",
         "_task_info",
@@ -355,9 +357,9 @@ def fill_empty_tensors() -> None:
 class BatchObserver(Protocol):
     def collate_for(self, loader: Any) -> Callable[[Any], Any]: ...
 
-    def follow(self, sampler_iterator: object) -> None: ...
-
-    def indices(self, indices: Any, to_workers: bool) -> Any: ...
+    def indices(
+        self, indices: Any, source: object, draw_s: float, outstanding: int | None
+    ) -> Any: ...
 
 
 def observe_iterators(observer_for: Callable[[Any], BatchObserver | None]) -> None:
@@ -376,10 +378,11 @@ def observe_iterators(observer_for: Callable[[Any], BatchObserver | None]) -> No
             iterator.batch_observer, iterator._collate_fn = observer, observer.collate_for(loader)
 
     def next_index(iterator: Any) -> Any:
+        began = time.monotonic()
         indices = stock_next_index(iterator)
         if observer := getattr(iterator, "batch_observer", None):
-            observer.follow(iterator._sampler_iter)
-            return observer.indices(indices, iterator._num_workers > 0)
+            sent = iterator._send_idx - iterator._rcvd_idx if iterator._num_workers else None
+            return observer.indices(indices, iterator._sampler_iter, time.monotonic() - began, sent)
         return indices
 
     base.__init__, base._next_index = init, next_index

@@ -13,10 +13,40 @@ Handlers = dict[int, Any]  # by signal number
 
 _FINALIZER_ENDED_S = 0.01
 
+# Signals of our own, on Linux. SIGUSR1 and SIGUSR2 belong to Slurm and to users.
+SAMPLING = getattr(signal, "SIGURG", 0)  # ignored by default, so a stray one ends nothing
+STACK_DUMP = getattr(signal, "SIGRTMIN", 0) + 3
+
+
+class OurHandler:
+    """Marks a handler as none of the script's."""
+
+    def __init__(self, action: Callable[[FrameType | None], None]) -> None:
+        self._action = action
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self._action(frame)
+
 
 def script_handlers() -> Handlers:
     handlers = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
-    return {number: handler for number, handler in handlers.items() if callable(handler)}
+    return {
+        n: each for n, each in handlers.items() if callable(each) and type(each) is not OurHandler
+    }
+
+
+def script_signals() -> set[int]:
+    """What a thread of ours blocks, so that it takes no signal from the script's threads."""
+    return set(map(int, signal.valid_signals())) - {STACK_DUMP}
+
+
+def has_wakeup_descriptor() -> bool:
+    """Whether the script is told of every signal that Python handles, as asyncio is."""
+    descriptor = signal.set_wakeup_fd(-1)
+    if descriptor != -1:
+        with contextlib.suppress(OSError, ValueError):  # it has been closed
+            signal.set_wakeup_fd(descriptor)
+    return descriptor != -1
 
 
 def ignore_script_signals() -> None:
@@ -61,9 +91,9 @@ def finalize(action: Callable[[], object]) -> None:
         pending = error
 
         def handler(number: int, frame: FrameType | None) -> None:
-            signal.signal(signal.SIGURG, previous)
+            signal.signal(signal.SIGWINCH, previous)
             raise pending
 
-        previous = signal.signal(signal.SIGURG, handler)
-        arguments = threading.get_ident(), signal.SIGURG
+        previous = signal.signal(signal.SIGWINCH, handler)
+        arguments = threading.get_ident(), signal.SIGWINCH
         threading.Timer(_FINALIZER_ENDED_S, signal.pthread_kill, arguments).start()

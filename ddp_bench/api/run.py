@@ -40,11 +40,18 @@ def watch_command(
         environment |= {"DDP_BENCH_PID": str(os.getpid()), "DDP_BENCH_STEPS": str(steps or "")}
         environment["DDP_BENCH_OUT"] = str(out.absolute())
         follower = None
+
+        def say_lines(text: str) -> None:
+            for line in text.splitlines():
+                say(line)
+
         with foreground(command, environment) as child:
             try:
                 from ddp_bench.watch.following import JobFollower
 
-                follower = JobFollower(folder, origin, out, {"tune": tune, "steps": steps})
+                follower = JobFollower(
+                    folder, origin, out, {"tune": tune, "steps": steps}, say_lines
+                )
                 follower.follow(child, lambda path: say(f"ddp-bench: watching; storing in {path}"))
             except Exception as error:
                 follower = None

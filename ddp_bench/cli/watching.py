@@ -55,7 +55,8 @@ def _show(run: "Run") -> None:
     from ddp_bench.reports.text import render_run
 
     if not run.trials:
-        say(f"ddp-bench: saw no loader. {run.warnings[0].message}")
+        notice = run.warnings[0]
+        say(f"ddp-bench: {'saw no loader. ' * (notice.kind == 'no_loader')}{notice.message}")
         return
     with contextlib.suppress(OSError):
         print(f"\n{render_run(run)}\n", file=sys.stderr, flush=True)

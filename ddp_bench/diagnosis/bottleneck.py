@@ -9,7 +9,7 @@ from ddp_bench.schema.profile import Profile, Resources
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trial import Bottleneck, Trial
 
-_NEAR_CEILING = 0.92
+_NEAR_CEILING, _LITTLE_WAIT, _SLOWED = 0.92, 0.9, 1.05
 
 
 def gains(profile: Profile, resources: Resources, settings: Settings) -> dict[Bottleneck, float]:
@@ -24,6 +24,7 @@ def gains(profile: Profile, resources: Resources, settings: Settings) -> dict[Bo
             replace(prompt, send_s=0.0, receive_s=0.0, receive_cpu_s=0.0, pin_s=0.0),
             resources,
         ),
+        "sampler": (replace(profile, draw_s=0.0, sampler_s=0.0), resources),
         "epoch_start": (profile, replace(resources, epoch_batches=None)),
         "straggler": (replace(profile, slower_cpu_s=none, slower_wait_s=none), resources),
     }
@@ -34,7 +35,8 @@ def gains(profile: Profile, resources: Resources, settings: Settings) -> dict[Bo
     }
     # Two costs can each be enough to starve the step, or both be cured by the same margin. Then
     # the more particular one is the better advice.
-    found["cpu"], found["io"] = found["cpu"] * 0.999, found["io"] * 0.999
+    for kind in ("cpu", "io", "epoch_start"):
+        found[kind] *= 0.999
     return dict(sorted(found.items(), key=lambda item: -item[1]))
 
 
@@ -46,7 +48,10 @@ def with_bottleneck(trial: Trial, profile: Profile | None, resources: Resources)
     steps = sum(seen.batches * seen.epoch_samples / seen.samples for seen in trial.observations)
     share = min(1.0, resources.step_s * steps / sum(seen.epoch_s for seen in trial.observations))
     found: dict[str, object] = {"ceiling_share": share or None}
-    if share >= _NEAR_CEILING:
+    # A watched job has no measured ceiling, only its step and the step's wait for a core.
+    step_s = (trial.step_s or 0.0) if trial.loader else 0.0
+    unslowed = 0 < step_s <= _SLOWED * resources.step_s
+    if share >= _NEAR_CEILING or (unslowed and share * step_s / resources.step_s >= _LITTLE_WAIT):
         found["bottleneck"] = "step"
     elif profile:
         found["bottleneck"] = kind = next(iter(gains(profile, resources, trial.settings)))

@@ -4,7 +4,9 @@ import gc
 import heapq
 import operator
 import reprlib
+import signal
 import statistics
+import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,14 +19,15 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from ddp_bench import _compat
-from ddp_bench.data.attributes import nested_datasets
-from ddp_bench.diagnosis.function_names import blame
-from ddp_bench.diagnosis.sample_reader import Reads, SampleReader
-from ddp_bench.diagnosis.stages import timed_stages
-from ddp_bench.diagnosis.stopwatch import OTHER, Stopwatch
+from ddp_bench.diagnosis.sample_reader import Reads, SampleReader, SampleTimeout
+from ddp_bench.diagnosis.stages import making_stages
+from ddp_bench.hooks.stack_sampler import StackSampler
 from ddp_bench.schema.run import Breakdown, SlowSample, Stage
+from ddp_bench.schema.stacks import StackTimes
+from ddp_bench.telemetry.scheduler import scheduler_seconds
 
-_MOST_STAGES, _MOST_SLOWEST = 24, 5
+_MOST_SLOWEST = 5
+_INTERVAL_S = 0.002  # nothing is timed meanwhile, so sampling may cost more than in a job
 _GRACE_S = 0.5  # for the sample in hand when time is up
 
 
@@ -35,18 +38,58 @@ def break_down(
     short, and counts with the time that it had taken. Call this on the main thread of a disposable
     process: it consumes the dataset.
     """
-    deadline = perf_counter() + seconds
-    packages = {type(part).__module__.partition(".")[0] for part in nested_datasets(loader.dataset)}
-    watch = Stopwatch(partial(blame, own_packages=packages - {"torch", "torchvision"}))
-    with _as_worker(loader), timed_stages(watch), watch.sampling():
-        reader = SampleReader(loader, watch, tick)
+    deadline, sampler = perf_counter() + seconds, StackSampler(interval_s=_INTERVAL_S)
+    with _as_worker(loader):
+        reader = SampleReader(loader, tick)
         # The first sample pays for lazy imports and opens, so it stands only if it is alone.
-        reads = reader.read(deadline=0.0)
-        if perf_counter() < deadline:
-            watch.cutoff = deadline + _GRACE_S
-            later = reader.read(deadline)
-            reads = later if later.samples else reads
-    return _summarize(reads, loader.dataset)
+        reads, stages = _sampled(sampler, partial(reader.read, 0.0))
+        if (left_s := deadline - perf_counter()) > 0:
+            with _cut_short_after(left_s + _GRACE_S):
+                later = _sampled(sampler, partial(reader.read, deadline))
+            reads, stages = later if later[0].samples else (reads, stages)
+    if not reads.samples:
+        return Breakdown()
+    slowest = heapq.nlargest(_MOST_SLOWEST, range(len(reads.keys)), reads.times_s.__getitem__)
+    return Breakdown(
+        stages=tuple(stages),
+        slowest=tuple(
+            SlowSample(sample=_sample_name(loader.dataset, reads.keys[i]), seconds=reads.times_s[i])
+            for i in slowest
+        ),
+        median_sample_s=statistics.median(reads.times_s) if reads.times_s else None,
+        approximate=sampler.approximate,
+    )
+
+
+def _sampled(sampler: StackSampler, read: Callable[[], Reads]) -> tuple[Reads, list[Stage]]:
+    def clocks() -> tuple[float, float]:
+        cpu_s = time.thread_time()
+        return cpu_s, perf_counter() - cpu_s - scheduler_seconds().queued_s
+
+    sampler.times, sampler.since, began = StackTimes(batches=1), time.monotonic(), clocks()
+    sampler.start()
+    try:
+        reads = read()
+    finally:
+        sampler.stop()
+    cpu_s, wait_s = (
+        max(0.0, after - before) for before, after in zip(began, clocks(), strict=True)
+    )
+    return reads, making_stages(sampler.times, cpu_s, wait_s, max(1, reads.samples))
+
+
+@contextmanager
+def _cut_short_after(seconds: float) -> Iterator[None]:
+    def cut_short(number: int, frame: object) -> None:
+        raise SampleTimeout
+
+    previous = signal.signal(signal.SIGALRM, cut_short)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous or signal.SIG_DFL)
 
 
 @contextmanager
@@ -61,38 +104,6 @@ def _as_worker(loader: DataLoader[Any]) -> Iterator[None]:
             stack.callback(_compat.set_worker_info, _compat.set_worker_info(info))
             loader.worker_init_fn(0)
         yield
-
-
-def _summarize(reads: Reads, dataset: Any) -> Breakdown:
-    if not reads.samples:
-        return Breakdown()
-    total_s = sum(reads.stages_s.values())
-    named = heapq.nlargest(
-        _MOST_STAGES, reads.stages_s.keys() - {OTHER}, reads.stages_s.__getitem__
-    )
-    groups = {name: [name] for name in named}
-    if rest := reads.stages_s.keys() - named:
-        groups[OTHER] = list(rest)
-
-    def stage(name: str) -> Stage:
-        wall_s = sum(reads.stages_s[part] for part in groups[name])
-        cpu_s = sum(reads.stages_cpu_s.get(part, 0.0) for part in groups[name])
-        return Stage(
-            name=name,
-            seconds_per_sample=wall_s / reads.samples,
-            cpu_seconds_per_sample=cpu_s / reads.samples,
-            share=wall_s / total_s,
-        )
-
-    slowest = heapq.nlargest(_MOST_SLOWEST, range(len(reads.keys)), reads.times_s.__getitem__)
-    return Breakdown(
-        stages=tuple(sorted(map(stage, groups), key=lambda found: -found.share)),
-        slowest=tuple(
-            SlowSample(sample=_sample_name(dataset, reads.keys[i]), seconds=reads.times_s[i])
-            for i in slowest
-        ),
-        median_sample_s=statistics.median(reads.times_s) if reads.times_s else None,
-    )
 
 
 def _sample_name(dataset: Any, key: Any) -> str:

@@ -12,40 +12,33 @@ _SLOW_SAMPLE = 5  # times the median
 _SLOWED_STEP = 1.1  # times its length with no loader running
 _IDLE_DEVICE = 0.85  # busy for less than this share of a replayed step
 _OTHER_CORES = 1.0  # used by other programs
+_EXPLAINED = 0.7
 _BUSY_HOST = 0.7  # of a step
 
 
-def cause(trial: Trial, kind: Bottleneck | None, profile: Profile | None) -> Iterator[str]:
+def limit(trial: Trial, kind: Bottleneck | None, profile: Profile | None) -> Iterator[str]:
+    """What a batch costs, where that is the limit. Each `Cause` has a sentence of its own."""
+    time = units.duration
     if kind == "step":
         yield "The loader keeps up: the step is the limit."
-    if kind in (None, "step") or profile is None:
-        return
-    time = units.duration
-    longest_s = float(max(profile.cpu_s.max(), profile.wait_s.max()))
-    receive_s = profile.receive_s + profile.receive_busy_s * (trial.loader_load or 0.0)
-    receive_s = max(receive_s, profile.pin_s * trial.settings.pin_memory)
-    behind_s = float((profile.slower_cpu_s + profile.slower_wait_s).max())
-    yield {
-        "cpu": f"The CPU is the limit: a batch takes {time(profile.mean_cpu_s)} of it.",
-        "io": f"Storage is the limit: a batch waits {time(profile.typical_wait_s)} for its data.",
-        "stalls": (
-            f"Rare slow samples are the limit: the slowest batch took {time(longest_s)}, and a "
-            f"usual one takes {time(profile.without_stalls().making_s)}."
-        ),
-        "handoff": (
-            f"Passing batches to the training process is the limit: each takes "
-            f"{time(profile.send_s)} to send and {time(receive_s)} to receive."
-            if trial.settings.num_workers
-            else f"The loader itself is the limit: it adds {time(receive_s)} to each batch."
-        ),
-        "epoch_start": (
-            f"Starting each epoch is the limit: its first batch takes {time(trial.epoch_start_s)}."
-        ),
-        "straggler": (
-            f"Rank {trial.straggler_rank} is the limit: its batches take {time(behind_s)} longer "
-            "than the quickest rank's, and all wait for it."
-        ),
-    }[str(kind)]
+    elif profile and kind == "cpu":
+        yield f"Making a batch takes {time(profile.mean_cpu_s)} of CPU time."
+    elif profile and kind == "io":
+        yield f"Making a batch takes {time(profile.typical_wait_s)} of waiting, as for storage."
+    elif profile and kind == "stalls":
+        longest_s = float(max(profile.cpu_s.max(), profile.wait_s.max()))
+        yield (
+            f"A few batches are far slower than the rest: the slowest took {time(longest_s)}, and "
+            f"a usual one takes {time(profile.without_stalls().making_s)}."
+        )
+    elif profile and kind == "handoff" and not trial.settings.num_workers:
+        yield f"The DataLoader adds {time(profile.receive_s)} to each batch: use larger ones."
+
+
+def unexplained(trial: Trial, explained: float | None) -> Iterator[str]:
+    """`explained` is the share of the time that the step and the measured costs account for."""
+    if explained is not None and explained < _EXPLAINED and trial.bottleneck != "step":
+        yield f"{units.share(1 - explained)} of the time is unexplained by the costs measured."
 
 
 def loss(trial: Trial, ceiling: float | None) -> Iterator[str]:
@@ -99,8 +92,9 @@ def idle_device(trial: Trial, resources: Resources) -> Iterator[str]:
 
 def costliest_stages(breakdown: Breakdown) -> Iterator[str]:
     if stages := [stage for stage in breakdown.stages[:4] if stage.share >= 0.03]:
-        parts = ", ".join(f"{stage.name} {units.share(stage.share)}" for stage in stages)
-        yield f"A sample's time goes to: {parts}."
+        parts = ", ".join(f"{units.share(stage.share)} {stage.label}" for stage in stages)
+        rough = " These shares are rough, since CPU time could not be sampled safely here."
+        yield f"A batch's time goes to: {parts}." + rough * breakdown.approximate
     usual_s = breakdown.median_sample_s
     least_s = max(_SLOW_SAMPLE * (usual_s or 0.0), 0.002)  # less could be the scheduler
     if usual_s and (slowest := [slow for slow in breakdown.slowest if slow.seconds > least_s][:3]):

@@ -1,4 +1,4 @@
-"""What-ifs that the queue model predicts: a stage removed, faster storage, or more cores."""
+"""What-ifs that the queue model predicts: a cause removed, uint8 batches, or more cores."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -6,12 +6,11 @@ from dataclasses import replace
 from functools import cached_property
 
 from ddp_bench import units
-from ddp_bench.diagnosis.function_names import COLLATING, DECODING, READING
+from ddp_bench.diagnosis.causes import Cause
 from ddp_bench.diagnosis.stage_costs import StageCosts
-from ddp_bench.diagnosis.stopwatch import OTHER
 from ddp_bench.model.simulate import predict
 from ddp_bench.schema.profile import Profile, Resources
-from ddp_bench.schema.run import Breakdown, WhatIf
+from ddp_bench.schema.run import Breakdown, Diagnosis, WhatIf
 from ddp_bench.schema.trial import Trial
 from ddp_bench.search.space import Space
 
@@ -24,12 +23,14 @@ transforms.PILToTensor()
 # In the training step:
 images = transforms.functional.normalize(images.to(device, non_blocking=True) / 255, mean, std)"""
 _MOST_WORKERS = 256
-_MOST_STAGES = 3
 
 
-def best_first(what_ifs: Iterable[WhatIf]) -> tuple[WhatIf, ...]:
+def with_what_ifs(diagnosis: Diagnosis, what_ifs: Iterable[WhatIf]) -> Diagnosis:
+    """Keeps those that gain something, best first, and makes them its remedies."""
     worthwhile = (what_if for what_if in what_ifs if what_if.gain >= WORTH_SAYING)
-    return tuple(sorted(worthwhile, key=lambda what_if: -what_if.gain))
+    ranked = tuple(sorted(worthwhile, key=lambda what_if: -what_if.gain))
+    remedies = tuple(what_if.change for what_if in ranked)
+    return diagnosis.model_copy(update={"what_ifs": ranked, "remedies": remedies})
 
 
 def with_uint8_note(change: str, trial: Trial) -> str:
@@ -55,29 +56,26 @@ class Predictor:
     ) -> None:
         self._trial, self._profile, self._resources = trial, profile, resources
         self._rate = trial.samples_per_s or 0.0
-        self._ceiling = max(ceiling or math.inf, self._rate)
+        most = self._rate / trial.ceiling_share if trial.ceiling_share else math.inf
+        self._ceiling = max(ceiling or most, self._rate)
         self._batches_per_s = float(predict(profile, resources, [trial.settings])[0])
 
+    @property
+    def explained(self) -> float | None:
+        """The predicted time for a batch, over the measured one."""
+        steps = self._steps_per_s
+        return steps / self._batches_per_s if steps else None
+
+    def without(self, cause: Cause) -> WhatIf:
+        what_if = self._with(cause.profile, cause.remedy, cause.code, cause.resources)
+        return what_if.model_copy(update={"cause": cause.kind, "where": cause.where})
+
     def what_ifs(self, breakdown: Breakdown) -> Iterator[WhatIf]:
-        """All but more cores keep the loader's settings as they are."""
-        profile, costs = self._profile, StageCosts(self._profile, breakdown)
+        """Those that remove no one cause."""
+        costs = StageCosts(self._profile, breakdown)
         if costs.float_stages:
             change = with_uint8_note(SEND_UINT8, self._trial)
             yield self._with(costs.sent_as_uint8(), change, _UINT8_CODE)
-        costliest = sorted(costs.cpu, key=costs.cpu.__getitem__, reverse=True)
-        for stage in costliest[:_MOST_STAGES]:
-            # Without a crop the later stages would cost more, which the breakdown cannot show.
-            stays = stage in (OTHER, READING, *costs.float_stages) or stage.endswith("Crop")
-            if not stays and not costs.mostly_waits(stage):
-                yield self._with(costs.without({stage: 1.0}), _removal(stage))
-
-        stage = max(costs.wait, key=costs.wait.__getitem__, default=OTHER)
-        where = "" if stage in (OTHER, READING) else f" in {stage}"
-        change = f"Use faster storage, such as a local disk, so that no sample waits{where}."
-        yield self._with(profile.without_storage(), change)
-        if self._trial.bottleneck == "stalls":
-            change = "Make the rare slow samples as quick as the others."
-            yield self._with(profile.without_stalls(), change)
         yield from self._more_cores()
 
     @cached_property
@@ -102,27 +100,24 @@ class Predictor:
         if self._trial.settings.num_workers >= self._resources.cores * 0.6 - 1:
             (_, now), (cores, doubled), *_ = self.rates_by_cores.items()
             change = f"Run on {units.count(cores, 'core')} a node, twice as many, and tune again."
-            yield WhatIf(change=change, gain=doubled / now, measured=False)
+            yield WhatIf(change=change, gain=doubled / now, measured=False, cause="cores")
 
-    def _with(self, changed: Profile, change: str, code: str | None = None) -> WhatIf:
-        gain = predict(changed, self._resources, [self._trial.settings])[0] / self._batches_per_s
+    @property
+    def _steps_per_s(self) -> float | None:
+        seen = self._trial.observations
         samples = (self._trial.batch_size or 0) * self._trial.world_size
-        batches_per_s = self._rate / samples if samples else self._batches_per_s
-        freed = (self._profile.all_cpu_s - changed.all_cpu_s) * batches_per_s
+        samples = sum(o.samples for o in seen) // sum(o.batches for o in seen) if seen else samples
+        return self._rate / samples if samples else None
+
+    def _with(
+        self, changed: Profile, change: str, code: str | None, resources: Resources | None = None
+    ) -> WhatIf:
+        rate = predict(changed, resources or self._resources, [self._trial.settings])[0]
+        freed_s = self._profile.all_cpu_s - changed.all_cpu_s
         return WhatIf(
             change=change,
             code=code,
-            gain=min(float(gain), self._ceiling / self._rate),
+            gain=min(float(rate) / self._batches_per_s, self._ceiling / self._rate),
             measured=False,
-            cores_freed=freed,
+            cores_freed=freed_s * (self._steps_per_s or self._batches_per_s),
         )
-
-
-def _removal(stage: str) -> str:
-    if stage == DECODING:
-        return "Store the images decoded, as arrays, which takes several times the disk space."
-    if stage == COLLATING:
-        return "Take the work out of the collate function, by doing it once ahead of time."
-    if stage.startswith("Rand") or stage == "ColorJitter":  # which cannot be done ahead of time
-        return f"Drop {stage}, if training can do without it."
-    return f"Take {stage} out of the loader, by doing its work once ahead of time."

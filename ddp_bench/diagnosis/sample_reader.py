@@ -1,4 +1,4 @@
-"""Fetching and collating a loader's samples under a stopwatch, until a deadline."""
+"""Fetches and collates a loader's samples until a deadline, and times each."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,8 +11,10 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from ddp_bench.data.batches import count_samples
-from ddp_bench.diagnosis.function_names import COLLATING
-from ddp_bench.diagnosis.stopwatch import OTHER, SampleTimeout, Stopwatch
+
+
+class SampleTimeout(BaseException):
+    """Raised inside a sample, to cut it short."""
 
 
 @dataclass
@@ -20,8 +22,6 @@ class Reads:
     """What one stretch of reading cost."""
 
     samples: int = 0
-    stages_s: dict[str, float] = field(default_factory=dict)
-    stages_cpu_s: dict[str, float] = field(default_factory=dict)
     # Of the items that were fetched one by one: an index, or a position in an iterable.
     keys: list[Any] = field(default_factory=list)
     times_s: list[float] = field(default_factory=list)
@@ -33,8 +33,10 @@ class Reads:
 
 
 class SampleReader:
-    def __init__(self, loader: DataLoader[Any], watch: Stopwatch, tick: Callable[[], None]) -> None:
-        self._loader, self._watch, self._tick = loader, watch, tick
+    """The stack sampler knows `_fetch` and `_collate` by name."""
+
+    def __init__(self, loader: DataLoader[Any], tick: Callable[[], None]) -> None:
+        self._loader, self._tick = loader, tick
         self._dataset: Any = loader.dataset
         self._batched = loader.batch_sampler is not None
         self._iterable = isinstance(self._dataset, IterableDataset)
@@ -50,7 +52,6 @@ class SampleReader:
                 whole = self._read_batch(keys, reads, deadline)
                 if not whole or perf_counter() >= deadline:
                     break
-        reads.stages_s, reads.stages_cpu_s = self._watch.take()
         return reads
 
     def _batches(self) -> Iterator[list[Any]]:
@@ -74,8 +75,7 @@ class SampleReader:
         whole = len(items) >= len(keys)
         try:
             if items:
-                batch = items if self._batched else items[0]
-                self._watch.run(COLLATING, self._loader.collate_fn, batch)
+                self._collate(items if self._batched else items[0])
         except Exception:
             if whole:  # a collate function may insist on that
                 raise
@@ -86,7 +86,7 @@ class SampleReader:
         fetch = self._stream.__next__ if self._iterable else partial(self._dataset.__getitem__, key)
         start = perf_counter()
         try:
-            item = self._watch.run(OTHER, fetch)
+            item = self._fetch(fetch)
         except SampleTimeout:
             reads.add(key, perf_counter() - start, 1)
             raise
@@ -96,9 +96,15 @@ class SampleReader:
     def _read_together(self, keys: list[Any], reads: Reads) -> list[Any]:
         reads.samples += len(keys)
         start = perf_counter()
-        items = list(self._watch.run(OTHER, self._dataset.__getitems__, keys))
+        items = list(self._fetch(partial(self._dataset.__getitems__, keys)))
         self._sample_s = (perf_counter() - start) / len(keys)
         return items
+
+    def _fetch(self, fetch: Callable[[], Any]) -> Any:
+        return fetch()
+
+    def _collate(self, samples: Any) -> None:
+        self._loader.collate_fn(samples)
 
 
 def _fetches_batches(dataset: Any) -> bool:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ddp_bench.diagnosis.function_names import COLLATING
 from ddp_bench.schema.profile import Profile
-from ddp_bench.schema.run import Breakdown
+from ddp_bench.schema.run import Breakdown, Stage
+from ddp_bench.schema.stacks import COLLATING
 
 # The share of each stage that goes when images are sent as uint8. ToTensor also copies the
 # pixels out of Pillow, which stays.
@@ -14,32 +14,24 @@ _SMALLEST_HANDOFF_S = 5e-4  # what a batch of any size costs to pass on
 
 
 class StageCosts:
-    """Each stage's share of a batch's CPU time, and of its waiting. The breakdown ran alone and
-    briefly, so only its proportions are used, and the profile gives the amounts."""
+    """Each stage's share of a batch's CPU time, and of its waiting. Only the breakdown's
+    proportions are used, and the profile gives the amounts."""
 
     def __init__(self, profile: Profile, breakdown: Breakdown) -> None:
         self._profile = profile
-        wall_s = {stage.name: stage.seconds_per_sample for stage in breakdown.stages}
-        cpu_s = wall_s | {
-            stage.name: min(stage.cpu_seconds_per_sample, stage.seconds_per_sample)
-            for stage in breakdown.stages
-            if stage.cpu_seconds_per_sample is not None
-        }
-        self.wait = _shares({name: wall_s[name] - cpu_s[name] for name in wall_s})
+        cpu_s = {stage: stage.cpu_s for stage in breakdown.stages}
+        self.wait = _shares({stage: stage.seconds_per_sample - cpu_s[stage] for stage in cpu_s})
         # The default collate function writes to shared memory, which a profile counts as sending.
-        collating = _shares(cpu_s).get(COLLATING, 0.0)
-        if collating * profile.mean_cpu_s <= 2 * profile.send_s * (1 - collating):
-            cpu_s.pop(COLLATING, None)
+        for stage, share in _shares(cpu_s).items():
+            sends = share * profile.mean_cpu_s <= 2 * profile.send_s * (1 - share)
+            if stage.name == COLLATING and (sends or share > 0.9):
+                del cpu_s[stage]
         self.cpu = _shares(cpu_s)
 
-    def mostly_waits(self, stage: str) -> bool:
-        wait_s = self.wait.get(stage, 0.0) * float(self._profile.wait_s.mean())
-        return wait_s > self.cpu.get(stage, 0.0) * self._profile.mean_cpu_s
-
-    def without(self, removed: Mapping[str, float]) -> Profile:
+    def without(self, removed: Mapping[Stage, float]) -> Profile:
         """`removed` is the share of each stage that goes."""
         cpu, wait = (
-            max(0.0, 1 - sum(shares.get(name, 0.0) * part for name, part in removed.items()))
+            max(0.0, 1 - sum(shares.get(stage, 0.0) * part for stage, part in removed.items()))
             for shares in (self.cpu, self.wait)
         )
         profile = self._profile
@@ -48,25 +40,38 @@ class StageCosts:
             cpu_s=profile.cpu_s * cpu,
             slower_cpu_s=profile.slower_cpu_s * cpu,
             side_cpu_s=profile.side_cpu_s * cpu,
+            receive_busy_s=profile.receive_busy_s * cpu,
             wait_s=profile.wait_s * wait,
             slower_wait_s=profile.slower_wait_s * wait,
         )
 
     @property
-    def float_stages(self) -> set[str]:
+    def float_stages(self) -> list[Stage]:
         """The torchvision transforms that turn uint8 images into normalized floats."""
-        found = self.cpu.keys() & _FLOAT_STAGES.keys()
-        return found if found - {"Normalize"} else set()
+        found = [stage for stage in self.cpu if stage.name in _FLOAT_STAGES]
+        return found if any(stage.name != "Normalize" for stage in found) else []
 
     def sent_as_uint8(self) -> Profile:
         """Without those transforms, and with a quarter of the bytes to collate, send and pin."""
-        profile = self.without({**_FLOAT_STAGES, COLLATING: 0.75})
-        return replace(profile, send_s=_quarter(profile.send_s), pin_s=_quarter(profile.pin_s))
+        parts = _FLOAT_STAGES | {COLLATING: 0.75}
+        return with_fewer_bytes(self.without({s: parts.get(s.name, 0.0) for s in self.cpu}))
 
 
-def _shares(seconds: dict[str, float]) -> dict[str, float]:
+def with_fewer_bytes(profile: Profile) -> Profile:
+    """With a quarter of them to send and pin."""
+    return replace(profile, send_s=_quarter(profile.send_s), pin_s=_quarter(profile.pin_s))
+
+
+def with_one_tensor(profile: Profile) -> Profile:
+    """With the handoff of a batch that is one small tensor."""
+    names = "send_s", "receive_s", "receive_busy_s", "receive_cpu_s", "pin_s"
+    least = {name: min(getattr(profile, name), _SMALLEST_HANDOFF_S) for name in names}
+    return replace(profile, **least)  # type: ignore[arg-type]
+
+
+def _shares(seconds: dict[Stage, float]) -> dict[Stage, float]:
     total_s = sum(seconds.values())
-    return {name: part_s / total_s for name, part_s in seconds.items()} if total_s > 0 else {}
+    return {stage: part_s / total_s for stage, part_s in seconds.items()} if total_s > 0 else {}
 
 
 def _quarter(handoff_s: float) -> float:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _FILES_LISTED, _FILES_WEIGHED = 20_000, 100
 
 
-def diagnosis(evaluator: Evaluator, pick: Trial, sample_s: float = 0.6) -> Diagnosis:
+def diagnosis(evaluator: Evaluator, pick: Trial, sample_s: float = 1.0) -> Diagnosis:
     """Spends `sample_s` on finding where a sample's time goes, if the loader is the limit."""
     runner, found = evaluator.runner, list[Breakdown | None]()
     case, on_rank, may_fork = (
@@ -32,11 +32,18 @@ def diagnosis(evaluator: Evaluator, pick: Trial, sample_s: float = 0.6) -> Diagn
         pick.straggler_rank or 0,
         not runner.specs[0].asks_for_spawn,
     )
-    if pick.bottleneck not in ("step", "epoch_start", None) and may_fork and runner.time_left() > 2:
+    if (
+        pick.bottleneck not in ("step", "sampler", "epoch_start", None)
+        and may_fork
+        and runner.time_left() > 2
+    ):
         with suppress(JobFailure):
             found = runner.call(lambda rank: _break_down(rank, case, sample_s, on_rank), reads=True)
     profiles = [seen.profile for seen in runner.measurements[1:] if seen.profile]
     resources = replace(runner.resources, full_load_cost=full_load_cost(profiles))
+    own = [seen for seen in runner.measurements if seen.window.settings == pick.settings]
+    if active := max((seen.active_workers or 0 for seen in own), default=0):
+        resources = replace(resources, active_workers=active)
     profile = evaluator.trials.profile(pick.settings) or runner.profile()
     return diagnose(
         pick, profile, resources, runner.ceiling, next(filter(None, found), Breakdown())

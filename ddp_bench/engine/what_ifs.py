@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ddp_bench.datasets.names import is_image_dataset
 from ddp_bench.datasets.pipelines import source_code
-from ddp_bench.diagnosis.predictions import SEND_UINT8, WORTH_SAYING, best_first, with_uint8_note
+from ddp_bench.diagnosis.predictions import SEND_UINT8, WORTH_SAYING, with_uint8_note, with_what_ifs
 from ddp_bench.engine.evaluator import Evaluator
 from ddp_bench.engine.trial_runner import TrialRunner
 from ddp_bench.engine.trials import TrialSet
@@ -84,7 +84,7 @@ def with_result(
                 else None,
             )
         )
-    return diagnosis.model_copy(update={"what_ifs": best_first(what_ifs)})
+    return with_what_ifs(diagnosis, what_ifs)
 
 
 def _cpu_s_per_sample(trial: Trial) -> float:

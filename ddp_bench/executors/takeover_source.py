@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Literal
 
-from ddp_bench.hooks.loader_names import is_user_code
+from ddp_bench.hooks.user_code import is_user_code
 
 Purpose = Literal["training", "evaluation"]
 

@@ -4,8 +4,6 @@ Different loaders from one line, such as a helper's training and validation load
 `data.py:12` and `data.py:12#2`. A loader that a framework rebuilds keeps the original's name.
 """
 
-import os
-import sysconfig
 import traceback
 import weakref
 from collections.abc import Callable
@@ -15,10 +13,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from ddp_bench.hooks.user_code import file_and_line, is_user_code
 from ddp_bench.signals import suppress
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NOT_USER_CODE = (_OURS, sysconfig.get_path("stdlib") + os.sep, "<frozen")
 _REBUILDERS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 
 _MOST_FROM_A_LINE = 8  # later ones share the last name, so that our memory is bounded
@@ -73,8 +70,7 @@ class LoaderNames:
 def call_site(frames: list[FrameType]) -> str:
     """`file.py:line` of the innermost frame in the user's code. If all of the program is
     installed as a package, that of the innermost frame."""
-    frame = next(filter(is_user_code, frames), frames[0])
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return file_and_line(next(filter(is_user_code, frames), frames[0]))
 
 
 def rebuilds_loaders(frame: FrameType) -> bool:
@@ -87,13 +83,6 @@ def _replaces(new: _Origin, old: _Origin) -> bool:
     if new.stack != old.stack:
         return old.used and new.identity == old.identity
     return old.used and (new.length == old.length or old.dataset() is None)
-
-
-def is_user_code(frame: FrameType) -> bool:
-    path = frame.f_code.co_filename
-    installed = "site-packages" in path or "dist-packages" in path
-    script = path.endswith(".py") or path.startswith("<") or "ipykernel" in path
-    return script and not installed and not path.startswith(_NOT_USER_CODE)
 
 
 def _in_init(frame: FrameType) -> bool:

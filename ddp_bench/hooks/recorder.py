@@ -8,9 +8,9 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from torch.utils.data import default_collate, get_worker_info
@@ -22,14 +22,25 @@ from ddp_bench.signals import raised_by_handler, suppress
 _ROW = struct.Struct("=2q8d2q")
 _QUICK_S = 1e-3  # a row costs about 10 µs, so quicker batches are only sampled
 _SAMPLED = 16
+_STALL_S, _AFTER_STALL = 0.01, 1000  # once a batch has taken so long, so many are all recorded
 _MOST_OWN_BYTES = 2**24
+
+
+Setup = Callable[[], None]  # it is pickled, and called in each worker before its first batch
+
+
+class BatchListener(Protocol):
+    def began(self, indices: Any) -> None: ...
+
+    def ended(self) -> None: ...
 
 
 class _Clocks(threading.local):
     """The clocks of the batch that this thread is making."""
 
     def __init__(self) -> None:
-        self.pid = self.batch = self.skip = self.cores = 0
+        self.pid = self.batch = self.skip = self.cores = self.all_until = 0
+        self.asked_at = 0.0
         self.schedstat: _OpenFile | None = None
         self.began: tuple[float, float, float, float] | None = None
 
@@ -38,7 +49,9 @@ class _Clocks(threading.local):
             self._adopt()
         self.batch = batch
         self.skip -= 1
-        self.began = self.read() if self.skip < 0 or batch < _SAMPLED else None
+        self.asked_at, self.began = time.monotonic(), None
+        if self.skip < 0 or batch < max(_SAMPLED, self.all_until):
+            self.began = self.read()
 
     def read(self) -> tuple[float, float, float, float]:
         queued_ns = 0
@@ -66,6 +79,14 @@ class _OpenFile(io.FileIO):
 
 _CLOCKS = _Clocks()
 _our_worker: int | None = None
+_LISTENERS: dict[str, BatchListener] = {}
+os.register_at_fork(after_in_child=_LISTENERS.clear)
+
+
+def listen(name: str, make: Callable[[], BatchListener]) -> None:
+    """For a `Setup`: has this worker tell a listener of its batches, unless it does so already."""
+    if name not in _LISTENERS:
+        _LISTENERS[name] = make()
 
 
 def become_worker(worker_id: int) -> None:
@@ -80,7 +101,12 @@ def worker_id() -> int | None:
     return info.id if info else _our_worker
 
 
-def start_batch(batch: int, indices: Any) -> Any:
+def start_batch(batch: int, indices: Any, setups: Sequence[Setup] = ()) -> Any:
+    for setup in setups:
+        with suppress(Exception):  # the worker does without it
+            setup()
+    for listener in _LISTENERS.values():
+        listener.began(indices)
     _CLOCKS.start(batch)
     return indices
 
@@ -88,8 +114,8 @@ def start_batch(batch: int, indices: Any) -> Any:
 class TimedIndices:
     """Wraps a batch's indices. Unpickling it in a worker starts the clocks, and unwraps them."""
 
-    def __init__(self, batch: int, indices: Any) -> None:
-        self._arguments = batch, indices
+    def __init__(self, batch: int, indices: Any, setups: Sequence[Setup] = ()) -> None:
+        self._arguments = batch, indices, setups
 
     def __reduce__(self) -> tuple[Any, ...]:
         return start_batch, self._arguments
@@ -117,10 +143,15 @@ class Recorder:
     def __call__(self, samples: Any) -> Any:
         began = _CLOCKS.began
         short_by = self._full_size - len(samples) if self._full_size else 0
-        if began is None and not short_by:
-            return self._collate(samples)
-        collating = time.thread_time()
+        timed = began or short_by
+        collating = time.thread_time() if timed else 0.0
         batch = self._collate(samples)
+        for listener in _LISTENERS.values():
+            listener.ended()
+        if time.monotonic() - _CLOCKS.asked_at > _STALL_S:
+            _CLOCKS.all_until = _CLOCKS.batch + _AFTER_STALL
+        if not timed:
+            return batch
         ended = _CLOCKS.read()
         began = began or ended
         wall_s, cpu_s, process_s, queued_s = (b - a for a, b in zip(began, ended, strict=True))

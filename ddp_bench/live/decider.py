@@ -10,6 +10,7 @@ from ddp_bench.live.limits import (
 )
 from ddp_bench.live.rank_reports import Failure, Plan, RankNote, RankReports
 from ddp_bench.live.window import Rate, RateWindow
+from ddp_bench.monitor.messages import Suggestion
 from ddp_bench.monitor.periods import profile_of_periods, resources_of
 from ddp_bench.resizable.control import LoaderControl
 from ddp_bench.safety.policy import SafetyPolicy
@@ -22,6 +23,8 @@ from ddp_bench.search.space import Space, predicted_rates
 _TUNING_S, _SETTLED_S = 0.3, 1.0  # of training in one reading, at least
 _UNSETTLED_WAIT = 0.2  # a setting with more waiting is not recommended while another is on trial
 _HANDOVER_S = 2e-4  # from a receiving thread to the loop
+_IF_SAME_DATA = "once the data is known to stay the same"
+_IF_UNCHANGED = "if the script does not change the dataset between epochs"
 _PROFILED = 3  # between rounds, one reading in so many has the batches' costs
 _PATIENCE_S = 2.0  # of training, after which ranks that have sent no measurements are left out
 
@@ -120,23 +123,17 @@ class Decider:
             notes.append(f"num_workers stays at {given.num_workers}. {why_fixed}")
         elif advised and (refusal := SafetyPolicy(specs, live=True).objection(advised[0])):
             notes.append(refusal)
-        if advised and not any("once the" in note or "in the script" in note for note in notes):
-            settings, predicted = advised
-            caveat = "once the data is known to stay the same" if why_fixed else "in the script"
-            notes.append(
-                f"Predicted: {settings} would be {predicted:.1f}x as fast. Set it {caveat}."
-            )
-            recommended = recommended if why_fixed else settings
+        by_hand = []
+        if advised:
+            by_hand.append(Suggestion(*advised, _IF_SAME_DATA if why_fixed else ""))
+            recommended = recommended if why_fixed else advised[0]
         persistent = best.settings.model_copy(update={"persistent_workers": True})
         refused = why_fixed or SafetyPolicy(specs).objection(persistent)
-        persistent_gain = None if refused else persistence_gain(best, epoch_batches)
-        if persistent_gain and not any("persistent_workers=True would" in note for note in notes):
-            notes.append(
-                f"Predicted: persistent_workers=True would be {persistent_gain:.1f}x as fast. Such "
-                "workers miss any change that the script makes to the dataset between epochs."
-            )
+        if not refused and (persistent_gain := persistence_gain(best, epoch_batches)):
+            by_hand.append(Suggestion(persistent, persistent_gain, _IF_UNCHANGED))
         notes, self._concluded_once = list(dict.fromkeys(notes)), True
-        return replace(_next(plan, False), notes=tuple(notes), recommended=recommended, gain=gain)
+        plan = replace(_next(plan, False), by_hand=tuple(by_hand))
+        return replace(plan, notes=tuple(notes), recommended=recommended, gain=gain)
 
 
 def _next(plan: Plan, measuring: bool) -> Plan:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from ddp_bench import _compat
 from ddp_bench.live.limits import RankLimits
+from ddp_bench.monitor.messages import Suggestion
 from ddp_bench.monitor.periods import Period
 from ddp_bench.schema.settings import Settings
 from ddp_bench.signals import suppress
@@ -42,6 +43,7 @@ class Plan:
     notes: tuple[str, ...] = ()
     recommended: Settings | None = None
     gain: float | None = None
+    by_hand: tuple[Suggestion, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from ddp_bench.data.ranks import rank_and_world_size
 from ddp_bench.schema.settings import Settings
 
 if TYPE_CHECKING:  # it needs Linux, and the report does not
+    from ddp_bench.monitor.messages import Suggestion
     from ddp_bench.monitor.monitor import LoaderMonitor
 
 _log = logging.getLogger("ddp_bench")
@@ -53,6 +54,9 @@ class ChangeLog:
     def __init__(self, name: str, report: TuningReport, monitor: "LoaderMonitor") -> None:
         self.name, self.report, self._monitor = name, report, monitor
         self._began = time.monotonic()
+        self._notes: list[str] = []  # without the suggestions
+        self._by_hand: tuple[Suggestion, ...] = ()
+        self._suggested: set[str] = set()  # their conditions
 
     def running(self, settings: Settings, reason: str) -> None:
         """Logs the settings in use, if they have changed."""
@@ -65,10 +69,16 @@ class ChangeLog:
 
     def note(self, text: str) -> None:
         if text not in self.report.notes:
+            self._notes.append(text)
             self.report.notes.append(text)
             log_line(self.name, text)
-            self.recommend(self.report.recommended)
+            self.recommend(self.report.recommended, self._by_hand)
 
-    def recommend(self, settings: Settings) -> None:
-        self.report.recommended = settings
-        self._monitor.recommend(settings, " ".join(self.report.notes) or None)
+    def recommend(self, settings: Settings, by_hand: tuple["Suggestion", ...]) -> None:
+        self.report.recommended, self._by_hand = settings, by_hand
+        for suggestion in by_hand:
+            if suggestion.condition not in self._suggested:
+                self._suggested.add(suggestion.condition)
+                self.report.notes.append(str(suggestion))
+                log_line(self.name, str(suggestion))
+        self._monitor.recommend(settings, " ".join(self._notes) or None, by_hand)

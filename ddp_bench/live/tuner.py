@@ -136,7 +136,7 @@ class LiveTuner:
             self._reports.post_plan(plan)
         self._monitor.period_s = _TUNING_PERIOD_S if plan.measuring else _SETTLED_PERIOD_S
         self._change_log.report.gain = plan.gain
-        self._change_log.recommend(plan.recommended or plan.settings)
+        self._change_log.recommend(plan.recommended or plan.settings, plan.by_hand)
         for text in plan.notes:
             self._change_log.note(text)
         self._apply(plan.settings)

@@ -14,6 +14,7 @@ from ddp_bench.hooks.recorder import TimedIndices, start_batch
 
 PARTS = 4  # of an epoch that is not shuffled
 _KEPT_INDICES = 250_000  # of each part
+_TIMED_DRAWS, _SLOW_DRAWS_S = 6, 0.02
 _SCAN_S = 0.5  # the most to spend on going through the sampler to find them
 
 
@@ -21,7 +22,8 @@ class Cursor:
     """Deals out batches of indices that no earlier run has read, from all along the epoch.
 
     A shuffled epoch is alike throughout, so its batches are dealt in order. Any other may be sorted
-    by cost, so a run takes some consecutive batches from each of its parts in turn.
+    by cost, so a run takes some consecutive batches from each of its parts in turn. A slow sampler
+    is drawn from as the run goes, since a job would wait for it too.
     """
 
     def __init__(self, loader: Loader) -> None:
@@ -54,6 +56,10 @@ class Cursor:
         loaders.set_epoch(self._loader, next(self._epochs))
         yield from loaders.index_sampler(self._loader)
 
+    def _endless(self, batches: Iterator[Any]) -> Iterator[Any]:
+        later = itertools.chain.from_iterable(self._epoch() for _ in itertools.count())
+        return itertools.chain(batches, later)
+
     def _find_parts(self) -> list[Iterator[Any]]:
         began, epoch = time.perf_counter(), self._epoch()
         first = list(itertools.islice(epoch, 1))
@@ -62,17 +68,19 @@ class Cursor:
             raise empty_loader_error()
         length, batches = loaders.batches_in(self._loader), itertools.chain(first, epoch)
         if not length or length < 2 * PARTS or _is_alike_throughout(self._loader):
-            later = itertools.chain.from_iterable(self._epoch() for _ in itertools.count())
-            return [itertools.chain(batches, later)]
+            return [self._endless(batches)]
         size = len(first[0]) if hasattr(first[0], "__len__") else 1
         span = length // PARTS
         kept = min(span, max(1, _KEPT_INDICES // max(size, 1)))
         parts: list[list[Any]] = [[] for _ in range(PARTS)]
-        ends = time.perf_counter() + _SCAN_S
+        scan_began = time.perf_counter()
         for place, indices in enumerate(itertools.islice(batches, span * PARTS)):
             if 0 <= place % span - (span - kept) // 2 < kept:
                 parts[place // span].append(indices)
-            if time.perf_counter() > ends:
+            slow = time.perf_counter() - scan_began > _SLOW_DRAWS_S
+            if slow and place <= _TIMED_DRAWS:
+                return [self._endless(batches)]  # its time is part of every batch's
+            if time.perf_counter() - scan_began > _SCAN_S:
                 parts[-1].append(indices)
                 break
         # Each starts in its middle, which is the most typical of it.
@@ -106,12 +114,16 @@ class TimedSampler:
         self._source, self._batches = source, batches
         self.sizes: list[int] = []
         self.parts: list[int] = []
+        self.draws_s = 0.0  # after the first
 
     def __len__(self) -> int:
         return self._batches
 
     def __iter__(self) -> Iterator[Any]:
+        asked = time.monotonic()
         for part, indices in self._source:
+            self.draws_s += (time.monotonic() - asked) * bool(self.sizes)
             self.sizes.append(len(indices) if hasattr(indices, "__len__") else 1)
             self.parts.append(part)
             yield self._send(len(self.sizes) - 1, indices)
+            asked = time.monotonic()

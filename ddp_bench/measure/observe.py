@@ -91,6 +91,7 @@ def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = Fa
         shared_bytes=batch_bytes(list(filter(torch.is_tensor, leaves(loop.spare_batch)))),
         slow_batches=1 if window.settings.persistent_workers else window.slow_batches,
         sampler_s=0.0 if window.whole else state.cursor.start_s,
+        draws_s=sampler.draws_s * steps / max(steps, len(sampler.sizes)),
         made=made,
         parts=np.array(sampler.parts) if any(sampler.parts) else None,
         shared_file=moved_since(positions),

@@ -39,6 +39,7 @@ def profile_of(traces: Sequence[Trace], settings: Settings) -> Profile | None:
     wait, slower_wait = _levelled([_waited(made) for made in tables])
     everything = rows["cpu_s"] + rows["pool_cpu_s"] - rows["collate_s"]
     receive_s, receive_busy_s = _receiving(traces, workers, receive_cpu_s)
+    draw_s = mean(lambda trace: trace.draws_s / len(trace.arrived_s))
     profile = Profile(
         workers=workers,
         cpu_s=cpu,
@@ -48,7 +49,9 @@ def profile_of(traces: Sequence[Trace], settings: Settings) -> Profile | None:
         queued_s=float(rows["queued_s"].mean()),
         side_cpu_s=max(0.0, float((everything - serial_cpu(rows)).mean()) - pickling_s),
         pool_share=float((rows["pool_cpu_s"].mean() - pickling_s) / max(everything.mean(), 1e-3)),
-        receive_s=receive_s,
+        receive_s=max(0.0, receive_s - draw_s),
+        draw_s=draw_s,
+        batch_bytes=traces[0].batch_bytes,
         receive_busy_s=receive_busy_s,
         sampler_s=max(trace.sampler_s for trace in traces),
         pin_s=mean(lambda trace: trace.pin_cpu_s / max(len(trace.arrived_s), len(_records(trace)))),

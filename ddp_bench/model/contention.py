@@ -47,7 +47,7 @@ def contention(profile: Profile, resources: Resources, settings: Settings) -> Co
         worker_slowdown=hyperthreading * _queueing(profile, resources, max(workers, 1)),
         step_s=step_s + max(0.0, host_s * (slowdown - 1) - overlapped_s),
         # Unpinned, the training thread receives the batch itself, and the copy blocks it.
-        receive_s=0.0 if pinned else max(profile.receive_s, profile.pin_s),
+        receive_s=profile.draw_s + (0.0 if pinned else max(profile.receive_s, profile.pin_s)),
         floor_s=max(cpu_s / resources.cores, profile.pin_s),
         crowding=crowding,
     )

@@ -6,6 +6,7 @@ are taken in order, and a step starts when every rank has its batch.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -58,10 +59,18 @@ def _in_process(profile: Profile, resources: Resources) -> float:
     making_s = (cpu * costs.worker_slowdown + wait).max(axis=2).mean()
     start_s = profile.sampler_s / resources.epoch_batches if resources.epoch_batches else 0.0
     collating_s = profile.send_s / 2 if profile.workers else profile.receive_s
-    return float(making_s + resources.step_s + start_s + collating_s + profile.pin_s)
+    return float(
+        making_s + resources.step_s + start_s + collating_s + profile.pin_s + profile.draw_s
+    )
 
 
 def _with_workers(profile: Profile, resources: Resources, candidates: Sequence[Settings]) -> Array:
+    if most := resources.active_workers:
+        candidates = [
+            c.model_copy(update={"num_workers": min(c.num_workers, most)}) for c in candidates
+        ]
+    if resources.worker_cores:  # the step has the other cores to itself
+        resources = replace(resources, cores=resources.worker_cores, sharing=1, step_cpu_s=0.0)
     length, fetched = resources.epoch_batches, resources.fetch_batches
     workers = np.array([settings.num_workers for settings in candidates])
     batches = min(length or 10**9, max(_BATCHES, _BURSTS * int(max(workers.max(), fetched))))

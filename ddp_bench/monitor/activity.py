@@ -1,8 +1,13 @@
 """What the training process does between two batches: whether it stepped an optimizer, saved a
 file or read another loader."""
 
+import time
+
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.serialization import register_package
+
+from ddp_bench.monitor.periods import LateSteps
 
 _BEFORE_TORCHS_OWN = -7919  # a priority that nobody else has
 
@@ -12,6 +17,7 @@ class Activity:
 
     def __init__(self) -> None:
         self.interruptions = 0  # batches from any loader, and tensors that torch.save wrote
+        self.late: LateSteps | None = None  # from an epoch's end until the next training batch
         self._optimizer_steps = 0
         self._optimizer_stepped = False
 
@@ -23,6 +29,8 @@ class Activity:
 
         def note_step(*_: object) -> None:
             self._optimizer_stepped = True  # a counter would make torch.compile recompile
+            if not torch.compiler.is_compiling() and (late := self.late):
+                late.steps, late.seconds = late.steps + 1, time.monotonic() - late.began
 
         # torch.save asks each such function in turn where a tensor lives. This one never answers.
         register_package(_BEFORE_TORCHS_OWN, note_save, lambda storage, location: None)

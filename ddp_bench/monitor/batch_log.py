@@ -26,6 +26,7 @@ class BatchLog:
         self.batches = 0  # finished, over all epochs
         self.optimizes = False  # an optimizer has stepped on this loader's batches
         self.stepping = False
+        self._first_update: int | None = None
         self._costs, self._pauses, self._cpu = costs, PauseFinder(), CpuSamples()
         self._computed = self._batch_bytes = 0
         self.start(None, None)
@@ -47,6 +48,8 @@ class BatchLog:
             self._batch_bytes = batch_bytes(batch) or 1
         ACTIVITY.interruptions = self._interruptions = ACTIVITY.interruptions + 1
         self._optimizer_steps = ACTIVITY.optimizer_steps()
+        if self.optimizes:
+            ACTIVITY.late = None
         if self.batches >= self._cpu.due:
             self._cpu.arrived(self.batches)
         self.stepping = True
@@ -64,6 +67,7 @@ class BatchLog:
             # One gap in a validation loader's batches may hold any amount of training.
             self.optimizes = optimized and (self._optimized_before or not interrupted)
             self._optimized_before = optimized
+            self._first_update = self.batches if self.optimizes else None
         self._rows.append((self._number, self._samples, self._costs.was_ready, interrupted))
         self.batches += 1
 
@@ -131,7 +135,11 @@ class BatchLog:
             queued_s=cpu.queued_s,
             was_ready=ready > 0,
             records=records,
+            first_draw_s=0.0 if self.started_s is None else self._costs.first_draw_s,
+            draws_s=self._costs.draws_s,
+            first_update=self._first_update,
         )
+        self._costs.draws_s = 0.0
         self._rows, self._cut_s, self.started_s = [], cut_s, None
         return period
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ddp_bench.files import write_whole
-from ddp_bench.monitor.periods import Period, SettingsValues
+from ddp_bench.monitor.periods import LateSteps, Period, SettingsValues
 from ddp_bench.monitor.rank_tally import RankTally
 from ddp_bench.schema.loader_spec import LoaderSpec
 
@@ -41,10 +41,23 @@ class SettingsChanged:
     reason: str
 
 
+class Suggestion(NamedTuple):
+    """A setting that the tuner predicts to be faster, and may not try in the running job."""
+
+    settings: Settings
+    gain: float
+    condition: str  # a clause, or empty
+
+    def __str__(self) -> str:
+        advice = f"Set it {self.condition or 'in the script'}."
+        return f"Predicted: {self.settings} would be {self.gain:.2g}x as fast. {advice}"
+
+
 @dataclass(frozen=True)
 class TunerAdvice:
     settings: Settings
     note: str | None
+    by_hand: tuple[Suggestion, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -83,7 +96,7 @@ def run_id(folder: Path) -> str:
     return f"{socket.gethostname()} {folder.name}"
 
 
-Content = LoaderFacts | Period | SettingsChanged | TunerAdvice | StepsReached
+Content = LoaderFacts | Period | LateSteps | SettingsChanged | TunerAdvice | StepsReached
 
 
 @dataclass(frozen=True)

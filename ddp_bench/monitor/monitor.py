@@ -18,8 +18,11 @@ from ddp_bench.hooks.faults import report_fault
 from ddp_bench.monitor.activity import ACTIVITY
 from ddp_bench.monitor.batch_log import BatchLog
 from ddp_bench.monitor.periods import Period, SettingsValues
+from ddp_bench.monitor.progress import ASKED, BATCHES, GAVE_UP, progress_cells
 
 if TYPE_CHECKING:
+    from ddp_bench.monitor.messages import Suggestion
+    from ddp_bench.monitor.rank_stacks import RankStacks
     from ddp_bench.schema.settings import Settings
 
 _FIRST_PERIOD_S, _LONGEST_PERIOD_S = 2.0, 4.0  # closing one costs the loop about 2 ms
@@ -43,6 +46,8 @@ class LoaderMonitor:
         self.listeners: list[Callable[[Period], None]] = []
         self.costs = BatchCosts()
         self.log = BatchLog(self.costs)
+        self.progress = progress_cells()
+        self.stacks: RankStacks | None = None
         self.settings: SettingsValues  # from the first epoch on
         self.tuned = False  # the settings come from `settings_changed`, not from the loader
         self.keeps_periods_from = 0.0  # time.monotonic(); an epoch that ends sooner is forgotten
@@ -58,13 +63,32 @@ class LoaderMonitor:
             return start()
         self.safely(self.describe, loader)
         token = self.safely(self._begin_epoch, loader)
-        _LOADING.active = True
-        try:
-            iterator = start()
-        finally:
-            _LOADING.active = False
+        iterator: Iterator[Any] = self.waiting_for(start, sampled=False)
         self.log.started_s = self.log.timer.elapsed_s()
         return TimedIterator(iterator, self, token)
+
+    def waiting_for(self, call: Callable[..., Any], *arguments: Any, sampled: bool = True) -> Any:
+        """Makes a call in which the loop waits for the loader."""
+        progress, stacks, sampler = self.progress, self.stacks, None
+        progress[GAVE_UP] = 0.0
+        progress[ASKED] = now = time.monotonic()
+        _LOADING.active = True
+        try:
+            if stacks and self.on:
+                try:
+                    sampler = stacks.enter(now, sampled)
+                except Exception as error:
+                    self.turn_off(error)
+            result = call(*arguments)
+        except BaseException as error:
+            progress[GAVE_UP] = now if isinstance(error, StopIteration) else time.monotonic()
+            raise
+        finally:
+            _LOADING.active = False
+            if stacks and sampler:
+                stacks.leave(sampler)
+        progress[ASKED] = 0.0
+        return result
 
     def describe(self, loader: interception.Loader) -> None:
         """Tells `run`, if it is there, what kind of loader this is."""
@@ -81,7 +105,9 @@ class LoaderMonitor:
         self.close_period()
         self.settings = SettingsValues.of(settings)
 
-    def recommend(self, settings: Settings, note: str | None = None) -> None:
+    def recommend(
+        self, settings: Settings, note: str | None = None, by_hand: tuple[Suggestion, ...] = ()
+    ) -> None:
         """Tells `run`, if it is there, what the tuner would write into the script."""
 
     @property
@@ -181,14 +207,12 @@ class TimedIterator:
                 monitor.before_batch(token)
         except Exception as error:
             monitor.turn_off(error)
-        _LOADING.active = True
         try:
-            batch = next(iterator)
+            batch = monitor.waiting_for(next, iterator)
         except StopIteration:
             monitor.safely(monitor.end_epoch, token, True)
             raise
-        finally:
-            _LOADING.active = False
+        monitor.progress[BATCHES] += 1
         if not monitor.on:
             with signals.suppress(OSError, ValueError):
                 monitor.costs.drain()  # the workers go on recording

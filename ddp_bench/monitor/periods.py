@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ddp_bench.schema.profile import Profile, Resources, pooled
+from ddp_bench.schema.stacks import LoaderStacks
 from ddp_bench.schema.trace import Array, Trace
 
 if TYPE_CHECKING:
@@ -40,6 +41,16 @@ class SettingsValues(NamedTuple):
         return Settings.of(*self)
 
 
+@dataclass
+class LateSteps:
+    """The optimizer's steps after an epoch's last batch, from a wrapper's buffer or a replay."""
+
+    values: SettingsValues
+    began: float  # time.monotonic()
+    steps: int = 0
+    seconds: float = 0.0
+
+
 @dataclass(frozen=True)
 class Period:
     """Consecutive batches of one loader, within one epoch and at one setting."""
@@ -67,6 +78,11 @@ class Period:
     queued_s: Array  # the part in which the step's threads waited for a core
     was_ready: Array  # before the loop asked for it; known only for an adaptive loader
     records: Array  # BATCH_RECORD, for those that were recorded; times are time.monotonic()
+
+    first_draw_s: float = 0.0  # in the sampler, if the period starts an epoch
+    draws_s: float = 0.0  # in the sampler, for the other batches
+    first_update: int | None = None  # the number of the first batch that an optimizer stepped on
+    stacks: LoaderStacks | None = None  # under `run`
 
     @cached_property
     def settings(self) -> Settings:
@@ -113,6 +129,8 @@ class Period:
             ends_epoch=self.ends_epoch and is_end,
             step_cpu_s=self.step_cpu_s * share,
             receive_cpu_s=self.receive_cpu_s * share,
+            first_draw_s=0.0 if start else self.first_draw_s,
+            draws_s=self.draws_s * share,
             arrived_s=self.arrived_s[kept] - cut_s,
             stepped_s=self.stepped_s[kept] - cut_s,
             pauses_s=self.pauses_s[kept],
@@ -182,16 +200,19 @@ def _stretches(periods: Sequence[Period]) -> list[list[Period]]:
 
 def _trace(periods: Sequence[Period]) -> Trace:
     first, records = periods[0], []
+    origin = first.began + first.first_draw_s  # so that it does not count as the workers' start too
     for period in periods:
         records.append(own := period.records.copy())
         own["batch"] += period.first_batch - first.first_batch
-        own["start_s"] -= first.began
-        own["end_s"] -= first.began
+        own["start_s"] -= origin
+        own["end_s"] -= origin
     return Trace(
-        started_s=first.started_s or 0.0,
-        arrived_s=np.concatenate([p.arrived_s + (p.began - first.began) for p in periods]),
-        stepped_s=np.concatenate([p.stepped_s + (p.began - first.began) for p in periods]),
-        ended_s=periods[-1].ended - first.began,
+        started_s=max(0.0, (first.started_s or 0.0) - first.first_draw_s),
+        sampler_s=first.first_draw_s,
+        draws_s=sum(period.draws_s for period in periods),
+        arrived_s=np.concatenate([p.arrived_s + (p.began - origin) for p in periods]),
+        stepped_s=np.concatenate([p.stepped_s + (p.began - origin) for p in periods]),
+        ended_s=periods[-1].ended - origin,
         receive_cpu_s=sum(period.receive_cpu_s for period in periods),
         step_cpu_s=sum(period.step_cpu_s for period in periods),
         shm_bytes=0,

@@ -29,7 +29,7 @@ from ddp_bench.monitor.messages import (
     RankNote,
     run_id,
 )
-from ddp_bench.monitor.periods import Period
+from ddp_bench.monitor.periods import LateSteps, Period
 from ddp_bench.monitor.rank_tally import RankTally
 
 _PREFIX = "ddp_bench/run/"
@@ -55,7 +55,7 @@ class Notes:
         self._loaders: dict[str, LoaderNote] = {}
         self._lock = threading.Lock()
 
-    def add(self, name: str, facts: LoaderFacts, period: Period) -> None:
+    def add(self, name: str, facts: LoaderFacts, period: Period | LateSteps) -> None:
         with self._lock:
             tallies = self._loaders.pop(name, LoaderNote(facts, {})).tallies
             tally = tallies[period.values] = tallies.pop(period.values, RankTally())

@@ -17,11 +17,15 @@ from torch.utils.data import Subset
 from ddp_bench.data.ranks import rank_and_world_size
 from ddp_bench.hooks import interception
 from ddp_bench.monitor import messages
-from ddp_bench.monitor.messages import LoaderFacts
+from ddp_bench.monitor.activity import ACTIVITY
+from ddp_bench.monitor.messages import LoaderFacts, Suggestion
 from ddp_bench.monitor.monitor import LoaderMonitor, batch_size_of
-from ddp_bench.monitor.periods import Period, SettingsValues
+from ddp_bench.monitor.periods import LateSteps, Period, SettingsValues
+from ddp_bench.monitor.progress import progress_cells
+from ddp_bench.monitor.rank_stacks import RankStacks
 from ddp_bench.process.injection import exchange_folder
 from ddp_bench.safety.inspection import inspect_loader
+from ddp_bench.schema.loader_spec import MARK
 from ddp_bench.telemetry.usage import this_rank
 
 if TYPE_CHECKING:
@@ -31,14 +35,19 @@ if TYPE_CHECKING:
 class ReportingMonitor(LoaderMonitor):
     """Also ends the process after `--steps` training batches."""
 
-    def __init__(self, name: str, tell_others: Callable[[str, LoaderFacts, Period], None]) -> None:
+    def __init__(
+        self, name: str, tell_others: Callable[[str, LoaderFacts, Period | LateSteps], None]
+    ) -> None:
         super().__init__(name)
         self._tell_others = tell_others
         self._folder, self._collector = exchange_folder(), int(os.environ["DDP_BENCH_PID"])
         self.step_limit = int(os.environ.get("DDP_BENCH_STEPS") or 0)
+        self._tunes = os.environ.get("DDP_BENCH_MODE") == "tune"
         self._facts: LoaderFacts | None = None
         self._sent_facts: LoaderFacts | None = None
-        self.listeners.append(self._send)
+        self._late: LateSteps | None = None
+        self.progress, self.stacks = progress_cells(self._folder, name), RankStacks(self.costs)
+        self.listeners.append(self._send_period)
         atexit.register(self._close_at_exit)
         # Processes that multiprocessing starts leave without running atexit.
         multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
@@ -47,8 +56,10 @@ class ReportingMonitor(LoaderMonitor):
         super().settings_changed(settings, reason)
         self.safely(self._send, messages.SettingsChanged(time.monotonic(), settings, reason))
 
-    def recommend(self, settings: Settings, note: str | None = None) -> None:
-        self.safely(self._send, messages.TunerAdvice(settings, note))
+    def recommend(
+        self, settings: Settings, note: str | None = None, by_hand: tuple[Suggestion, ...] = ()
+    ) -> None:
+        self.safely(self._send, messages.TunerAdvice(settings, note, by_hand))
 
     def _end_process(self) -> None:
         self._send(messages.StepsReached())
@@ -57,6 +68,9 @@ class ReportingMonitor(LoaderMonitor):
         super()._end_process()
 
     def describe(self, loader: interception.Loader) -> None:
+        self._send_late_steps()
+        if self.stacks and (loader.num_workers or self._tunes or MARK in vars(loader)):
+            self.stacks.expect_workers()
         if not self._facts:  # what the script set first; a rebuilt loader is not looked into again
             self._spec = inspect_loader(loader, this_rank())
             self._own = SettingsValues.of(loader)
@@ -70,6 +84,16 @@ class ReportingMonitor(LoaderMonitor):
             batch_size=batch_size_of(loader),
             in_background=False,
         )
+
+    def _send_period(self, period: Period) -> None:
+        self._send(dataclasses.replace(period, stacks=self.stacks.take(period) if self.stacks else None))
+        if period.ends_epoch and self.log.optimizes:
+            ACTIVITY.late = self._late = LateSteps(period.values, period.ended)
+
+    def _send_late_steps(self) -> None:
+        late, self._late = self._late, None
+        if late and late.steps:
+            self._send(dataclasses.replace(late))
 
     def _send(self, content: messages.Content) -> None:
         os.kill(self._collector, 0)  # raises if nobody is left to read the files
@@ -86,15 +110,17 @@ class ReportingMonitor(LoaderMonitor):
             messages.send(self._folder, self.name, facts)
         self._facts = self._sent_facts = facts
         messages.send(self._folder, self.name, content)
-        if isinstance(content, Period):
+        if isinstance(content, Period | LateSteps):
             self._tell_others(self.name, facts, content)
 
     def flush(self) -> None:
         """Sends the steps that have ended, unless another thread may be adding to them."""
         if self._current and self._facts and not self._facts.in_background:
             self.close_period()
+        self.safely(self._send_late_steps)
 
     def _close_at_exit(self) -> None:
+        self.safely(self._send_late_steps)
         if self._current:
             self.safely(self.end_epoch, self._current, False)
 

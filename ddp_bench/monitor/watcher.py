@@ -26,7 +26,7 @@ from ddp_bench.schema.loader_spec import MARK
 if TYPE_CHECKING:
     from ddp_bench.monitor.messages import LoaderFacts
     from ddp_bench.monitor.monitor import LoaderMonitor
-    from ddp_bench.monitor.periods import Period
+    from ddp_bench.monitor.periods import LateSteps, Period
     from ddp_bench.monitor.relay import Notes, Relay
     from ddp_bench.monitor.reporting import ReportingMonitor
 
@@ -54,7 +54,7 @@ class _DefaultGroup:
         except Exception as error:
             report_fault(error, "the other nodes")
 
-    def add(self, name: str, facts: LoaderFacts, period: Period) -> None:
+    def add(self, name: str, facts: LoaderFacts, period: Period | LateSteps) -> None:
         if self._notes and self._relay and self._relay.is_needed:
             self._notes.add(name, facts, period)
 

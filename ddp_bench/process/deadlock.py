@@ -7,6 +7,7 @@ from pathlib import Path
 from ddp_bench.signals import suppress
 
 _FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
+_SIGNAL_WAIT = {"x86_64": "128", "aarch64": "137", "ppc64le": "176"}.get(platform.machine())
 _FUTEX_PRIVATE = 128
 
 
@@ -23,5 +24,13 @@ def waits_for_own_threads(pid: int, ignore: int | None = None, timed: bool = Fal
             and int(call[2], 16) & _FUTEX_PRIVATE
             and (timed or not int(call[4], 16))
             for call in calls
+            if call[0] != _SIGNAL_WAIT  # as the stack sampler's thread does
         )
+    return False
+
+
+def waits_on_lock(thread: int) -> bool:
+    """By the kernel function that it sleeps in, which unlike its system call needs no ptrace."""
+    with suppress(OSError):
+        return "futex" in Path(f"/proc/{thread}/wchan").read_text()
     return False

@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import mmap
 import os
-import signal
 import time
 from collections.abc import Iterable
 from enum import IntEnum
@@ -12,8 +11,9 @@ from pathlib import Path
 
 import psutil
 
+from ddp_bench.signals import STACK_DUMP
+
 STACKS_VARIABLE = "DDP_BENCH_STACKS"
-_STACK_SIGNAL = signal.SIGRTMIN + 3  # SIGUSR1 and SIGUSR2 belong to Slurm and to users
 
 
 class Phase(IntEnum):
@@ -55,9 +55,9 @@ class Heartbeat:
 
 def enable_stack_dumps() -> None:
     """Lets `stacks_of` read the stacks of this process, and of those that it forks."""
-    if path := os.environ.get(STACKS_VARIABLE):
+    if (path := os.environ.get(STACKS_VARIABLE)) and os.path.isdir(os.path.dirname(path)):
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-        faulthandler.register(_STACK_SIGNAL, descriptor, all_threads=True)
+        faulthandler.register(STACK_DUMP, descriptor, all_threads=True)
 
 
 def stacks_of(pid: int, name: str, path: Path, most_s: float = 10.0) -> str:
@@ -73,7 +73,7 @@ def stacks_of(pid: int, name: str, path: Path, most_s: float = 10.0) -> str:
         *((f"{name}, worker process {n}", worker.pid) for n, worker in enumerate(workers)),
     ]
     asked = (process for process in processes if time.monotonic() < deadline)
-    return "\n".join(f"--- {label} ---\n{_stack(process, path)}" for label, process in asked)
+    return "\n".join(f"--- {label} ---\n{stack_of(process, path)}" for label, process in asked)
 
 
 def _is_helper(process: psutil.Process, rank: int) -> bool:
@@ -85,12 +85,13 @@ def _is_helper(process: psutil.Process, rank: int) -> bool:
     return False
 
 
-def _stack(pid: int, path: Path) -> str:
+def stack_of(pid: int, path: Path) -> str:
+    """Given a thread's id, the signal goes to that thread and interrupts no other."""
     with contextlib.suppress(OSError):
         caught = Path(f"/proc/{pid}/status").read_text().split("SigCgt:")[1].split()[0]
-        if int(caught, 16) >> (_STACK_SIGNAL - 1) & 1:  # or else the signal would end it
+        if int(caught, 16) >> (STACK_DUMP - 1) & 1:  # or else the signal would end it
             before = size = path.stat().st_size
-            os.kill(pid, _STACK_SIGNAL)
+            os.kill(pid, STACK_DUMP)
             for _ in range(25):
                 time.sleep(0.02)
                 last, size = size, path.stat().st_size

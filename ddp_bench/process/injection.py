@@ -23,6 +23,7 @@ def command_environment(
         "PYTHONPATH": os.pathsep.join(paths),
         "DDP_BENCH_MODE": mode,
         "DDP_BENCH_FOLDER": str(folder),
+        "DDP_BENCH_STACKS": str(folder / "stacks"),
     }
 
 

@@ -1,8 +1,9 @@
 """An epoch's index batches, drawn so that prefetching does not change the sampler's results."""
 
 import itertools
+import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import BatchSampler
@@ -14,10 +15,13 @@ class IndexStream:
     """Call `advance` whenever the script's loader would ask its sampler for a batch.
 
     `take` draws earlier than that only from a sampler that fixes its order at its first draw.
+    `drew(seconds, is_first)` is told what each draw took.
     """
 
-    def __init__(self, sampler: Any, iterator: Iterator[Any]) -> None:
-        self._sampler, self._iterator = sampler, iterator
+    def __init__(
+        self, sampler: Any, iterator: Iterator[Any], drew: Callable[[float, bool], None]
+    ) -> None:
+        self._sampler, self._iterator, self._drew = sampler, iterator, drew
         self.may_draw_ahead = fixes_order_at_start(sampler)
         self._ready: deque[Any] = deque()
         self.due = self._drawn = 0  # batches that the script's loader would have drawn, and we have
@@ -53,10 +57,12 @@ class IndexStream:
         return self._sampler.batch_size if follows else None
 
     def _draw(self) -> bool:
+        began = time.monotonic()
         try:
             self._ready.append(next(self._iterator))
         except StopIteration:
             return False
+        self._drew(time.monotonic() - began, not self._drawn)
         self._drawn += 1
         return True
 

@@ -56,7 +56,7 @@ class _Batches:
     def begin_epoch(self, sampler: Any, iterator: Iterator[Any]) -> None:
         self._earlier_batches += self._indices.due if self._indices else 0
         self._maker.tasks.clear()
-        self._indices, self._issued = IndexStream(sampler, iterator), 0
+        self._indices, self._issued = IndexStream(sampler, iterator, self._control.costs.drew), 0
         self._control.may_draw_ahead = self._indices.may_draw_ahead
         if self._own:
             for _ in range(self._control.given.queued_batches):
@@ -102,7 +102,7 @@ class _Batches:
     def close(self) -> None:
         if self._own:
             self._maker.tasks.clear()
-            self._indices = IndexStream((), iter(()))
+            self._indices = IndexStream((), iter(()), self._control.costs.drew)
         self._maker.close()
 
     @property

@@ -12,6 +12,11 @@ class RatePoint(Record):
     data_wait: float  # share of the time, the mean of the ranks
 
 
+class MemoryPoint(Record):
+    at_s: float
+    pss_bytes: int  # of the ranks and workers on the node of rank 0
+
+
 class SettingsChange(Record):
     at_s: float
     settings: Settings
@@ -30,3 +35,4 @@ class LoaderHistory(Record):
     changes: tuple[SettingsChange, ...] = ()  # made by --tune, on the first rank
     ranks: tuple[int, ...] = ()  # those that the figures are of, as in `data_wait_by_rank`
     nodes: tuple[int, ...] = ()  # the node of each
+    worker_growth_bytes_per_s: float | None = None  # of a node's workers, if their memory grows

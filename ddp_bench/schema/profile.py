@@ -21,6 +21,8 @@ class Resources:
     device_s: float | None = None  # the device's own work in a step, where that was measured
     full_load_cost: float = 1.0  # CPU time with all cores busy, over that with half of them
     fetch_batches: int = 1  # that the loop fetches together before it steps through them
+    active_workers: int | None = None  # that get work, where a stream leaves others idle
+    worker_cores: float | None = None  # for each rank, where its workers are bound to fewer
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Profile:
     receive_busy_s: float = 0.0  # on top, from a worker that is busy: it needs the GIL to answer
     receive_cpu_s: float = 0.0
     pin_s: float = 0.0  # the pin thread's CPU time, to receive it and copy it to pinned memory
+    batch_bytes: float = 0.0
+    draw_s: float = 0.0  # in the sampler, which runs in the training process
     sampler_s: float = 0.0  # once an epoch
     fork_s: float = 0.0  # these four: once an epoch for each worker, unless they persist
     boot_cpu_s: float = 0.0

@@ -4,13 +4,19 @@ from typing import Any, Literal
 
 from ddp_bench.schema.base import Record
 from ddp_bench.schema.case import Variant
-from ddp_bench.schema.history import LoaderHistory
+from ddp_bench.schema.history import LoaderHistory, MemoryPoint
 from ddp_bench.schema.machine import Machine, Software
 from ddp_bench.schema.pipelines import PipelineResult
 from ddp_bench.schema.settings import Settings
+from ddp_bench.schema.stacks import Part
 from ddp_bench.schema.trial import Bottleneck, Trial
 
 FORMAT = 1
+
+CauseKind = Literal[
+    "cpu", "io", "stalls", "gc", "collate", "sampler", "wrapper", "handoff", "start", "stop",
+    "idle_workers", "affinity", "straggler", "hang", "cores", "settings",
+]  # fmt: skip
 
 
 class Recommendation(Record):
@@ -72,6 +78,25 @@ class Stage(Record):
     seconds_per_sample: float
     share: float
     cpu_seconds_per_sample: float | None = None  # the rest is waiting
+    where: str | None = None  # file.py:line, in the user's own code
+    part: Part = "dataset"
+
+    @property
+    def label(self) -> str:
+        return f"{self.where} ({self.name})" if self.where else self.name
+
+    @property
+    def cpu_s(self) -> float:
+        known = self.cpu_seconds_per_sample is not None
+        return (
+            min(self.cpu_seconds_per_sample or 0.0, self.seconds_per_sample)
+            if known
+            else self.seconds_per_sample
+        )
+
+    @property
+    def waits(self) -> bool:
+        return self.cpu_s < self.seconds_per_sample / 2
 
 
 class SlowSample(Record):
@@ -85,6 +110,8 @@ class Breakdown(Record):
     stages: tuple[Stage, ...] = ()  # costliest first
     slowest: tuple[SlowSample, ...] = ()
     median_sample_s: float | None = None
+    elsewhere: tuple[Stage, ...] = ()  # the costliest of the sampler, a wrapper and a first batch
+    approximate: bool = False  # CPU time was sampled from another thread, which the GIL biases
 
 
 class WhatIf(Record):
@@ -95,6 +122,8 @@ class WhatIf(Record):
     gain: float  # a ratio, over the recommended setting's rate
     measured: bool  # False: predicted
     cores_freed: float | None = None  # for each rank
+    cause: CauseKind | None = None  # that it removes
+    where: str | None = None  # file.py:line
 
 
 class Diagnosis(Record):
@@ -104,6 +133,8 @@ class Diagnosis(Record):
     world_size: int
     loader: str | None = None  # in a watched job: where it was built
     bottleneck: Bottleneck | None
+    cause: CauseKind | None = None  # the main one, which the first finding describes
+    where: str | None = None  # its file.py:line
     ceiling_samples_per_s: float | None = None  # one batch replayed through the step
     breakdown: Breakdown = Breakdown()
     predicted_cores_per_gpu: float | None = None  # to keep the step fed
@@ -141,3 +172,4 @@ class Run(Record):
     diagnoses: tuple[Diagnosis, ...] = ()
     warnings: tuple[Notice, ...] = ()
     loaders: tuple[LoaderHistory, ...] = ()  # of a watched job
+    memory: tuple[MemoryPoint, ...] = ()  # of a watched job, over time

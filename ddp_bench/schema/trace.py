@@ -79,6 +79,7 @@ class Trace:
     batch_bytes: int = 0
     shared_bytes: int = 0  # the part of batch_bytes that passes through /dev/shm
     sampler_s: float = 0.0  # the start of the sampler, where the run did not include it
+    draws_s: float = 0.0  # in the sampler, for all the later batches
     made: Array | None = None  # a BATCH_RECORD for each batch, or a sample of very quick ones
     parts: Array | None = None  # which part of the epoch each batch was taken from
     shared_file: str | None = None  # that workers read through a descriptor of the rank's

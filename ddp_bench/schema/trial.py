@@ -7,7 +7,9 @@ from ddp_bench.schema.case import PageCache, Variant
 from ddp_bench.schema.settings import Settings
 
 Status = Literal["ok", "failed", "timeout", "skipped", "unsafe"]
-Bottleneck = Literal["step", "cpu", "io", "stalls", "handoff", "epoch_start", "straggler"]
+Bottleneck = Literal[
+    "step", "cpu", "io", "stalls", "handoff", "sampler", "epoch_start", "straggler"
+]
 
 
 class Observation(Record):

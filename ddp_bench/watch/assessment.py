@@ -1,29 +1,46 @@
 """From a watched loader's record to its trials, its diagnosis and the settings to use."""
 
+import math
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
 from ddp_bench import units
 from ddp_bench.diagnosis.advice import diagnose
 from ddp_bench.diagnosis.bottleneck import with_bottleneck
-from ddp_bench.diagnosis.findings import cause, slowed_step
+from ddp_bench.diagnosis.findings import slowed_step
+from ddp_bench.diagnosis.predictions import WORTH_SAYING, with_what_ifs
 from ddp_bench.measure.summary import summarize
 from ddp_bench.model.simulate import predict
 from ddp_bench.monitor.periods import profile_of_periods, resources_of
 from ddp_bench.schema.profile import Profile, Resources
-from ddp_bench.schema.run import Breakdown, Diagnosis, Recommendation
+from ddp_bench.schema.run import Diagnosis, Recommendation, WhatIf
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trial import Trial
 from ddp_bench.search.pick import TOLERANCE
 from ddp_bench.search.space import Space, best_guess
 from ddp_bench.telemetry.sharing import cores_per_rank
 from ddp_bench.watch.loader_record import LoaderRecord
+from ddp_bench.watch.seen_causes import breakdown_of, with_hang, with_worker_limits
 from ddp_bench.watch.slow_rank import slow_rank
 from ddp_bench.watch.tally import SettingTally
 
 _LEAST_BATCHES = 8  # to predict from
 _LEAST_BASELINE = 32  # batches at the job's own settings, to measure a gain against
 _SLOWED_STEP = 0.05  # of the step, spent waiting for a core
+
+
+class _Model(NamedTuple):
+    profile: Profile
+    resources: Resources
+    most_gain: float  # with no wait for data or for a core
+    keeps_up: bool
+
+    def gain(self, now: Settings, then: Settings) -> float:
+        then_rate = predict(self.profile.with_handoff(), self.resources, [then])[0]
+        return min(
+            self.most_gain, float(then_rate / predict(self.profile, self.resources, [now])[0])
+        )
 
 
 def trial_of(record: LoaderRecord, tally: SettingTally) -> Trial:
@@ -50,7 +67,7 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
     """The diagnosis of the latest setting, the recommendation, and the straggler's rank."""
     tally = record.chosen
     if tally.batches < _LEAST_BATCHES:
-        return None, _recommend(record, tally, None), None
+        return None, None, None
     profile, resources = profile_of_periods(tally.by_rank), _resources(record, tally)
     trial = with_bottleneck(trial_of(record, tally), profile, resources)
     if trial.straggler_rank is not None:
@@ -58,19 +75,33 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
         trial = trial.model_copy(update={"straggler_rank": straggler})
     if slow := slow_rank(record, trial, resources):
         trial = trial.model_copy(update={"straggler_rank": slow[0]})
-    diagnosis = diagnose(trial, profile, resources, None, Breakdown())
+    breakdown = breakdown_of(tally, [slow[0]] if slow else list(tally.ranks))
+    diagnosis = diagnose(trial, profile, resources, None, breakdown)
     # That finding compares with a measured ceiling. Here the run-queue delay is what was measured.
     replaced = list(slowed_step(trial, resources))
-    if slow and trial.bottleneck == "straggler":
-        replaced += cause(trial, trial.bottleneck, profile)
+    if slow and diagnosis.cause == "straggler":
+        replaced.append(diagnosis.findings[0])
     findings = (
         *([slow[1]] if slow else ()),
         *(text for text in diagnosis.findings if text not in replaced),
         *_slowed_step(tally),
     )
     diagnosis = diagnosis.model_copy(update={"loader": record.name, "findings": findings})
-    model = (profile, resources) if profile else None
-    return diagnosis, _recommend(record, tally, model), trial.straggler_rank
+    most_gain = 1 / trial.ceiling_share if trial.ceiling_share else math.inf
+    model = _Model(profile, resources, most_gain, trial.bottleneck == "step") if profile else None
+    pick = _recommend(record, tally, model)
+    by_hand = (
+        WhatIf(
+            change=f"Set {each.settings} {each.condition}.",
+            gain=min(each.gain, most_gain),
+            measured=False,
+            cause="settings",
+        )
+        for each in (record.advice.by_hand if record.advice else ())
+        if each.condition and diagnosis.bottleneck != "step"
+    )
+    diagnosis = with_what_ifs(diagnosis, [*by_hand, *diagnosis.what_ifs])
+    return with_hang(diagnosis, record), pick, trial.straggler_rank
 
 
 def _resources(record: LoaderRecord, tally: SettingTally) -> Resources:
@@ -81,11 +112,11 @@ def _resources(record: LoaderRecord, tally: SettingTally) -> Resources:
         # A loop may leave each epoch early, and a stream has no length.
         seen = round(rank.latest_start.first_batch / rank.later_starts)
         resources = replace(resources, epoch_batches=max(1, seen))
-    return resources
+    return with_worker_limits(resources, record, tally)
 
 
 def _recommend(
-    record: LoaderRecord, tally: SettingTally, model: tuple[Profile, Resources] | None
+    record: LoaderRecord, tally: SettingTally, model: _Model | None
 ) -> Recommendation | None:
     """What --tune found, or else the setting that is predicted to be best."""
     if record.advice:
@@ -93,21 +124,29 @@ def _recommend(
     elif record.changes:
         settings = tally.settings
     elif model:
-        settings = _predicted_best(record, tally, *model)
+        settings = _predicted_best(record, tally, model)
     else:
         return None
     trial, predicted = trial_of(record, tally), settings != tally.settings
     rate = trial.samples_per_s
     if predicted:
-        rate = rate and model and rate * _predicted_gain(*model, tally.settings, settings)
+        told = (each for each in record.advice.by_hand) if record.advice else ()
+        gain = next((each.gain for each in told if each.settings == settings), None)
+        rate = (
+            rate
+            and model
+            and rate * min(model.most_gain, gain or model.gain(tally.settings, settings))
+        )
     initial, start_rate, start_predicted = record.first_facts.values.settings(), None, False
     if settings != initial:
         start = record.tallies.get(initial)
         start_rate = trial_of(record, start).samples_per_s if start else None
+        if start and start is not tally and _mean_step_s(start) < _mean_step_s(tally) / 10:
+            start, start_rate = None, None  # its batches were only skipped, as on a resume
         brief = start is not tally and (not start or start.batches < _LEAST_BASELINE)
         if brief and model and trial.samples_per_s:
             # The first batches also bear the tuner's own start, which would flatter the gain.
-            expected = trial.samples_per_s * _predicted_gain(*model, tally.settings, initial)
+            expected = trial.samples_per_s * model.gain(tally.settings, initial)
             start_predicted = expected > (start_rate or 0.0)
             start_rate = max(expected, start_rate or 0.0)
         elif brief:
@@ -126,9 +165,12 @@ def _recommend(
     )
 
 
-def _predicted_best(
-    record: LoaderRecord, tally: SettingTally, profile: Profile, resources: Resources
-) -> Settings:
+def _mean_step_s(tally: SettingTally) -> float:
+    return min(rank.step_s / rank.batches for rank in tally.ranks.values())
+
+
+def _predicted_best(record: LoaderRecord, tally: SettingTally, model: _Model) -> Settings:
+    profile, resources = model.profile, model.resources
     now, places = tally.settings, [facts.spec.place for facts in record.facts.values()]
     on_a_node = max(Counter(place.host for place in places).values())
     all_ranks_bytes = tally.by_rank[0][-1].batch_bytes * on_a_node
@@ -147,14 +189,10 @@ def _predicted_best(
     )
     if best is None:
         return now
-    gain = _predicted_gain(profile, resources, now, best)
+    gain, limited = model.gain(now, best), resources.active_workers or resources.worker_cores
     frees_workers = best.num_workers < now.num_workers * 0.7 and gain > 1 - TOLERANCE / 2
-    return best if gain > 1 + TOLERANCE or frees_workers else now
-
-
-def _predicted_gain(profile: Profile, resources: Resources, now: Settings, then: Settings) -> float:
-    then_rate = predict(profile.with_handoff(), resources, [then])[0]
-    return float(then_rate / predict(profile, resources, [now])[0])
+    helps = gain >= WORTH_SAYING and not model.keeps_up
+    return best if helps or (frees_workers and not limited) else now
 
 
 def _slowed_step(tally: SettingTally) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -11,12 +12,15 @@ from ddp_bench.monitor.periods import Period
 from ddp_bench.schema.run import Diagnosis, Notice, Recommendation, Run
 from ddp_bench.schema.trial import Trial
 from ddp_bench.watch.assessment import assess, trial_of
+from ddp_bench.watch.hangs import HangWatch
 from ddp_bench.watch.loader_record import LoaderRecord
 from ddp_bench.watch.node_usage import NodeUsage
 from ddp_bench.watch.notices import notices, unseen_ranks
 from ddp_bench.watch.other_nodes import OtherNodes
+from ddp_bench.watch.seen_causes import open_wait
 
 _Assessment = tuple[Diagnosis | None, Recommendation | None, int | None]
+_BETWEEN_PERIODS_S = 5.0
 _PART = (
     "This is one node's part of a larger job. The run that was stored on the node of rank 0 has "
     "every rank's figures, and the recommendation."
@@ -26,13 +30,16 @@ _PART = (
 class JobCollector:
     """Reads the messages in `folder`. `origin` is the `time.monotonic()` of the command's start."""
 
-    def __init__(self, folder: Path, origin: float) -> None:
+    def __init__(
+        self, folder: Path, origin: float, say: Callable[[str], None] = lambda text: None
+    ) -> None:
         self._folder, self._origin = folder, origin
         self._records: dict[str, LoaderRecord] = {}
         self._assessments: dict[str, _Assessment] = {}
         self._pids: set[int] = set()
         self._gpus: set[str] = set()  # on this node
-        self.usage, self.others = NodeUsage(), OtherNodes(folder)
+        self.usage, self.others = NodeUsage(origin), OtherNodes(folder)
+        self.hangs = HangWatch(folder, say)
         self._final = False
         self.steps_reached_at: float | None = None
 
@@ -49,8 +56,11 @@ class JobCollector:
             record.add(message.pid, message.content)
             if isinstance(message.content, messages.LoaderFacts) and message.content.gpu_uuid:
                 self._gpus.add(message.content.gpu_uuid)
-        in_use = [record.current for record in active.values() if record.latest]
+        lately = time.monotonic() - _BETWEEN_PERIODS_S
+        in_use = [record for record in self._loaders() if record.heard_at > lately]
         self.usage.sample(in_use, self._pids, self._gpus)
+        self.hangs.poll(self._records)
+        active |= {record.name: record for record in self._loaders() if open_wait(record)}
         for rank, process, loaders in self.others.news():
             for name, note in loaders.items():
                 active[name] = self._record(name)
@@ -106,6 +116,7 @@ class JobCollector:
             "diagnoses": tuple(diagnoses),
             "recommendations": tuple(picks),
             "warnings": tuple(warnings),
+            "memory": tuple(self.usage.memory),
         }
         return run.model_copy(update=results)
 

@@ -27,9 +27,16 @@ _EXIT_GRACE_S = 20.0  # after --steps, before the command is sent SIGTERM
 class JobFollower:
     """Saves as often as a small share of one core allows."""
 
-    def __init__(self, folder: Path, origin: float, out: Path, options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        origin: float,
+        out: Path,
+        options: dict[str, Any],
+        say: Callable[[str], None],
+    ) -> None:
         self._folder, self._out = folder, out
-        self.collector = JobCollector(folder, origin)
+        self.collector = JobCollector(folder, origin, say)
         self._run = Run(
             command="run",
             created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -68,6 +75,9 @@ class JobFollower:
         run = self.collector.fill(self._run).model_copy(update={"complete": True})
         if not run.trials:
             notice = Notice(kind="no_loader", message=why_no_loader(self._folder))
+            if batches := self.collector.hangs.batches:
+                message = f"The command ended after batch {batches:,}, too soon for any figures."
+                notice = Notice(kind="ended_early", message=message)
             return run.model_copy(update={"warnings": (notice,)})
         return run
 

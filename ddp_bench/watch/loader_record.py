@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import replace
 
 import numpy as np
@@ -15,11 +15,13 @@ from ddp_bench.monitor.messages import (
     SettingsChanged,
     TunerAdvice,
 )
-from ddp_bench.monitor.periods import Period
+from ddp_bench.monitor.periods import LateSteps, Period
 from ddp_bench.monitor.rank_tally import RankTally
 from ddp_bench.safety.policy import SafetyPolicy
 from ddp_bench.schema.history import LoaderHistory, RatePoint, SettingsChange
 from ddp_bench.schema.settings import Settings
+from ddp_bench.schema.stacks import Stuck
+from ddp_bench.watch.memory_growth import MemoryGrowth
 from ddp_bench.watch.tally import SettingTally
 
 _MOST_POINTS = 400  # on the plot; beyond it, neighbours are merged
@@ -38,7 +40,11 @@ class LoaderRecord:
         self.changes: deque[SettingsChange] = deque(maxlen=_KEPT_EVENTS)
         self.ranks_by_pid: dict[int, int] = {}
         self._processes: dict[int, str] = {}  # of the ranks that are under another `run`
-        self._epoch_starts_s: deque[float] = deque(maxlen=_KEPT_EVENTS)
+        self.worker_pids: set[int] = set()  # on this node
+        self.memory_growth = MemoryGrowth()
+        self.stuck: dict[int, Stuck | None] = {}  # by rank, for a batch that has not come
+        self.heard_at = 0.0  # time.monotonic() of the latest period from this node
+        self._epoch_starts_s = defaultdict[int, deque[float]](lambda: deque(maxlen=_KEPT_EVENTS))
         self._bucket_s = 1.0
         self._buckets = np.zeros((_MOST_POINTS, 3))  # samples, seconds, seconds of waiting
 
@@ -56,6 +62,8 @@ class LoaderRecord:
             return  # a late message from a rank that the job no longer has
         elif isinstance(content, Period):
             self._add_period(self.ranks_by_pid[pid], content)
+        elif isinstance(content, LateSteps):
+            self._tally(content.values.settings()).add(self.ranks_by_pid[pid], content)
         elif self.ranks_by_pid[pid] == min(self.facts):
             if isinstance(content, TunerAdvice):
                 self.advice = content
@@ -76,6 +84,24 @@ class LoaderRecord:
             self.latest[rank], wait_s = new.recent[-1], new.wait_s - old.wait_s
             seconds = wait_s + new.step_s - old.step_s
             self._plot(time.monotonic() - seconds / 2, new.samples - old.samples, seconds, wait_s)
+
+    def set_open_wait(self, pid: int, seconds: float, stuck: Stuck | None) -> None:
+        """A rank's wait for a batch that has not come, or 0."""
+        if (rank := self.ranks_by_pid.get(pid, -1)) in self.latest:
+            for tally in self.tallies.values():
+                if rank in tally.ranks:
+                    is_current = tally.settings == self.latest[rank].settings
+                    tally.ranks[rank].open_wait_s = seconds * is_current
+            self.stuck[rank] = stuck
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    @property
+    def longest_wait_s(self) -> float:
+        ranks = (rank for tally in self.tallies.values() for rank in tally.ranks.values())
+        return max((rank.longest_wait_s for rank in ranks), default=0.0)
 
     @property
     def nodes(self) -> dict[int, int]:
@@ -118,7 +144,7 @@ class LoaderRecord:
 
     def history(self) -> LoaderHistory:
         ranks = [rank for tally in self.tallies.values() for rank in tally.ranks.values()]
-        current = self.current.ranks.values()
+        current, growth = self.current.ranks.values(), self.memory_growth.found
         points = (
             RatePoint(
                 at_s=(bucket + 0.5) * self._bucket_s,
@@ -137,7 +163,8 @@ class LoaderRecord:
             step_core_wait=min(
                 1.0, sum(r.queued_s for r in current) / sum(r.step_s for r in current)
             ),
-            epoch_starts_s=tuple(self._epoch_starts_s),
+            epoch_starts_s=tuple(self._epoch_starts_s[min(self._epoch_starts_s, default=0)]),
+            worker_growth_bytes_per_s=growth.bytes_per_s if growth else None,
             points=tuple(points),
             changes=tuple(self.changes),
             ranks=tuple(sorted(self.latest)),
@@ -158,9 +185,10 @@ class LoaderRecord:
 
     def _add_period(self, rank: int, period: Period) -> None:
         self._tally(period.settings).add(rank, period)
-        self.latest[rank] = period
-        if period.start_s is not None and rank == min(self.facts):
-            self._epoch_starts_s.append(round(period.start_s, 4))
+        self.latest[rank], self.heard_at = period, time.monotonic()
+        self.worker_pids |= period.stacks.worker_pids if period.stacks else set()
+        if period.start_s is not None:
+            self._epoch_starts_s[rank].append(round(period.start_s, 4))
         self._plot((period.began + period.ended) / 2, period.samples, period.seconds, period.wait_s)
 
     def _plot(self, at: float, samples: int, seconds: float, wait_s: float) -> None:

@@ -7,6 +7,7 @@ from ddp_bench.schema.history import LoaderHistory
 from ddp_bench.schema.run import Notice, Recommendation
 from ddp_bench.watch.loader_record import LoaderRecord
 from ddp_bench.watch.other_nodes import OtherNodes
+from ddp_bench.watch.seen_causes import open_wait
 
 _MANY_PAUSES = 0.25  # of the counted time
 _NAMED_RANKS = 8
@@ -21,6 +22,23 @@ def _named(ranks: set[int]) -> str:
     listed = ", ".join(map(str, sorted(ranks)[:_NAMED_RANKS]))
     more = f" and {len(ranks) - _NAMED_RANKS} more" * (len(ranks) > _NAMED_RANKS)
     return f"rank{'s' * (len(ranks) > 1)} {listed}{more}"
+
+
+def _left_out(record: LoaderRecord) -> Iterator[tuple[str, str]]:
+    ranks = [tally.ranks[min(tally.ranks)] for tally in record.tallies.values()]
+    if skipped := sum(rank.skipped.batches for rank in ranks if rank.skipped):
+        yield (
+            "skipped_batches",
+            f"its first {skipped:,} batches had no step, as when a resumed job skips them. They "
+            "are not in the figures.",
+        )
+    if steps := sum(rank.replayed_steps for rank in ranks):
+        seconds = units.duration(sum(rank.replayed_s for rank in ranks))
+        yield (
+            "replayed_batches",
+            f"{steps:,} steps ({seconds}) came after its last batch, as when itertools.cycle "
+            "replays batches. They are not in the figures, and repeat the same augmentations.",
+        )
 
 
 def notices(
@@ -65,6 +83,16 @@ def notices(
             "pauses",
             f"{units.duration(history.paused_s)} looked like checkpoints, validation or compiling "
             f"and are not in the rate, which covers {units.duration(counted_s)}.",
+        )
+    yield from (notice(*found) for found in _left_out(record))
+    if hang := open_wait(record):
+        yield notice("hang", hang.sentence)
+    if growth := record.memory_growth.found:
+        yield notice(
+            "memory_growth",
+            f"its workers' memory keeps growing, by {units.size(round(60 * growth.bytes_per_s))} a "
+            f"minute ({units.size(growth.grown_bytes)} so far). Look for a leak, a cache with no "
+            "limit, or Python lists that reading copies into each worker.",
         )
     if record.advice and record.advice.note:
         yield notice("not_tuned", record.advice.note)

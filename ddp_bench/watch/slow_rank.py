@@ -4,13 +4,14 @@ from dataclasses import replace
 from statistics import median
 
 from ddp_bench import units
-from ddp_bench.diagnosis import findings
+from ddp_bench.diagnosis.advice import diagnose
 from ddp_bench.diagnosis.bottleneck import gains
 from ddp_bench.monitor.periods import profile_of_periods
 from ddp_bench.schema.profile import Resources
 from ddp_bench.schema.trial import Trial
 from ddp_bench.telemetry.sharing import cores_per_rank
 from ddp_bench.watch.loader_record import LoaderRecord
+from ddp_bench.watch.seen_causes import breakdown_of
 
 _MORE_WAIT = 0.1  # than the quickest rank's, as a share of the time
 
@@ -40,8 +41,7 @@ def slow_rank(record: LoaderRecord, trial: Trial, resources: Resources) -> tuple
         cores, sharing = cores_per_rank(list(places))
         own = replace(resources, cores=cores, sharing=sharing)
         kind = next(each for each in gains(profile, own, trial.settings) if each != "straggler")
-        said += (
-            f"Its cause: {text[0].lower()}{text[1:]}"
-            for text in findings.cause(trial, kind, profile)
-        )
+        alone = trial.model_copy(update={"bottleneck": kind, "straggler_rank": None})
+        found = diagnose(alone, profile, own, None, breakdown_of(tally, [rank]))
+        said += (f"Its cause: {text[0].lower()}{text[1:]}" for text in found.findings[:1])
     return rank, " ".join(said)

@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict, deque
 
 import numpy as np
 
-from ddp_bench.monitor.periods import Period, unhindered_step_s
+from ddp_bench.monitor.periods import LateSteps, Period, unhindered_step_s
 from ddp_bench.monitor.rank_tally import RankTally
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trial import Observation
@@ -27,7 +27,7 @@ class SettingTally:
         self._long_waits_s = OrderedDict[int, float]()  # of any rank, by batch
         self._not_paused_s: dict[int, float] = {}  # by rank: what `settle_pauses` has moved
 
-    def add(self, rank: int, period: Period) -> None:
+    def add(self, rank: int, period: Period | LateSteps) -> None:
         """For a rank on this node."""
         tally = self.ranks.setdefault(rank, RankTally())
         known = tally.pause_count
@@ -85,6 +85,8 @@ class SettingTally:
         counts = np.array([rank.batches for rank in ranks])
         if (slowest_s := (seconds / counts).max()) < _IN_STEP * (seconds / counts).min():
             seconds = slowest_s * counts  # what a rank left out, it spent waiting for the others
+        open_s = np.array([rank.open_wait_s for rank in ranks])
+        waits_s, seconds = waits_s + open_s, seconds + open_s.max()  # the others wait for that rank
         rate = float(np.mean([rank.samples for rank in ranks] / seconds)) * world_size
         mean_s, batches = float(seconds.mean()), max(rank.batches for rank in ranks)
         least_step_s = min(rank.step_s for rank in ranks)
@@ -92,7 +94,7 @@ class SettingTally:
             whole=all(rank.ended_an_epoch for rank in ranks),
             batches=batches,
             samples=max(1, round(sum(rank.samples for rank in ranks) * world_size / len(ranks))),
-            seconds=max(rank.wait_s + rank.step_s for rank in ranks),
+            seconds=max(rank.wait_s + rank.step_s + rank.open_wait_s for rank in ranks),
             steady_batch_s=mean_s / batches,
             start_s=max(rank.start_s or 0.0 for rank in ranks),
             cpu_s=sum(rank.cpu_s for rank in ranks) * world_size / len(ranks),
@@ -122,7 +124,7 @@ class SettingTally:
 
     def _take_events(self, rank: int, known_pauses: int) -> None:
         tally, waits_s = self.ranks[rank], self._long_waits_s
-        if new := tally.pause_count - known_pauses:
+        if (new := tally.pause_count - known_pauses) > 0:
             self._pauses += ((rank, *pause) for pause in list(tally.pauses)[-new:])
         for batch, wait_s in tally.long_waits:
             waits_s[batch] = max(wait_s, waits_s.get(batch, 0.0))

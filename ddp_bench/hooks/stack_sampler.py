@@ -1,0 +1,224 @@
+"""Samples the main thread's stack from inside its process, with CPU time apart from waiting.
+
+A thread that reads another's stack sees it only where it lets go of the GIL, and a wall-clock
+signal makes system calls fail. So work is sampled by a timer of the thread's own CPU time, whose
+handler runs in that thread, and only waits are sampled by a thread of ours. The timer also wakes
+our thread, which sees the line first if that line is in C and has released the GIL.
+"""
+
+import _thread
+import ctypes
+import gc
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from ddp_bench import signals
+from ddp_bench.hooks.sites import on_collection, site_of
+from ddp_bench.process.thread_timer import ThreadTimer, cpu_clock, never_interrupts_calls
+from ddp_bench.schema.stacks import DECODING, READING, StackTimes
+
+THREAD_NAME = "ddp-stacks"  # followed by a worker's id
+STUCK_S = 5.0
+_WAKE = signal.SIGRTMAX - 5
+_INTERVAL_S, _LATER_INTERVAL_S = 0.012, 0.06
+_EAGER_S = 30.0  # of sampling, after which there are enough samples to take fewer
+_IDLE_S = 1.0
+_PROMPT_S = 4e-4  # a later look has waited for the GIL, and so is not at a random moment
+_SET_NAME = 15
+
+
+class StackSampler:
+    """Create it on the main thread. Between `start` and `stop` it charges `times` with what that
+    thread does while `since` is set. Its own thread ends with the process.
+
+    `on_stuck(since, frame)` is called from that thread, every few seconds that `since` stays.
+    """
+
+    def __init__(
+        self,
+        worker: int | None = None,
+        on_stuck: Callable[[float, FrameType], None] = lambda since, frame: None,
+        interval_s: float = _INTERVAL_S,
+    ) -> None:
+        self.times = StackTimes()
+        self.since = 0.0  # the time.monotonic() at which the present batch was begun, or 0
+        self.is_first = False  # the batch is a process's first
+        self._name = f"{THREAD_NAME}{'' if worker is None else worker}".encode()
+        self._on_stuck, self._stuck_at = on_stuck, 0.0
+        self._interval_ns, self._counted = int(interval_s * 1e9), 0
+        self._ident, self._thread = threading.get_ident(), threading.get_native_id()
+        self._clock = cpu_clock(self._thread, in_ticks=True)
+        self._timers: list[ThreadTimer] = []
+        self.running, self._used_at, self._sampled_s = False, time.monotonic(), 0.0
+        self._handler = signals.OurHandler(self._on_signal)
+        if self._may_signal():
+            signal.signal(signals.SAMPLING, self._handler)
+            signal.siginterrupt(signals.SAMPLING, False)
+            self._timers.append(ThreadTimer(self._clock, self._thread, signals.SAMPLING))
+        self.approximate = not self._timers
+        # Unlike `threading`, this leaves the script's own list of threads as it is.
+        _thread.start_new_thread(self._watch, ())
+
+    def start(self) -> None:
+        self.running, self._used_at = True, time.monotonic()
+        gc.callbacks.append(on_collection)
+        self._set_timers()
+
+    def stop(self) -> None:
+        self.running = False
+        for timer in self._timers:
+            timer.stop()
+        while on_collection in gc.callbacks:
+            gc.callbacks.remove(on_collection)
+
+    def check_signal(self) -> None:
+        """Call it now and then, while stopped: the script may have taken our signal since."""
+        if not self.approximate and signal.getsignal(signals.SAMPLING) is not self._handler:
+            self.approximate = True
+            del self._timers[0]
+
+    def _may_signal(self) -> bool:
+        handler = signal.getsignal(signals.SAMPLING)
+        free = handler is signal.SIG_DFL or isinstance(handler, signals.OurHandler)
+        return free and never_interrupts_calls() and not signals.has_wakeup_descriptor()
+
+    def _set_timers(self) -> None:
+        self._counted = time.clock_gettime_ns(self._clock) // self._interval_ns
+        for timer in self._timers:
+            timer.start((self._counted + 1) * self._interval_ns, self._interval_ns)
+
+    def _on_signal(self, frame: FrameType | None) -> None:
+        try:
+            self._count_cpu(frame)
+        except Exception as error:  # such as a RecursionError
+            if signals.raised_by_handler(error):
+                raise
+
+    def _count_cpu(self, frame: FrameType | None) -> None:
+        """A long call into C is sampled once, and is worth all the intervals that it took."""
+        now = time.clock_gettime_ns(self._clock) // self._interval_ns
+        intervals, self._counted = now - self._counted, now
+        if intervals > 0 and self.running and self.since:
+            self._charge(frame or self._frame(), intervals * self._interval_ns / 1e9, waited=False)
+
+    def _charge(self, frame: FrameType, seconds: float, waited: bool) -> None:
+        if site := site_of(frame):
+            if waited and site.name == DECODING:
+                site = site._replace(name=READING)
+            if self.is_first and site.part in ("dataset", "collate"):
+                site = site._replace(part="start")
+            (self.times.wait_s if waited else self.times.cpu_s)[site] += seconds
+            self.times.approximate = self.approximate
+
+    def _frame(self) -> FrameType:
+        with _no_collection():  # before Python 3.11.9, one in there could deadlock
+            return sys._current_frames()[self._ident]
+
+    # The rest runs in our own thread.
+
+    def _watch(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, signals.script_signals() | {_WAKE})
+        with suppress(Exception):
+            ctypes.CDLL(None).prctl(_SET_NAME, self._name)
+            self._timers.append(ThreadTimer(self._clock, threading.get_native_id(), _WAKE))
+            if self.running:
+                self._set_timers()
+            waits, jitter, due = _Waits(self._thread), random.Random(0), 0.0
+            while True:
+                idle = not self.running and time.monotonic() > self._used_at + _IDLE_S
+                pause_s = _IDLE_S if idle else self._interval_ns / 1e9 * jitter.uniform(0.5, 2)
+                now = time.monotonic()
+                due = due + pause_s if due + pause_s > now else now + pause_s
+                while signal.sigtimedwait([_WAKE], max(0.0, due - time.monotonic())):
+                    self._count_cpu(None)
+                self._look(waits, due, pause_s)
+
+    def _look(self, waits: "_Waits", due: float, pause_s: float) -> None:
+        now, since = time.monotonic(), self.since
+        if self.running and since:
+            frame = self._frame()
+            site_at = frame.f_lasti
+            waited_s = waits.seconds(now - due, min(pause_s, 2 * self._interval_ns / 1e9))
+            if waited_s and frame.f_lasti == site_at:
+                self._charge(frame, waited_s, waited=True)
+            self._slow_down(pause_s)
+        else:
+            waits.forget()
+        if since and now > max(since, self._stuck_at) + STUCK_S:
+            self._stuck_at = now
+            self._on_stuck(since, self._frame())
+
+    def _slow_down(self, pause_s: float) -> None:
+        self._sampled_s += pause_s
+        if self._sampled_s > _EAGER_S and self._interval_ns < _LATER_INTERVAL_S * 1e9:
+            self._counted = sys.maxsize  # so that no count is made across the change
+            self._interval_ns = int(_LATER_INTERVAL_S * 1e9)
+            if self.running:
+                self._set_timers()
+
+
+class _Waits:
+    """Says for how long a look at another thread has found it waiting."""
+
+    def __init__(self, thread: int) -> None:
+        self._clock = cpu_clock(thread, in_ticks=False)
+        self._stat = f"/proc/self/task/{thread}/stat"
+        self._its_queue, self._our_queue = _RunQueue(thread), _RunQueue(threading.get_native_id())
+        self._before: tuple[float, float, float] | None = None
+
+    def forget(self) -> None:
+        self._before = None
+
+    def seconds(self, late_s: float, pause_s: float) -> float:
+        now, cpu_s = time.monotonic(), time.clock_gettime(self._clock)
+        busy_s, queued_s = cpu_s + self._its_queue.seconds(), self._our_queue.seconds()
+        before, self._before = self._before, (now, busy_s, queued_s)
+        late_s -= queued_s - before[2] if before else 0.0  # what is left was a wait for the GIL
+        if late_s < _PROMPT_S:
+            return pause_s * (time.clock_gettime(self._clock) == cpu_s and self._is_asleep())
+        # It had to be asked for the GIL, and used too little CPU time to have worked meanwhile.
+        if before and late_s > max(sys.getswitchinterval(), busy_s - before[1]):
+            return now - before[0] - (busy_s - before[1])
+        return 0.0
+
+    def _is_asleep(self) -> bool:
+        """Opening the file releases the GIL, so a wait for that does not count."""
+        descriptor = os.open(self._stat, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 128).rpartition(b") ")[2][:1] != b"R"
+        finally:
+            os.close(descriptor)
+
+
+class _RunQueue:
+    """A thread's total wait for a core, read without releasing the GIL."""
+
+    def __init__(self, thread: int) -> None:
+        self._read, self._buffer = ctypes.PyDLL(None).pread, ctypes.create_string_buffer(80)
+        self._descriptor = -1
+        with suppress(OSError):
+            self._descriptor = os.open(f"/proc/self/task/{thread}/schedstat", os.O_RDONLY)
+
+    def seconds(self) -> float:
+        size = self._read(self._descriptor, self._buffer, ctypes.c_size_t(80), ctypes.c_long(0))
+        fields = self._buffer.raw[: max(0, size)].split()
+        return int(fields[1]) / 1e9 if len(fields) == 3 and fields[1].isdigit() else 0.0
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    pauses = sys.version_info < (3, 12) and gc.isenabled()
+    if pauses:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pauses:
+            gc.enable()

@@ -1,0 +1,42 @@
+"""Shows `run` whether a rank is waiting for a batch, in memory that they share.
+
+It needs nothing of the rank meanwhile, so it works for one that hangs or is killed.
+"""
+
+import mmap
+import os
+import struct
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+
+_CELLS = struct.Struct("3d")
+ASKED, GAVE_UP, BATCHES = range(3)
+
+
+class Progress(NamedTuple):
+    pid: int
+    loader: str
+    asked_at: float  # time.monotonic(), if the batch has not come; or 0
+    gave_up_at: float  # when an exception ended that wait; or 0
+    batches: int
+
+
+def progress_cells(folder: Path | None = None, loader: str = "") -> "memoryview[float]":
+    """Three numbers, which the rank writes. Without a folder nobody reads them."""
+    if folder is None:
+        return memoryview(bytearray(_CELLS.size)).cast("d")
+    path = folder / f"{os.getpid()}-{uuid.uuid4().hex[:8]}.progress"
+    with path.open("w+b", buffering=0) as file:
+        file.write(bytes(_CELLS.size) + os.fsencode(loader))
+        return memoryview(mmap.mmap(file.fileno(), _CELLS.size)).cast("d")
+
+
+def read_progress(folder: Path) -> list[Progress]:
+    found = []
+    for path in folder.glob("*.progress"):
+        if name := (data := path.read_bytes())[_CELLS.size :]:
+            asked_at, gave_up_at, batches = _CELLS.unpack_from(data)
+            pid = int(path.name.partition("-")[0])
+            found.append(Progress(pid, os.fsdecode(name), asked_at, gave_up_at, int(batches)))
+    return found

@@ -1,0 +1,60 @@
+"""POSIX timers that count one thread's CPU time, and signal one thread.
+
+A process may have any number of them, so they take none of the script's `alarm` or `setitimer`.
+"""
+
+import ctypes
+import functools
+import os
+import platform
+import re
+from typing import Any
+
+_SIGEV_THREAD_ID, _TIMER_ABSTIME = 4, 1
+# From these kernels on, a CPU timer fires only as its thread returns to user space.
+_SAFE_FROM = {"x86_64": (5, 10), "aarch64": (5, 16)}
+
+
+class _Event(ctypes.Structure):
+    _fields_ = [
+        ("value", ctypes.c_void_p),
+        ("number", ctypes.c_int),
+        ("notify", ctypes.c_int),
+        ("thread", ctypes.c_int),
+        ("padding", ctypes.c_int * 11),
+    ]
+
+
+def never_interrupts_calls() -> bool:
+    """Whether a thread's CPU timer can signal that thread without making a system call fail."""
+    version = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+    return version >= _SAFE_FROM.get(platform.machine(), (10**6,))
+
+
+def cpu_clock(thread: int, in_ticks: bool) -> int:
+    """The id of a thread's CPU clock. Timers fire at the scheduler's ticks, so only the clock that
+    counts those says exactly how many have fired."""
+    return (~thread << 3) | 4 | (0 if in_ticks else 2)
+
+
+class ThreadTimer:
+    """Sends signal `number` to `thread`, each time that `clock` passes a multiple of the interval.
+    A fork does not inherit it."""
+
+    def __init__(self, clock: int, thread: int, number: int) -> None:
+        self._id, self._setting = ctypes.c_void_p(), (ctypes.c_long * 4)()
+        event = _Event(None, number, _SIGEV_THREAD_ID, thread)
+        if _library().timer_create(clock, ctypes.byref(event), ctypes.byref(self._id)):
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+
+    def start(self, first_ns: int, interval_ns: int) -> None:
+        self._setting[:] = [*divmod(interval_ns, 10**9), *divmod(first_ns, 10**9)]
+        _library().timer_settime(self._id, _TIMER_ABSTIME, self._setting, None)
+
+    def stop(self) -> None:
+        self.start(0, 0)
+
+
+@functools.cache
+def _library() -> Any:
+    return ctypes.PyDLL("librt.so.1", use_errno=True)

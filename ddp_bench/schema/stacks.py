@@ -1,0 +1,66 @@
+"""What the stack sampler finds. None of it is stored: a `Breakdown` is made from it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+# `start` is a process's first batch, and `wrapper` a loader's own code around torch's iterator.
+Part = Literal["dataset", "collate", "sampler", "wrapper", "start"]
+
+READING, DECODING, COLLATING = "reading", "decoding", "collating"
+GARBAGE, OTHER, UNEXPLAINED = "garbage collection", "other", "unexplained"
+
+_BRIEF_SITES = 12
+
+
+class Site(NamedTuple):
+    """A place where a loader spends time."""
+
+    part: Part
+    name: str  # a transform, a known stage, or `library call in function`
+    where: str | None = None  # file.py:line in the user's own code
+
+
+@dataclass
+class StackTimes:
+    """Seconds by site, as estimated from samples, over `batches` batches."""
+
+    cpu_s: dict[Site, float] = field(default_factory=lambda: defaultdict(float))
+    wait_s: dict[Site, float] = field(default_factory=lambda: defaultdict(float))
+    batches: int = 0  # without those of the part `start`
+    approximate: bool = False  # CPU time was sampled from another thread, which the GIL biases
+    cores: frozenset[int] = frozenset()  # on which any of the processes may run
+
+    def add(self, other: "StackTimes") -> None:
+        for own, more in ((self.cpu_s, other.cpu_s), (self.wait_s, other.wait_s)):
+            for site, seconds in list(more.items()):
+                own[site] += seconds
+        self.batches += other.batches
+        self.approximate |= other.approximate
+        self.cores |= other.cores
+
+    def brief(self) -> "StackTimes":
+        """A copy with only the costliest sites."""
+
+        def costliest(seconds: dict[Site, float]) -> dict[Site, float]:
+            ranked = sorted(seconds.items(), key=lambda item: -item[1])
+            return defaultdict(float, ranked[:_BRIEF_SITES])
+
+        return replace(self, cpu_s=costliest(self.cpu_s), wait_s=costliest(self.wait_s))
+
+
+class LoaderStacks(NamedTuple):
+    workers: StackTimes
+    rank: StackTimes  # while it was inside the loader
+    worker_pids: frozenset[int] = frozenset()
+
+
+class Stuck(NamedTuple):
+    """A process that has been at one batch for some seconds, in its own words."""
+
+    pid: int
+    worker: int | None  # None: the rank itself
+    since: float  # time.monotonic()
+    indices: str | None
+    stack: str
+    site: Site | None

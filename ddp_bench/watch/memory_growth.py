@@ -1,0 +1,46 @@
+"""Finds workers whose own memory keeps growing."""
+
+from typing import NamedTuple
+
+_LEAST_BYTES, _LEAST_S, _LEAST_READINGS = 2**27, 4.0, 4
+_MOST_READINGS = 64
+
+
+class Growth(NamedTuple):
+    """Of all the loader's workers on the node."""
+
+    grown_bytes: int
+    bytes_per_s: float
+
+
+class MemoryGrowth:
+    """Growth counts only while it lasts: a cache that has filled up is no leak."""
+
+    def __init__(self) -> None:
+        self._pids: set[int] = set()
+        self._readings: list[tuple[float, int]] = []
+        self._earlier: Growth | None = None  # of workers that have ended
+
+    def add(self, at: float, private_bytes: dict[int, int]) -> None:
+        """`private_bytes` is by the worker's pid."""
+        if private_bytes.keys() != self._pids:
+            self._earlier, self._pids, self._readings = self.found, set(private_bytes), []
+        if len(self._readings) >= _MOST_READINGS:
+            del self._readings[1::2]
+        self._readings.append((at, sum(private_bytes.values())))
+
+    @property
+    def found(self) -> Growth | None:
+        if len(self._readings) < _LEAST_READINGS:
+            return self._earlier
+        (began, first), (ended, last) = self._readings[0], self._readings[-1]
+        halfway = (began + ended) / 2
+        middle_at, middle = min(self._readings[1:-1], key=lambda each: abs(each[0] - halfway))
+        early, late = (middle - first) / (middle_at - began), (last - middle) / (ended - middle_at)
+        if (
+            last - first < _LEAST_BYTES
+            or ended - began < _LEAST_S
+            or not early / 3 < late < early * 6
+        ):
+            return self._earlier
+        return Growth(last - first, late)
