@@ -33,6 +33,7 @@ PRIVATE_NAMES = {
         "_update_default_pg",
     ),
     "torch.multiprocessing": ("_set_thread_name",),
+    "torch.utils.data._utils.collate": ("collate_tensor_fn", "default_collate_fn_map"),
     "torch.utils.data._utils.fetch": ("_MapDatasetFetcher",),
     "torch.utils.data._utils.pin_memory": ("pin_memory",),
     "torch.utils.data._utils.signal_handling": (
@@ -76,7 +77,7 @@ PRIVATE_NAMES = {
         "_workers_done_event",
     ),
     "an iterator that pins": ("_pin_memory_thread", "_pin_memory_thread_done_event"),
-    "a storage": ("_new_shared_fd_cpu", "_share_fd_cpu_"),
+    "a storage": ("_new_shared_fd_cpu", "_new_using_fd_cpu", "_share_fd_cpu_"),
     "a tensor": ("_version",),
     "a resource tracker": ("_fd",),
     "a Process": ("_config", "_popen"),
@@ -125,6 +126,9 @@ def stop_iterator(iterator: Any, grace_s: float = 0.0) -> None:
     worker keeps any lock that the dataset shares between processes, so allow a batch's time where
     the workers are healthy. Batches already received stay valid. Do not use the iterator again.
     """
+    if hasattr(iterator, "source"):  # one of ours, which allows its workers what torch does
+        iterator.source.close()
+        return
     workers = worker_processes(iterator)
     if not workers or iterator._shutdown:
         return
@@ -468,6 +472,33 @@ def has_own_iterator(loader: Any) -> bool:
 def share(storage: Any) -> int:
     """Moves it to shared memory, if it is not there yet. The storage owns the descriptor."""
     return int(storage._share_fd_cpu_()[0])
+
+
+def new_shared(size: int) -> Any:
+    """A storage in shared memory, which has a descriptor."""
+    import torch
+
+    return torch.UntypedStorage._new_using_fd_cpu(size)  # type: ignore[attr-defined]
+
+
+def stack_with(stack: Callable[[Any], Any]) -> None:
+    """Has the default collate function try `stack` on tensors, which may return None."""
+    import torch
+    from torch.utils.data._utils import collate
+
+    stock = collate.collate_tensor_fn
+
+    def collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        stacked = stack(batch)
+        return stock(batch, collate_fn_map=collate_fn_map) if stacked is None else stacked
+
+    if collate.default_collate_fn_map.get(torch.Tensor) is stock:
+        collate.default_collate_fn_map[torch.Tensor] = collate_tensors
+
+
+def set_iterator_maker(loader: Any, make: Callable[[], Any]) -> None:
+    """Has this one loader get its iterators from `make`."""
+    vars(loader)["_get_iterator"] = make
 
 
 def map_shared(descriptor: int, size: int) -> Any:

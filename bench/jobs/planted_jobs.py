@@ -261,7 +261,7 @@ JOBS = {
     "waiting, no workers": (partial(mixed, "wait", 0), "io", "wait"),
     "waiting, GIL held": (partial(mixed, "held_wait", 1), "io", "held wait"),
     "ImageFolder, transform": (partial(image_folder, "blur"), "cpu", "GaussianBlur"),
-    "ImageFolder, decoding": (partial(image_folder, "decoding"), "cpu", "decoding"),
+    "ImageFolder, decoding": (partial(image_folder, "decoding"), "decoding", "decoding"),
     "Hugging Face, transform": (hugging_face, "cpu", "python"),
     "Hugging Face stream, waiting": (hugging_face_stream, "io", "wait"),
     "WebDataset, C": (

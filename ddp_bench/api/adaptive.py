@@ -16,7 +16,7 @@ AnyLoader = TypeVar("AnyLoader")
 _log = logging.getLogger("ddp_bench")
 
 
-def adaptive(loader: AnyLoader, max_memory: int | str | None = None) -> AnyLoader:
+def adaptive(loader: AnyLoader, max_memory: int | str | None = None, decoded_cache: int | str | None = None) -> AnyLoader:
     """Has `loader` change its workers, prefetching and pinning as the job runs, and returns it.
 
     It begins with the loader's own settings. Batches keep their order, but random augmentations
@@ -26,6 +26,8 @@ def adaptive(loader: AnyLoader, max_memory: int | str | None = None) -> AnyLoade
         loader: A DataLoader, or a wrapper around one, such as Accelerate's.
         max_memory: Bytes, or a size such as "4GB", for this loader's workers and queues over all
             ranks of a node. The default is a safe share of what is free.
+        decoded_cache: The memory for each node, such as "200GB", that may hold decoded images, so
+            that later epochs need not decode them again. The default is none.
     """
     inner = wrappers.unwrap(loader)
     if not issubclass(type(inner), DataLoader):
@@ -36,14 +38,19 @@ def adaptive(loader: AnyLoader, max_memory: int | str | None = None) -> AnyLoade
     limit = None if max_memory is None else parse_bytes(max_memory, "max_memory")
     if limit == 0:
         raise UserError("max_memory must be above 0. Leave it out for the default.")
+    cache_bytes = None if decoded_cache is None else parse_bytes(decoded_cache, "decoded_cache")
     given = loaders.settings_of(inner)
     report = TuningReport(given, given, given)
     if sys.platform == "linux":
+        from ddp_bench.decoded.node import check_size
         from ddp_bench.hooks.loader_names import call_site
         from ddp_bench.live.attach import make_adaptive
+        from ddp_bench.live.decoded_cache import has_cache
 
+        if cache_bytes is not None and not has_cache():
+            check_size(cache_bytes, "decoded_cache")
         name = call_site([frame for frame, _ in traceback.walk_stack(sys._getframe())])
-        report = make_adaptive(inner, name, report, limit)
+        report = make_adaptive(inner, name, report, limit, cache_bytes)
     else:
         report.notes.append("Its settings stay as they are: retuning needs Linux.")
         _log.warning("ddp-bench: %s", report.notes[0])

@@ -3,6 +3,7 @@
 Every mode imports only what it needs, since each rank and each spawned worker pays for that.
 """
 
+import os
 from types import FrameType
 
 from ddp_bench.hooks import interception
@@ -25,4 +26,4 @@ def start(mode: Mode) -> None:
 def _tune(loader: interception.Loader, frame: FrameType) -> None:
     from ddp_bench.live.attach import tune_every_loader
 
-    tune_every_loader()
+    tune_every_loader(int(os.environ.get("DDP_BENCH_DECODED_CACHE") or 0) or None)

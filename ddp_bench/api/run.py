@@ -28,17 +28,25 @@ def watch_command(
     out: Path,
     tune: bool,
     steps: int | None,
+    decoded_cache: int | None,
     say: Callable[[str], None],
     show: Callable[["Run"], None],
 ) -> int:
     """Runs the command, shows the run and stores it. Returns the command's exit status, which is
     negative for a signal. No fault of ours, once the command has started, changes that status."""
     _check_writable(out)
+    if decoded_cache is not None:
+        from ddp_bench.decoded.node import check_size
+
+        if not tune:
+            raise UserError("--decoded-cache changes how batches are made: add --tune.")
+        check_size(decoded_cache, "--decoded-cache")
     with tempfile.TemporaryDirectory(prefix="ddp-bench-run-", ignore_cleanup_errors=True) as name:
         folder, origin = Path(name), time.monotonic()
         environment = command_environment("tune" if tune else "watch", folder)
         environment |= {"DDP_BENCH_PID": str(os.getpid()), "DDP_BENCH_STEPS": str(steps or "")}
         environment["DDP_BENCH_OUT"] = str(out.absolute())
+        environment["DDP_BENCH_DECODED_CACHE"] = str(decoded_cache or "")
         follower = None
 
         def say_lines(text: str) -> None:
@@ -50,7 +58,7 @@ def watch_command(
                 from ddp_bench.watch.following import JobFollower
 
                 follower = JobFollower(
-                    folder, origin, out, {"tune": tune, "steps": steps}, say_lines
+                    folder, origin, out, {"tune": tune, "steps": steps, "decoded_cache": decoded_cache}, say_lines
                 )
                 follower.follow(child, lambda path: say(f"ddp-bench: watching; storing in {path}"))
             except Exception as error:

@@ -20,7 +20,11 @@ def run_command(
         int | None,
         typer.Option(metavar="N", min=1, help="End the command after N training batches."),
     ] = None,
+    decoded_cache: Annotated[
+        flags.One,
+        typer.Option(metavar="SIZE", help="With --tune: memory for decoded images, on each node."),
+    ] = None,
     out: flags.Out = None,
 ) -> None:
     """Watch the loaders of an unmodified job; with --tune, retune them as it trains."""
-    raise typer.Exit(watch(command or [], tune, steps, out))
+    raise typer.Exit(watch(command or [], tune, steps, out, decoded_cache))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ddp_bench.cli.streams import say
 from ddp_bench.errors import UserError
-from ddp_bench.schema.parsing import parse_path
+from ddp_bench.schema.parsing import parse_bytes, parse_path
 
 if TYPE_CHECKING:
     from ddp_bench.schema.run import Run
@@ -29,8 +29,8 @@ def plain_flags(arguments: list[str]) -> dict[str, Any] | None:
                 return {"command": command, **flags}
             case ["--tune", *words]:
                 flags["tune"] = True
-            case ["--out", out, *words]:
-                flags["out"] = out
+            case ["--out" | "--decoded-cache" as flag, value, *words]:
+                flags[flag[2:].replace("-", "_")] = value
             case ["--steps", steps, *words] if steps.isdecimal() and int(steps):
                 flags["steps"] = int(steps)
             case _:
@@ -38,14 +38,15 @@ def plain_flags(arguments: list[str]) -> dict[str, Any] | None:
 
 
 def watch(
-    command: list[str], tune: bool = False, steps: int | None = None, out: str | None = None
+    command: list[str], tune: bool = False, steps: int | None = None, out: str | None = None, decoded_cache: str | None = None
 ) -> int:
     from ddp_bench.api.run import watch_command
 
     if not command:
         raise UserError("Give the command to watch after --, such as: run -- python train.py")
     folder = Path(parse_path(out or "results", "--out")).expanduser()
-    status = watch_command(command, out=folder, tune=tune, steps=steps, say=say, show=_show)
+    cache = None if decoded_cache is None else parse_bytes(decoded_cache, "--decoded-cache")
+    status = watch_command(command, out=folder, tune=tune, steps=steps, decoded_cache=cache, say=say, show=_show)
     if status < 0:
         _die_of(-status)
     return status if status >= 0 else 128 - status

@@ -1,6 +1,7 @@
 """A diagnosis in plain sentences. It is advice: nothing here changes the user's pipeline."""
 
 from ddp_bench.diagnosis import findings, predictions
+from ddp_bench.diagnosis.cache_advice import Room
 from ddp_bench.diagnosis.causes import Cause, causes_of, is_wrapper_time
 from ddp_bench.diagnosis.predictions import WORTH_SAYING, with_what_ifs
 from ddp_bench.schema.profile import Profile, Resources
@@ -8,7 +9,7 @@ from ddp_bench.schema.run import Breakdown, CauseKind, Diagnosis, WhatIf
 from ddp_bench.schema.trial import Bottleneck, Trial
 
 _MISCONFIGURED = 1.2  # the gain from which idle or bound workers are named before what they do
-_IN_THE_MAKING: set[CauseKind] = {"cpu", "io", "stalls", "gc", "collate"}
+_IN_THE_MAKING: set[CauseKind] = {"cpu", "decoding", "io", "stalls", "gc", "collate"}
 _KINDS: dict[Bottleneck, set[CauseKind]] = {
     "cpu": _IN_THE_MAKING,
     "io": _IN_THE_MAKING,
@@ -26,6 +27,7 @@ def diagnose(
     resources: Resources,
     ceiling: float | None,
     breakdown: Breakdown,
+    room: Room | None = None,
 ) -> Diagnosis:
     """`ceiling` is the step's samples/s with no loader running, where that was measured. All the
     what-ifs here are predicted: `engine.what_ifs` adds the measured ones."""
@@ -56,7 +58,7 @@ def diagnose(
     if limit == "step":
         return diagnosis.model_copy(update=more)
 
-    found = [(c, predictor.without(c)) for c in causes_of(trial, profile, resources, breakdown)]
+    found = [(c, predictor.without(c)) for c in causes_of(trial, profile, resources, breakdown, room)]
     main = _main_cause(found, limit)
     if limit == "handoff" and is_wrapper_time(trial, profile, breakdown):
         waits = any(stage.waits for stage in breakdown.elsewhere if stage.part == "wrapper")

@@ -20,7 +20,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from ddp_bench import _compat
 from ddp_bench.diagnosis.sample_reader import Reads, SampleReader, SampleTimeout
-from ddp_bench.diagnosis.stages import making_stages
+from ddp_bench.diagnosis.stages import images_of, making_stages
 from ddp_bench.hooks.stack_sampler import StackSampler
 from ddp_bench.schema.run import Breakdown, SlowSample, Stage
 from ddp_bench.schema.stacks import StackTimes
@@ -57,6 +57,7 @@ def break_down(
             for i in slowest
         ),
         median_sample_s=statistics.median(reads.times_s) if reads.times_s else None,
+        images=images_of(sampler.times),
         approximate=sampler.approximate,
     )
 

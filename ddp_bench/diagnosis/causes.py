@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ddp_bench import units
+from ddp_bench.diagnosis.cache_advice import CacheAdvice, Room, cache_advice
 from ddp_bench.diagnosis.stage_costs import StageCosts, with_fewer_bytes, with_one_tensor
 from ddp_bench.schema.profile import Profile, Resources
 from ddp_bench.schema.run import Breakdown, CauseKind, Stage
@@ -32,14 +33,14 @@ class Cause:
 
 
 def causes_of(
-    trial: Trial, profile: Profile, resources: Resources, breakdown: Breakdown
+    trial: Trial, profile: Profile, resources: Resources, breakdown: Breakdown, room: Room | None
 ) -> Iterator[Cause]:
-    """Some of them may cost next to nothing."""
+    """Some of them may cost next to nothing. With `room`, the decoded cache may be advised."""
     elsewhere = {stage.part: stage for stage in breakdown.elsewhere}
     if trial.settings.num_workers:
         yield from _unused_workers(trial, profile, resources)
     yield from _sampler(profile, elsewhere.get("sampler"))
-    yield from _stages(trial, profile, breakdown)
+    yield from _stages(trial, profile, breakdown, cache_advice(breakdown, room) if room else None)
     if stage := elsewhere.get("wrapper"):
         yield _wrapper(trial, profile, stage)
     if trial.settings.num_workers:
@@ -95,7 +96,7 @@ def _sampler(profile: Profile, stage: Stage | None) -> Iterator[Cause]:
     )
 
 
-def _stages(trial: Trial, profile: Profile, breakdown: Breakdown) -> Iterator[Cause]:
+def _stages(trial: Trial, profile: Profile, breakdown: Breakdown, cache: CacheAdvice | None) -> Iterator[Cause]:
     costs, groups = StageCosts(profile, breakdown), defaultdict[object, list[Stage]](list)
     for stage in breakdown.stages:
         # Without a crop the later stages would cost more, which the breakdown cannot show.
@@ -107,11 +108,14 @@ def _stages(trial: Trial, profile: Profile, breakdown: Breakdown) -> Iterator[Ca
         kind, remedy = _stage_remedy(group, trial)
         stage, share = group[0], units.share(sum(stage.share for stage in group))
         doing = "spent waiting at" if kind in ("io", "stalls") else "in"
+        remedy, removed = remedy.format(f"{stage.label}, {share} of a batch's time"), 1.0
+        if kind == "decoding" and cache:
+            remedy, removed = cache.change, cache.saved
         yield Cause(
             kind,
             f"{share} of a batch's time is {doing} {stage.label}.",
-            remedy.format(f"{stage.label}, {share} of a batch's time"),
-            costs.without(dict.fromkeys(group, 1.0)),
+            remedy,
+            costs.without(dict.fromkeys(group, removed)),
             where=stage.where,
             code=_FREEZE if kind == "gc" else None,
         )
@@ -146,7 +150,7 @@ def _stage_remedy(group: list[Stage], trial: Trial) -> tuple[CauseKind, str]:
     if stage.waits:
         return "io", "Use local storage or a cache, to end the wait at {}."
     if stage.name == DECODING:
-        return "cpu", "Store the images decoded, on several times the disk space, to end {}."
+        return "decoding", "Store the images decoded, on several times the disk space, to end {}."
     if stage.name.startswith("Rand") or stage.name == "ColorJitter":  # not to be done beforehand
         return "cpu", "Drop {}, or run it on the device."
     return "cpu", "Take {}, out of the loader: do it once, ahead of time."

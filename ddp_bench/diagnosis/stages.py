@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ddp_bench.schema.run import Stage
-from ddp_bench.schema.stacks import OTHER, UNEXPLAINED, Site, StackTimes
+from ddp_bench.schema.run import Images, Stage
+from ddp_bench.schema.stacks import DECODING, OTHER, UNEXPLAINED, Site, StackTimes
 
 _MAKING = ("dataset", "collate")
 _MOST_STAGES = 24
@@ -55,6 +55,18 @@ def other_stages(times: StackTimes, samples: float) -> Iterator[Stage]:
                 cpu_seconds_per_sample=times.cpu_s.get(site, 0.0) / count,
                 share=wall[site] / sum(wall.values()),
             )
+
+
+def images_of(times: StackTimes) -> Images | None:
+    cacheable_s, sized_s, per_byte, encoded = times.images
+    decoding = (s for site, s in times.cpu_s.items() if site.name == DECODING and site.part in _MAKING)
+    if cacheable_s < _LEAST_S / 2:
+        return None
+    return Images(
+        cacheable_share=cacheable_s / max(cacheable_s, sum(decoding)),
+        decoded_bytes=round(sized_s / per_byte) if per_byte else None,
+        encoded_bytes=round(encoded / per_byte) if per_byte else None,
+    )
 
 
 def _scaled(sampled_s: dict[Site, float], batches: int, exact_s: float) -> dict[Site, float]:

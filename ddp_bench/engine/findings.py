@@ -10,8 +10,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ddp_bench.diagnosis.advice import diagnose
+from ddp_bench.diagnosis.cache_advice import Room
 from ddp_bench.engine import warnings
 from ddp_bench.engine.evaluator import Evaluator
+from ddp_bench.engine.trial_runner import TrialRunner
 from ddp_bench.errors import JobFailure
 from ddp_bench.schema.case import Case
 from ddp_bench.schema.run import Breakdown, Diagnosis, Notice
@@ -45,9 +47,13 @@ def diagnosis(evaluator: Evaluator, pick: Trial, sample_s: float = 1.0) -> Diagn
     if active := max((seen.active_workers or 0 for seen in own), default=0):
         resources = replace(resources, active_workers=active)
     profile = evaluator.trials.profile(pick.settings) or runner.profile()
-    return diagnose(
-        pick, profile, resources, runner.ceiling, next(filter(None, found), Breakdown())
-    )
+    breakdown = next(filter(None, found), Breakdown())
+    return diagnose(pick, profile, resources, runner.ceiling, breakdown, room_of(runner))
+
+
+def room_of(runner: TrialRunner) -> Room:
+    spec = runner.specs[0]
+    return Room(None if spec.stream else spec.samples, spec.place.memory_available)
 
 
 def notices(evaluator: Evaluator, pick: Trial) -> Iterator[Notice]:

@@ -22,7 +22,7 @@ from ddp_bench.schema.case import Case, StepSpec
 from ddp_bench.schema.loader_spec import LoaderSpec
 from ddp_bench.schema.profile import Profile, Resources, pooled
 from ddp_bench.schema.settings import Settings
-from ddp_bench.schema.trace import Trace, Window
+from ddp_bench.schema.trace import SpeedUp, Trace, Window
 from ddp_bench.schema.trial import Observation, RankTimeline
 from ddp_bench.telemetry.sharing import cores_per_rank
 
@@ -181,6 +181,15 @@ class TrialRunner:
         traces = self.call(lambda rank: rank.observe(case, window), not settings.num_workers)
         self._forget_used_stream()
         return self._learn(window, case.step, traces)
+
+    def try_speed_up(self, settings: Settings, seconds: float, speed_up: SpeedUp) -> Observation:
+        """A run as `run --tune` would make it. Nothing is learnt from it."""
+        case, length = self.case, self.resources.epoch_batches
+        window = replace(self._plan(settings, seconds, True, BURSTS), speed_up=speed_up)
+        traces = self.call(lambda rank: rank.observe(case, window))
+        self._windows.learn(window, window.batches, None, length)
+        device_s = self.resources.device_s if case.step.kind != "emulated" else None
+        return estimate(traces, self.specs, settings.num_workers, length, device_s)
 
     def expected_s(self, settings: Settings, seconds: float, bursts: int = BURSTS) -> float:
         """Roughly, how long `run` would take."""

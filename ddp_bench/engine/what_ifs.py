@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,20 +11,24 @@ from typing import TYPE_CHECKING
 
 from ddp_bench.datasets.names import is_image_dataset
 from ddp_bench.datasets.pipelines import source_code
+from ddp_bench.diagnosis.cache_advice import cache_advice
 from ddp_bench.diagnosis.predictions import SEND_UINT8, WORTH_SAYING, with_uint8_note, with_what_ifs
 from ddp_bench.engine.evaluator import Evaluator
+from ddp_bench.engine.findings import room_of
 from ddp_bench.engine.trial_runner import TrialRunner
 from ddp_bench.engine.trials import TrialSet
 from ddp_bench.errors import JobFailure, UserError
+from ddp_bench.measure.summary import rate_of
 from ddp_bench.schema.case import Case, PipelineName
 from ddp_bench.schema.pipelines import PipelineChange
 from ddp_bench.schema.run import Diagnosis, WhatIf
+from ddp_bench.schema.trace import SpeedUp
 from ddp_bench.schema.trial import Trial
 
 if TYPE_CHECKING:
     from ddp_bench.measure.rank import Rank
 
-TRY_S = 6.0  # about what one try takes
+TRY_S = 14.0  # about what all the tries of one case take
 _WINDOW_S, _OBSERVATIONS = 1.0, 2
 _CHECK_S = 10.0
 _SENTENCES: dict[PipelineName, str] = {
@@ -33,6 +38,7 @@ _SENTENCES: dict[PipelineName, str] = {
     "them to tensors.",
     "spdl": "Decode the images to tensors in SPDL's threads, in place of a DataLoader's workers.",
 }
+_REUSE = "Run the job under `run --tune`, which reuses memory and changes no batch."
 _USAGE = "# Use ImageFolder(root, transform, loader=load), and call to_device in the step."
 
 
@@ -51,6 +57,7 @@ def try_changes(
         return diagnosis
     needs_s = _OBSERVATIONS * runner.expected_s(settings, _WINDOW_S)
     with suppress(JobFailure, UserError):
+        diagnosis = _with_speed_ups(diagnosis, runner, pick, lambda: time_left() > needs_s)
         for change in _changes(runner) if time_left() > needs_s else ():
             variant = case.variant.model_copy(update={"pipeline": change.pipeline})
             trials = TrialSet(case.model_copy(update={"variant": variant}))
@@ -58,6 +65,35 @@ def try_changes(
                 evaluator.pilot(warm_up=False)
                 if all(evaluator.observe(settings, _WINDOW_S) for _ in range(_OBSERVATIONS)):
                     diagnosis = with_result(diagnosis, change, pick, trials.by_settings[settings])
+    return diagnosis
+
+
+def _with_speed_ups(
+    diagnosis: Diagnosis, runner: TrialRunner, pick: Trial, has_time: Callable[[], bool]
+) -> Diagnosis:
+    """What `run --tune` would give at the same settings: alone, and with the decoded cache."""
+    spec, settings, rate = runner.specs[0], pick.settings, pick.samples_per_s
+    if spec.stream or spec.fixed_settings or spec.saves_state or not (settings.num_workers and rate):
+        return diagnosis
+    cache = cache_advice(diagnosis.breakdown, room_of(runner))
+    tries: dict[SpeedUp, str] = {"cache": cache.change} if cache else {}
+    for speed_up, sentence in (tries | {"reuse": _REUSE}).items():
+        if not has_time():
+            break
+        count = 1 if speed_up == "cache" else _OBSERVATIONS  # it reads its batches twice
+        seen = [runner.try_speed_up(settings, _WINDOW_S, speed_up) for _ in range(count)]
+        gain = min(rate_of(seen), diagnosis.ceiling_samples_per_s or math.inf) / rate
+        held = cache.held if cache and speed_up == "cache" else 1.0
+        what_ifs = [kept for kept in diagnosis.what_ifs if kept.change != sentence]
+        if min(each.samples_per_s for each in seen) > WORTH_SAYING * rate:
+            found = WhatIf(
+                change=sentence,
+                gain=1 / (1 - held + held / gain),
+                measured=held == 1,
+                cause="decoding" if speed_up == "cache" else "memory",
+            )
+            what_ifs.append(found)
+        diagnosis = with_what_ifs(diagnosis, what_ifs)
     return diagnosis
 
 

@@ -2,6 +2,11 @@
 
 import dis
 import functools
+import io
+import itertools
+import os
+import traceback
+from contextlib import suppress
 from types import CodeType, FrameType
 
 from ddp_bench.hooks.user_code import file_and_line, is_user_code
@@ -29,6 +34,7 @@ _MACHINERY = (
 _DECODERS = {
     ("PIL.Image", "open"),
     ("PIL.ImageFile", "load"),
+    ("ddp_bench.decoded.pillow", "load"),
     ("torchvision.datasets.folder", "pil_loader"),
     ("ddp_bench.datasets.image_file", "read_rgb"),
     ("ddp_bench.datasets.image_tensor", "read_tensor"),
@@ -68,6 +74,24 @@ def site_of(innermost: FrameType) -> Site | None:
     return Site(
         part, stage or f"{call} in {function}".removeprefix(" in "), file_and_line(callers[0])
     )
+
+
+def cacheable_image(innermost: FrameType) -> tuple[int, int] | None:
+    """For a stack that is decoding: None unless the decoded cache could serve it, and otherwise the
+    image's bytes, decoded and encoded. Those are 0 where they cannot be seen."""
+    if _called_at(innermost.f_code, innermost.f_lasti).endswith(("imread", "imdecode")):
+        return 0, 0
+    for frame, _ in itertools.islice(traceback.walk_stack(innermost), 4):
+        if (_module(frame), frame.f_code.co_name) == ("PIL.ImageFile", "load"):
+            image = frame.f_locals["self"]
+            if image.format not in ("JPEG", "PNG"):
+                return None
+            with suppress(AttributeError, OSError, ValueError):  # it has been closed
+                file, pixels = image.fp, image.width * image.height * len(image.getbands())
+                in_memory = type(file) is io.BytesIO
+                return pixels, len(file.getvalue()) if in_memory else os.fstat(file.fileno()).st_size
+            return 0, 0
+    return None
 
 
 def _is_entering(frame: FrameType) -> bool:

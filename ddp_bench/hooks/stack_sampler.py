@@ -20,7 +20,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 from ddp_bench import signals
-from ddp_bench.hooks.sites import on_collection, site_of
+from ddp_bench.hooks.sites import cacheable_image, on_collection, site_of
 from ddp_bench.process.thread_timer import ThreadTimer, cpu_clock, never_interrupts_calls
 from ddp_bench.schema.stacks import DECODING, READING, StackTimes
 
@@ -112,6 +112,8 @@ class StackSampler:
         if site := site_of(frame):
             if waited and site.name == DECODING:
                 site = site._replace(name=READING)
+            elif site.name == DECODING and not self.is_first and (sizes := cacheable_image(frame)):
+                self.times.add_image(seconds, *sizes)
             if self.is_first and site.part in ("dataset", "collate"):
                 site = site._replace(part="start")
             (self.times.wait_s if waited else self.times.cpu_s)[site] += seconds

@@ -14,11 +14,13 @@ from ddp_bench import _compat
 from ddp_bench.data import loaders
 from ddp_bench.hooks import interception
 from ddp_bench.hooks.loader_names import rebuilds_loaders
+from ddp_bench.live.decoded_cache import node_cache, use_of
 from ddp_bench.live.report import ChangeLog, TuningReport, log_line
 from ddp_bench.live.tuner import LiveTuner
 from ddp_bench.monitor import watcher
 from ddp_bench.monitor.monitor import LoaderMonitor
-from ddp_bench.monitor.periods import SettingsValues
+from ddp_bench.monitor.periods import Period, SettingsValues
+from ddp_bench.resizable.allocator import keep_freed_memory
 from ddp_bench.resizable.control import LoaderControl
 from ddp_bench.resizable.iterator import resizable_iterator
 from ddp_bench.safety.loader_rules import why_own_iterator, why_stock
@@ -26,6 +28,7 @@ from ddp_bench.schema.loader_spec import MARK
 
 _REBUILDING_FRAMES = 12
 _tunes_all = False
+_cache_for_all: int | None = None  # bytes
 
 
 @dataclass(eq=False)
@@ -35,25 +38,26 @@ class _Mark:
     name: str
     report: TuningReport
     max_memory: int | None
+    decoded_cache: int | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         _install()  # as in a spawned rank
 
 
-def tune_every_loader() -> None:
-    global _tunes_all
-    _tunes_all = True
+def tune_every_loader(decoded_cache: int | None) -> None:
+    global _tunes_all, _cache_for_all
+    _tunes_all, _cache_for_all = True, decoded_cache
     _install()
 
 
 def make_adaptive(
-    loader: loaders.Loader, name: str, report: TuningReport, max_memory: int | None
+    loader: loaders.Loader, name: str, report: TuningReport, max_memory: int | None, decoded_cache: int | None
 ) -> TuningReport:
     """Marks the loader, unless it is marked already. Returns the report that it keeps."""
     _install()
     mark: _Mark = vars(loader).setdefault(MARK, _Mark(name, report, max_memory))
-    mark.max_memory = max_memory
+    mark.max_memory, mark.decoded_cache = max_memory, decoded_cache
     interception.intercept_iter(type(loader))
     reason = why_own_iterator(loader)
     if reason and not _tuner_in(_monitor_of(loader)):
@@ -90,9 +94,30 @@ def _monitor_of(loader: loaders.Loader) -> LoaderMonitor | None:
 
 def _on_iter(loader: loaders.Loader, start: interception.StartIterator) -> Iterator[Any]:
     monitor = _monitor_of(loader)
+    if monitor:
+        monitor.safely(_speed_up_workers, loader, monitor)
     if monitor and not _tuner_in(monitor):
         monitor.safely(_note_own_iterator, loader, monitor)
     return start()
+
+
+def _speed_up_workers(loader: loaders.Loader, monitor: LoaderMonitor) -> None:
+    """This serves torch's own workers too, such as a stream's."""
+    setups, mark = monitor.costs.worker_setups, vars(loader).get(MARK)
+    if keep_freed_memory in setups:
+        return
+    setups.append(keep_freed_memory)
+    if size_bytes := (mark and mark.decoded_cache) or _cache_for_all:
+        cache = node_cache(size_bytes)
+        setups.append(cache.setup)
+
+        def report_use(period: Period) -> None:
+            if period.ends_epoch or not monitor.tuned or period.seconds > 1.0:
+                monitor.cache_used(use := use_of(cache))
+                if mark:
+                    mark.report.decoded_cache = use
+
+        monitor.listeners.append(report_use)
 
 
 def _note_own_iterator(loader: loaders.Loader, monitor: LoaderMonitor) -> None:
@@ -111,6 +136,8 @@ def _left_alone(name: str, reason: str) -> str:
 
 def _make_iterator(loader: loaders.Loader, make_stock: Callable[[], Any]) -> Any:
     monitor = _monitor_of(loader)
+    if monitor:  # a subclass may start its iterator as it is built
+        monitor.safely(_speed_up_workers, loader, monitor)
     tuner = monitor.safely(_prepare, loader, monitor) if monitor else None
     return (
         resizable_iterator(loader, tuner.control) if tuner and not tuner.why_stock else make_stock()

@@ -91,6 +91,14 @@ def most_workers_worth_starting(
     return reading.settings.num_workers + waited_s / 2 * reading.resources.cores / start_cpu_s
 
 
+def budget_of(ranks: Sequence[RankLimits], given: Settings, max_memory: int | None) -> MemoryBudget:
+    on_node = max(rank.ranks_on_node for rank in ranks)
+    budget = MemoryBudget([rank.spec for rank in ranks], max_memory, on_node)
+    batch_bytes = max(rank.batch_bytes for rank in ranks)
+    budget.learn_sizes(batch_bytes, batch_bytes if given.num_workers else 0)
+    return budget
+
+
 def space_of(
     ranks: Sequence[RankLimits],
     given: Settings,
@@ -98,10 +106,7 @@ def space_of(
     max_memory: int | None,
     most_workers: float = math.inf,
 ) -> Space:
-    on_node = max(rank.ranks_on_node for rank in ranks)
-    budget = MemoryBudget([rank.spec for rank in ranks], max_memory, on_node)
-    batch_bytes = max(rank.batch_bytes for rank in ranks)
-    budget.learn_sizes(batch_bytes, batch_bytes if given.num_workers else 0)
+    budget = budget_of(ranks, given, max_memory)
     tensors = max(rank.batch_tensors for rank in ranks) if given.num_workers else 0
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] / 2
     policy = SafetyPolicy([rank.spec for rank in ranks], live=True)

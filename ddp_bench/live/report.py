@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ddp_bench.data.ranks import rank_and_world_size
+from ddp_bench.schema.history import CacheUse
 from ddp_bench.schema.settings import Settings
 
 if TYPE_CHECKING:  # it needs Linux, and the report does not
@@ -39,11 +40,12 @@ class TuningReport:
     gain: float | None = None  # the measured rate of the first tuning's result over that of `given`
     changes: list[AppliedChange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what was left alone, and why
+    decoded_cache: CacheUse | None = None  # of the node
 
     def __str__(self) -> str:
         lines = [f"Began with {self.given}."]
         lines += [f"{c.at_s:7.1f} s  {c.settings}: {c.reason}" for c in self.changes]
-        lines += self.notes
+        lines += [*self.notes, *([str(self.decoded_cache)] if self.decoded_cache else ())]
         gain = f" Measured: {self.gain:.2f} times the first rate." if self.gain else ""
         return "\n".join([*lines, f"Write into the script: {self.recommended}.{gain}"])
 

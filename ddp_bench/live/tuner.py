@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from ddp_bench.live.decider import Decider
-from ddp_bench.live.limits import RankLimits, rank_limits, space_of
+from ddp_bench.live.limits import RankLimits, budget_of, rank_limits, space_of
 from ddp_bench.live.rank_reports import Failure, Plan, RankNote, RankReports
 from ddp_bench.live.report import ChangeLog
 from ddp_bench.live.window import RateWindow
@@ -49,6 +49,7 @@ class LiveTuner:
         self._first_look_at = self._poll_at
         self._epoch_began = self._batch_bytes = 0
         control.before_batch, control.on_failure = self._before_batch, self._on_failure
+        control.reuses_memory = max_memory is None
         monitor.period_s = _TUNING_PERIOD_S
 
     def __call__(self, period: Period) -> None:
@@ -106,6 +107,10 @@ class LiveTuner:
 
     def _watch_memory(self) -> None:
         control, now, memory = self.control, time.monotonic(), self._memory
+        if self._max_memory is not None and (running := control.running).num_workers:
+            # Each worker keeps about one buffer more than its queue holds.
+            deeper = running.model_copy(update={"prefetch_factor": (running.prefetch_factor or 0) + 2})
+            control.reuses_memory = not budget_of([self._own_limits()], control.given, self._max_memory).lacks(deeper)
         if control.running.queued_batches > control.given.queued_batches and now > self._memory_at:
             self._memory_at = now + _MEMORY_POLL_S
             if memory.alarm():

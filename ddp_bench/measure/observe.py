@@ -21,6 +21,7 @@ from ddp_bench.measure.cursor import TimedSampler
 from ddp_bench.measure.lockstep import run_together
 from ddp_bench.measure.loop import TimedLoop
 from ddp_bench.measure.rank_state import RankState
+from ddp_bench.measure.speed_ups import sped_up
 from ddp_bench.measure.workers import FAILED_GRACE_S, TrialWorkers
 from ddp_bench.process.offsets import moved_since, read_positions
 from ddp_bench.schema.case import Case
@@ -32,11 +33,24 @@ from ddp_bench.workloads.step import Step
 
 def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = False) -> Trace:
     """With `keep_batches`, the batches are kept as the rank's sample batches."""
+    loader, sampler, recorder = _timed_loader(rank, case, window)
+    with sped_up(loader, window):
+        return _observe(rank, case, window, keep_batches, loader, sampler, recorder)
+
+
+def _observe(
+    rank: RankState,
+    case: Case,
+    window: Window,
+    keep_batches: bool,
+    loader: loaders.Loader,
+    sampler: TimedSampler,
+    recorder: Recorder,
+) -> Trace:
     state, workers = rank.state(case), window.settings.num_workers
     step = rank.step(case) if window.stepped else Step()
     if case.fetch_batches > 1 and window.stepped:
         step = GroupedStep(step, case.fetch_batches)
-    loader, sampler, recorder = _timed_loader(rank, case, window)
     stream, batched = loaders.is_stream(loader), loader.batch_sampler is not None
     batch_size, counts, kept = loader.batch_size or 1, list[int](), list[Any]()
     if workers:
@@ -56,9 +70,12 @@ def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = Fa
             _drop_files(rank, case)
         if loader.pin_memory and state.sample_batches:
             _reserve_pinned(state.sample_batches[0][0], window.settings.queued_batches + 2)
-        recorder.clear()
         dealt = state.cursor.deal(1 if window.mixed else window.batches - window.lead)
-        sampler.load(state.cursor.epoch() if window.whole else dealt, window.batches)
+        source = state.cursor.epoch() if window.whole else dealt
+        if window.speed_up == "cache":
+            source = _read_once(rank, window, processes, sampler, source)
+        recorder.clear()
+        sampler.load(source, window.batches)
         loop = TimedLoop(step, rank.heartbeat, window)
         with _cpu_use() as used:
             trace = run_together(
@@ -134,6 +151,20 @@ def _warm_up(
     source = cursor.epoch() if window.rehearse else cursor.deal(batches)
     sampler.load(itertools.islice(source, batches), batches)
     TimedLoop(Step(), rank.heartbeat, Window(window.settings, batches, whole=True)).run(loader)
+
+
+def _read_once(
+    rank: RankState,
+    window: Window,
+    loader: Iterable[Any],
+    sampler: TimedSampler,
+    source: Iterator[tuple[int, Any]],
+) -> Iterator[tuple[int, Any]]:
+    """Reads the run's batches untimed, which fills the decoded cache, and gives them again."""
+    batches = list(itertools.islice(source, window.batches))
+    sampler.load(iter(batches), len(batches))
+    TimedLoop(Step(), rank.heartbeat, Window(window.settings, len(batches), whole=True)).run(loader)
+    return iter(batches) if window.whole else itertools.cycle(batches)
 
 
 def _reserve_pinned(batch: Any, count: int) -> None:

@@ -17,6 +17,7 @@ from ddp_bench.monitor.rank_tally import RankTally
 from ddp_bench.schema.loader_spec import LoaderSpec
 
 if TYPE_CHECKING:
+    from ddp_bench.schema.history import CacheUse
     from ddp_bench.schema.settings import Settings
 
 
@@ -61,6 +62,11 @@ class TunerAdvice:
 
 
 @dataclass(frozen=True)
+class CacheUsed:
+    use: CacheUse
+
+
+@dataclass(frozen=True)
 class StepsReached:
     """The process is exiting because of `--steps`."""
 
@@ -96,7 +102,7 @@ def run_id(folder: Path) -> str:
     return f"{socket.gethostname()} {folder.name}"
 
 
-Content = LoaderFacts | Period | LateSteps | SettingsChanged | TunerAdvice | StepsReached
+Content = LoaderFacts | Period | LateSteps | SettingsChanged | TunerAdvice | CacheUsed | StepsReached
 
 
 @dataclass(frozen=True)

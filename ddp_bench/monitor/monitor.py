@@ -23,6 +23,7 @@ from ddp_bench.monitor.progress import ASKED, BATCHES, GAVE_UP, progress_cells
 if TYPE_CHECKING:
     from ddp_bench.monitor.messages import Suggestion
     from ddp_bench.monitor.rank_stacks import RankStacks
+    from ddp_bench.schema.history import CacheUse
     from ddp_bench.schema.settings import Settings
 
 _FIRST_PERIOD_S, _LONGEST_PERIOD_S = 2.0, 4.0  # closing one costs the loop about 2 ms
@@ -109,6 +110,9 @@ class LoaderMonitor:
         self, settings: Settings, note: str | None = None, by_hand: tuple[Suggestion, ...] = ()
     ) -> None:
         """Tells `run`, if it is there, what the tuner would write into the script."""
+
+    def cache_used(self, use: CacheUse) -> None:
+        """Tells `run`, if it is there, of the node's decoded cache."""
 
     @property
     def trains(self) -> bool:

@@ -29,6 +29,7 @@ from ddp_bench.schema.loader_spec import MARK
 from ddp_bench.telemetry.usage import this_rank
 
 if TYPE_CHECKING:
+    from ddp_bench.schema.history import CacheUse
     from ddp_bench.schema.settings import Settings
 
 
@@ -60,6 +61,9 @@ class ReportingMonitor(LoaderMonitor):
         self, settings: Settings, note: str | None = None, by_hand: tuple[Suggestion, ...] = ()
     ) -> None:
         self.safely(self._send, messages.TunerAdvice(settings, note, by_hand))
+
+    def cache_used(self, use: CacheUse) -> None:
+        self._send(messages.CacheUsed(use))
 
     def _end_process(self) -> None:
         self._send(messages.StepsReached())

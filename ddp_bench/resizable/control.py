@@ -15,6 +15,7 @@ class LoaderControl:
     def __init__(self, given: Settings, costs: BatchCosts) -> None:
         self.given = self.settings = self.running = given
         self.costs = costs
+        self.reuses_memory = True  # workers keep the buffers that their batches travel in
         self.check: DatasetCheck | None = None
         self.check_wanted = False  # an iterator then runs it before its next batch
         self.before_batch: Callable[[], None] = lambda: None

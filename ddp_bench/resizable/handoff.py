@@ -2,7 +2,7 @@
 
 Torch opens a new connection for each tensor's shared memory, which takes about a millisecond of CPU
 time and needs the training process's GIL dozens of times. Here a small tensor is copied with the
-rest of the answer, and a large one follows it, as a descriptor or as bytes.
+rest of the answer, and a large one lies in a reused buffer, or follows as a descriptor or as bytes.
 """
 
 import ctypes
@@ -21,8 +21,7 @@ from torch import UntypedStorage
 
 from ddp_bench import _compat
 from ddp_bench.process.frozen import storage_bytes, storage_of
-
-_MOST_COPIED_BYTES = 2**18  # for each tensor
+from ddp_bench.resizable.buffers import LEAST_BYTES, Buffer, BufferPool, Leases
 
 
 @dataclass(frozen=True)
@@ -31,25 +30,52 @@ class Packed:
     large: list[tuple[UntypedStorage, int | None]]  # with its descriptor, if it is shared
 
 
-def pack(answer: Any, share: bool) -> Packed:
+def pack(answer: Any, share: bool, pool: BufferPool | None = None) -> Packed:
     """Without `share`, tensors arrive in ordinary memory. A script with no workers may keep any
     number of them, and each shared one would hold a descriptor and a part of /dev/shm."""
     pickler: Any = reduction.ForkingPickler(file := io.BytesIO())
-    as_torch_does = pickler.dispatch_table[UntypedStorage]
+    as_torch_does = dict(pickler.dispatch_table)
     large: list[tuple[UntypedStorage, int | None]] = []
     by_descriptor = torch.multiprocessing.get_sharing_strategy() == "file_descriptor"
+    whole: set[int] = set()  # storages that are not a larger tensor's, such as the dataset's own
+    lent: list[tuple[Buffer, UntypedStorage]] = []
+
+    def reduce_tensor(tensor: torch.Tensor) -> Any:
+        if tensor.layout is torch.strided and tensor.is_cpu and not tensor.is_nested:
+            storage = tensor.untyped_storage()
+            if 2 * tensor.nbytes >= storage.nbytes() > LEAST_BYTES and not storage.is_shared():
+                whole.add(storage.data_ptr())
+        return as_torch_does[torch.Tensor](tensor)
 
     def reduce(storage: UntypedStorage) -> Any:
         size = storage.nbytes() if storage.device.type == "cpu" else 0
-        if 0 < size <= _MOST_COPIED_BYTES:
+        if 0 < size <= LEAST_BYTES:
             return storage_of, (storage_bytes(storage),)
         if not size or (share and not by_descriptor):
-            return as_torch_does(storage)
+            return as_torch_does[UntypedStorage](storage)
+        if pool is not None:
+            copies = storage.data_ptr() in whole and not pool.holding(storage)
+            if copies and (memory := pool.take(size)) is not None:
+                ctypes.memmove(memory.data_ptr(), storage.data_ptr(), size)
+                storage = memory.untyped_storage()
+            if buffer := pool.holding(storage):
+                lent.append((buffer, storage))
+                if not buffer.is_mapped:
+                    large.append((buffer.storage, _compat.share(buffer.storage)))
+                return _leased, (buffer.id, size, 0 if buffer.is_mapped else len(buffer.memory))
         large.append((storage, _compat.share(storage) if share else None))
         return (_mapped if share else _streamed), (size,)
 
     pickler.dispatch_table[UntypedStorage] = reduce
+    if pool is not None:
+        pickler.dispatch_table[torch.Tensor] = reduce_tensor
     pickler.dump(answer)
+    for buffer, _ in lent:
+        buffer.lent, buffer.is_mapped = buffer.lent + 1, True
+    dropped = [] if pool is None else [*pool.dropped, *(b.id for b, s in lent if not pool.holding(s))]
+    pickle.dump(dropped, file)
+    if pool is not None:
+        pool.dropped.clear()
     return Packed(file.getbuffer(), large)
 
 
@@ -57,7 +83,7 @@ class Handoff:
     """One end of the socket. Make it before any thread uses the channel."""
 
     def __init__(self, channel: Connection) -> None:
-        self._channel = channel
+        self._channel, self.leases = channel, Leases()
         self.socket = socket.fromfd(channel.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
         self.socket.setblocking(True)  # whatever the script has told socket.setdefaulttimeout
 
@@ -70,16 +96,21 @@ class Handoff:
                 socket.send_fds(self.socket, [b"."], [descriptor])
 
     def receive(self) -> Any:
-        unpickler = _Unpickler(io.BytesIO(self._channel.recv_bytes()))
-        unpickler.source = self.socket
-        return unpickler.load()
+        unpickler = _Unpickler(file := io.BytesIO(self._channel.recv_bytes()))
+        unpickler.source, unpickler.leases = self.socket, self.leases
+        answer = unpickler.load()
+        self.leases.forget(pickle.load(file))
+        return answer
 
 
 class _Unpickler(pickle.Unpickler):
     source: socket.socket
+    leases: Leases
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
+        if found is _leased:
+            return partial(found, source=self.source, leases=self.leases)
         reads_on = found is _mapped or found is _streamed
         return partial(found, source=self.source) if reads_on else found
 
@@ -95,6 +126,14 @@ def _streamed(size: int, source: socket.socket) -> UntypedStorage:
             raise EOFError
         left = left[count:]
     return storage
+
+
+def _leased(
+    buffer_id: int, size: int, new_bytes: int, source: socket.socket, leases: Leases
+) -> UntypedStorage:
+    if new_bytes:
+        leases.add(buffer_id, _mapped(new_bytes, source))
+    return leases.lend(buffer_id, size)
 
 
 def _mapped(size: int, source: socket.socket) -> UntypedStorage:

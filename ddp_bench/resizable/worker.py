@@ -70,9 +70,10 @@ class Worker:
             self._thread.start()
             on_error.pop_all()
 
-    def send(self, task: Task, indices: Any) -> None:
+    def send(self, task: Task, indices: Any, reuses_memory: bool) -> None:
         self._tickets += 1
-        message = ForkingPickler.dumps((self._tickets, task.seed_number, indices))
+        buffers = tuple(self._handoff.leases.returned()), reuses_memory
+        message = ForkingPickler.dumps((self._tickets, task.seed_number, indices, *buffers))
         self.last_sent_at = time.monotonic()
         if not self.unfinished:
             self.busy_since = self.last_sent_at
@@ -104,6 +105,7 @@ class Worker:
             self._thread.join(_KILLED_S)
         self._handoff.socket.close()
         self._channel.close()
+        self._handoff.leases.forget()
         self.unfinished.clear()
         if not self.process.is_alive():
             self.process.close()
@@ -121,7 +123,9 @@ class Worker:
             self.problem = f"could not hand over a batch ({error})"
         self._news.set()
 
-    def _deliver(self, answer: Answer) -> None:
+    def _deliver(self, answer: Answer | None) -> None:
+        if answer is None:  # it has only given up its buffers
+            return
         task, pin = self.unfinished.get(answer.ticket), self.pin
         self.longest_s = max(self.longest_s, time.monotonic() - self.busy_since)
         if task and task.worker is self:

@@ -18,12 +18,14 @@ import torch
 
 from ddp_bench import _compat, signals
 from ddp_bench.hooks import recorder
+from ddp_bench.resizable.buffers import BufferPool, Returned
 from ddp_bench.resizable.handoff import Handoff, Packed, pack
 from ddp_bench.resizable.seeds import KEYS_BYTES, RandomPositions, seed_batch
 from ddp_bench.safety.state import DatasetState
 
 _PARENT_CHECK_MS = 1000
 _KEYS_POLL_S = 0.001
+_IDLE_S = 1.0  # a worker with nothing to do for so long gives up its buffers
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Answer(NamedTuple):
 def run_worker(
     spec: WorkerSpec, worker_id: int, count: int, channel: Connection, handlers: signals.Handlers
 ) -> None:
-    """Answers each pickled `(ticket, number, indices)`, until the channel is shut down.
+    """Answers each pickled task, as `Worker.send` makes it, until the channel is shut down.
 
     For a script with workers it is a DataLoader's worker. For one without, the dataset finds what
     it would in the training process: no worker info, and no call of `worker_init_fn`.
@@ -91,8 +93,11 @@ def run_worker(
         answers.put(pack(Ready(time.process_time(), reader.native_id or 0, problem), False))
         fetch = _compat.map_fetcher(spec.dataset, spec.batched, spec.recorder)
         is_first, changes = True, None
-        while (task := tasks.get()) and not stopped.is_set():
-            ticket, number, indices = pickle.loads(task)
+        pool = _buffer_pool() if own else None
+        while (task := _next_task(tasks, answers, pool)) and not stopped.is_set():
+            ticket, number, indices, returned, reuses_memory = pickle.loads(task)
+            if pool is not None:
+                pool.begin_batch(Returned(*returned), reuses_memory)
             seed_batch(bytes(spec.keys)[:KEYS_BYTES], number)
             seeded = None if own else RandomPositions()
             try:
@@ -100,7 +105,7 @@ def run_worker(
                 drew = seeded.moved() if seeded else set()
                 changes = state.changes() if state else ()
                 answer = Answer(ticket, batch, init_error, drew, changes, is_first)
-                answers.put(pack(answer, own > 0))
+                answers.put(pack(answer, own > 0, pool))
                 del batch, answer
             except (Exception, SystemExit) as error:
                 if own and isinstance(error, SystemExit):
@@ -110,6 +115,25 @@ def run_worker(
                 with contextlib.suppress(Exception):
                     state = DatasetState(spec.dataset, spec.collate_fn)
             is_first = False
+
+
+def _buffer_pool() -> BufferPool | None:
+    if torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
+        return None
+    _compat.stack_with((pool := BufferPool()).stack)
+    return pool
+
+
+def _next_task(
+    tasks: queue.SimpleQueue[bytes], answers: queue.SimpleQueue[Packed], pool: BufferPool | None
+) -> bytes:
+    if pool:
+        try:
+            return tasks.get(timeout=_IDLE_S)
+        except queue.Empty:
+            pool.clear()
+            answers.put(pack(None, True, pool))
+    return tasks.get()
 
 
 def _initialize(spec: WorkerSpec, worker_id: int, count: int) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from ddp_bench import units
 from ddp_bench.schema.base import Record
 from ddp_bench.schema.settings import Settings
 
@@ -15,6 +16,30 @@ class RatePoint(Record):
 class MemoryPoint(Record):
     at_s: float
     pss_bytes: int  # of the ranks and workers on the node of rank 0
+
+
+class CacheUse(Record):
+    """The node's cache of decoded images, over the whole job so far."""
+
+    size_bytes: int
+    used_bytes: int
+    images: int
+    hits: int
+    misses: int  # the first epoch's among them
+    hit_rate: float | None
+    full: bool
+
+    def __str__(self) -> str:
+        if self.hit_rate is None:
+            return (
+                "The decoded cache was not used: it acts only in workers, on JPEG and PNG images "
+                "that Pillow or OpenCV decodes."
+            )
+        size = f"{units.size(self.used_bytes)} of {units.size(self.size_bytes)}"
+        return (
+            f"The decoded cache holds {self.images:,} images in {size}{', and is full' * self.full}. "
+            f"Its hit rate is {units.share(self.hit_rate)}, the first epoch included."
+        )
 
 
 class SettingsChange(Record):

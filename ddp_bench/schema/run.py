@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from ddp_bench.schema.base import Record
 from ddp_bench.schema.case import Variant
-from ddp_bench.schema.history import LoaderHistory, MemoryPoint
+from ddp_bench.schema.history import CacheUse, LoaderHistory, MemoryPoint
 from ddp_bench.schema.machine import Machine, Software
 from ddp_bench.schema.pipelines import PipelineResult
 from ddp_bench.schema.settings import Settings
@@ -15,7 +15,7 @@ FORMAT = 1
 
 CauseKind = Literal[
     "cpu", "io", "stalls", "gc", "collate", "sampler", "wrapper", "handoff", "start", "stop",
-    "idle_workers", "affinity", "straggler", "hang", "cores", "settings",
+    "idle_workers", "affinity", "straggler", "hang", "cores", "settings", "decoding", "memory",
 ]  # fmt: skip
 
 
@@ -104,6 +104,14 @@ class SlowSample(Record):
     seconds: float
 
 
+class Images(Record):
+    """The images that a loader was seen to decode with Pillow or OpenCV. Sizes are means."""
+
+    cacheable_share: float  # of the decoding's CPU time
+    decoded_bytes: int | None = None
+    encoded_bytes: int | None = None
+
+
 class Breakdown(Record):
     """Where a sample's time goes."""
 
@@ -111,6 +119,7 @@ class Breakdown(Record):
     slowest: tuple[SlowSample, ...] = ()
     median_sample_s: float | None = None
     elsewhere: tuple[Stage, ...] = ()  # the costliest of the sampler, a wrapper and a first batch
+    images: Images | None = None
     approximate: bool = False  # CPU time was sampled from another thread, which the GIL biases
 
 
@@ -173,3 +182,4 @@ class Run(Record):
     warnings: tuple[Notice, ...] = ()
     loaders: tuple[LoaderHistory, ...] = ()  # of a watched job
     memory: tuple[MemoryPoint, ...] = ()  # of a watched job, over time
+    decoded_cache: CacheUse | None = None  # on the node of rank 0

@@ -30,11 +30,22 @@ class StackTimes:
     batches: int = 0  # without those of the part `start`
     approximate: bool = False  # CPU time was sampled from another thread, which the GIL biases
     cores: frozenset[int] = frozenset()  # on which any of the processes may run
+    # Of decoding that the cache could serve: its seconds; those of images of known size; and these
+    # weighted by 1 / decoded bytes and by encoded / decoded bytes. Large images are sampled more.
+    images: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
+
+    def add_image(self, seconds: float, decoded_bytes: int, encoded_bytes: int) -> None:
+        weight = seconds / decoded_bytes if decoded_bytes else 0.0
+        self._add_images((seconds, weight * decoded_bytes, weight, weight * encoded_bytes))
+
+    def _add_images(self, more: tuple[float, ...]) -> None:
+        self.images = tuple(map(sum, zip(self.images, more, strict=True)))
 
     def add(self, other: "StackTimes") -> None:
         for own, more in ((self.cpu_s, other.cpu_s), (self.wait_s, other.wait_s)):
             for site, seconds in list(more.items()):
                 own[site] += seconds
+        self._add_images(other.images)
         self.batches += other.batches
         self.approximate |= other.approximate
         self.cores |= other.cores

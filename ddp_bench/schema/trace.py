@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 Array = np.ndarray[Any, Any]
+SpeedUp = Literal["reuse", "cache"]  # as under `run --tune`; the second adds a full decoded cache
 
 # One row for each batch made, written by the process that made it.
 BATCH_RECORD = np.dtype(
@@ -47,6 +48,7 @@ class Window:
     rehearse: bool = False  # first read a whole epoch untimed, so that the dataset's cache is full
     slow_batches: int = 1  # that a new worker makes before their cost has settled
     mixed: bool = False  # take each batch from another part of the epoch, not several in a row
+    speed_up: SpeedUp | None = None
 
 
 @dataclass(frozen=True)

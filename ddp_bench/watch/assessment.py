@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ddp_bench import units
 from ddp_bench.diagnosis.advice import diagnose
 from ddp_bench.diagnosis.bottleneck import with_bottleneck
+from ddp_bench.diagnosis.cache_advice import Room
 from ddp_bench.diagnosis.findings import slowed_step
 from ddp_bench.diagnosis.predictions import WORTH_SAYING, with_what_ifs
 from ddp_bench.measure.summary import summarize
@@ -76,7 +77,7 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
     if slow := slow_rank(record, trial, resources):
         trial = trial.model_copy(update={"straggler_rank": slow[0]})
     breakdown = breakdown_of(tally, [slow[0]] if slow else list(tally.ranks))
-    diagnosis = diagnose(trial, profile, resources, None, breakdown)
+    diagnosis = diagnose(trial, profile, resources, None, breakdown, _room(record))
     # That finding compares with a measured ceiling. Here the run-queue delay is what was measured.
     replaced = list(slowed_step(trial, resources))
     if slow and diagnosis.cause == "straggler":
@@ -102,6 +103,15 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
     )
     diagnosis = with_what_ifs(diagnosis, [*by_hand, *diagnosis.what_ifs])
     return with_hang(diagnosis, record), pick, trial.straggler_rank
+
+
+def _room(record: LoaderRecord) -> Room | None:
+    """None where the job has the decoded cache already."""
+    spec, ranks = record.first_facts.spec, record.chosen.ranks.values()
+    epochs = max(rank.later_starts + rank.ended_an_epoch for rank in ranks)
+    seen = round(sum(rank.samples for rank in ranks) / epochs) if epochs else None
+    samples = seen if spec.stream else spec.samples
+    return None if record.cache else Room(samples, spec.place.memory_available)
 
 
 def _resources(record: LoaderRecord, tally: SettingTally) -> Resources:

@@ -109,7 +109,9 @@ class JobCollector:
                 warnings += notices(record, history, pick, self.others, self._final)
         if self.others.whole_is_at:
             warnings.append(Notice(kind="part_of_job", message=_PART))
+        caches = (record.cache for record in self._records.values() if record.cache)
         results = {
+            "decoded_cache": max(caches, key=lambda use: use.hits + use.misses, default=None),
             "seconds": time.monotonic() - self._origin,
             "trials": tuple(trials),
             "loaders": tuple(histories),

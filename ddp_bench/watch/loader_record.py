@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 
 from ddp_bench.monitor.messages import (
+    CacheUsed,
     Content,
     LoaderFacts,
     LoaderNote,
@@ -18,7 +19,7 @@ from ddp_bench.monitor.messages import (
 from ddp_bench.monitor.periods import LateSteps, Period
 from ddp_bench.monitor.rank_tally import RankTally
 from ddp_bench.safety.policy import SafetyPolicy
-from ddp_bench.schema.history import LoaderHistory, RatePoint, SettingsChange
+from ddp_bench.schema.history import CacheUse, LoaderHistory, RatePoint, SettingsChange
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.stacks import Stuck
 from ddp_bench.watch.memory_growth import MemoryGrowth
@@ -41,6 +42,7 @@ class LoaderRecord:
         self.ranks_by_pid: dict[int, int] = {}
         self._processes: dict[int, str] = {}  # of the ranks that are under another `run`
         self.worker_pids: set[int] = set()  # on this node
+        self.cache: CacheUse | None = None
         self.memory_growth = MemoryGrowth()
         self.stuck: dict[int, Stuck | None] = {}  # by rank, for a batch that has not come
         self.heard_at = 0.0  # time.monotonic() of the latest period from this node
@@ -62,6 +64,8 @@ class LoaderRecord:
             return  # a late message from a rank that the job no longer has
         elif isinstance(content, Period):
             self._add_period(self.ranks_by_pid[pid], content)
+        elif isinstance(content, CacheUsed):
+            self.cache = content.use
         elif isinstance(content, LateSteps):
             self._tally(content.values.settings()).add(self.ranks_by_pid[pid], content)
         elif self.ranks_by_pid[pid] == min(self.facts):

@@ -9,7 +9,7 @@ import numpy as np
 
 from ddp_bench import units
 from ddp_bench.diagnosis.predictions import with_what_ifs
-from ddp_bench.diagnosis.stages import making_stages, other_stages
+from ddp_bench.diagnosis.stages import images_of, making_stages, other_stages
 from ddp_bench.schema.profile import Resources
 from ddp_bench.schema.run import Breakdown, Diagnosis, WhatIf
 from ddp_bench.schema.stacks import StackTimes
@@ -41,7 +41,7 @@ def breakdown_of(tally: SettingTally, ranks: Sequence[int]) -> Breakdown:
     }
     stages = making_stages(making, cpu_s / recorded, wait_s / recorded, samples) if recorded else ()
     return Breakdown(
-        stages=tuple(stages), elsewhere=tuple(elsewhere.values()), approximate=making.approximate
+        stages=tuple(stages), elsewhere=tuple(elsewhere.values()), images=images_of(making), approximate=making.approximate
     )
 
 

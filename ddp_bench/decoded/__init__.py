@@ -1,0 +1,1 @@
+"""A cache of decoded images, shared by all the workers of a node."""
