@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from ddp_bench.api.audit import audit
     from ddp_bench.api.autotune import autotune
     from ddp_bench.api.compare import compare
+    from ddp_bench.api.metrics import metrics
     from ddp_bench.api.sweep import sweep
 
-__all__ = ["adaptive", "audit", "autotune", "compare", "sweep"]
+__all__ = ["adaptive", "audit", "autotune", "compare", "metrics", "sweep"]
 
 
 def __getattr__(name: str) -> Any:

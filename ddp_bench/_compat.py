@@ -478,7 +478,7 @@ def new_shared(size: int) -> Any:
     """A storage in shared memory, which has a descriptor."""
     import torch
 
-    return torch.UntypedStorage._new_using_fd_cpu(size)  # type: ignore[attr-defined]
+    return torch.UntypedStorage._new_using_fd_cpu(size)
 
 
 def stack_with(stack: Callable[[Any], Any]) -> None:

@@ -75,4 +75,5 @@ def duration(seconds: float | None) -> str:
 
 
 def count(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'' if number == 1 else 's'}"
+    ending = "" if number == 1 else "es" if noun.endswith("ch") else "s"
+    return f"{number:g} {noun}{ending}"

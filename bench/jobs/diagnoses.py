@@ -99,10 +99,11 @@ def within(rows, name):
 
 
 def main(names):
-    import datasets  # noqa: F401  # once, and not in each fork
+    import datasets  # once, and not in each fork
     import torch._dynamo  # noqa: F401
     import torchvision  # noqa: F401
 
+    datasets.logging.set_verbosity_error()
     results.compile_package()
     multiprocessing.set_start_method("fork")
     rows = []

@@ -42,17 +42,25 @@ def timed(line):
         SECONDS[-1] -= cpu_s * (line != "rest")
 
 
-def work(python=0.0, held=0.0, released=0.0, operator=0, wait=0.0, held_wait=0.0):
-    """Each amount is roughly in milliseconds."""
-    with timed("python"):
-        total = sum(number * number for number in range(int(python * 20_000)))  # python
-    with timed("held"):
-        total += sum(range(int(held * 55_000)))  # held
-    with timed("released"):
-        zlib.compress(NOISE[: int(released * 28_000)])  # released
-    for _ in range(operator):
-        with timed("operator"):
-            MATRIX @ MATRIX  # operator
+def turns(line, milliseconds):
+    """Goes on for that much CPU time, so that a machine whose speed drifts changes no gain."""
+    until = time.thread_time() + milliseconds / 1000
+    with timed(line):
+        while time.thread_time() < until:
+            yield milliseconds
+
+
+def work(python=0.0, held=0.0, released=0.0, operator=0.0, wait=0.0, held_wait=0.0):
+    """Each amount is in milliseconds, and takes about six calls."""
+    total = 0
+    for size in turns("python", python):
+        total += sum(number * number for number in range(int(size * 3000)))  # python
+    for size in turns("held", held):
+        total += sum(range(int(size * 9000)))  # held
+    for size in turns("released", released):
+        zlib.compress(NOISE[: int(size * 4500)])  # released
+    for _ in turns("operator", operator):
+        MATRIX @ MATRIX  # operator
     if wait:
         with timed("wait"):
             time.sleep(wait / 1000)  # wait
@@ -93,8 +101,8 @@ def photos(folder, side, count=64):
 def image_folder(planted, folder, mended):
     from torchvision import datasets, transforms
 
-    blurs = [transforms.GaussianBlur(9)] * (planted == "blur" and not mended)
-    steps = [transforms.CenterCrop(160), transforms.RandomRotation(9), transforms.ColorJitter(0.4)]
+    blurs = [transforms.GaussianBlur(25)] * (planted == "blur" and not mended)
+    steps = [transforms.CenterCrop(128), transforms.RandomRotation(9), transforms.ColorJitter(0.4)]
     compose = transforms.Compose([*steps, *blurs, transforms.PILToTensor()])
     data = datasets.ImageFolder(photos(folder, 160 if planted == "blur" else 600), compose)
     if planted == "decoding" and mended:
@@ -151,7 +159,7 @@ class Volumes(Dataset):
         volumes = self.file["x"]
         with timed("hdf5"):
             volume = volumes[index % 4]  # hdf5
-        return volume[:4].sum() + work(python=self.python, held=1)
+        return int(volume[0]) + work(python=self.python, held=1)
 
 
 def hdf5(planted, folder, mended):

@@ -16,7 +16,9 @@ AnyLoader = TypeVar("AnyLoader")
 _log = logging.getLogger("ddp_bench")
 
 
-def adaptive(loader: AnyLoader, max_memory: int | str | None = None, decoded_cache: int | str | None = None) -> AnyLoader:
+def adaptive(
+    loader: AnyLoader, max_memory: int | str | None = None, decoded_cache: int | str | None = None
+) -> AnyLoader:
     """Has `loader` change its workers, prefetching and pinning as the job runs, and returns it.
 
     It begins with the loader's own settings. Batches keep their order, but random augmentations

@@ -9,12 +9,14 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ddp_bench.errors import UserError
 from ddp_bench.process.foreground import foreground
 from ddp_bench.process.injection import command_environment
+from ddp_bench.schema.secrets import masked
 
 if TYPE_CHECKING:
     from ddp_bench.schema.run import Run
@@ -29,12 +31,19 @@ def watch_command(
     tune: bool,
     steps: int | None,
     decoded_cache: int | None,
+    tensorboard: Path | None,
     say: Callable[[str], None],
     show: Callable[["Run"], None],
 ) -> int:
     """Runs the command, shows the run and stores it. Returns the command's exit status, which is
     negative for a signal. No fault of ours, once the command has started, changes that status."""
-    _check_writable(out)
+    _check_writable(out, "--out")
+    if tensorboard:
+        _check_writable(tensorboard, "--tensorboard")
+        if not find_spec("tensorboard"):
+            raise UserError(
+                "--tensorboard needs TensorBoard: pip install 'ddp-bench[tensorboard]'."
+            )
     if decoded_cache is not None:
         from ddp_bench.decoded.node import check_size
 
@@ -47,7 +56,15 @@ def watch_command(
         environment |= {"DDP_BENCH_PID": str(os.getpid()), "DDP_BENCH_STEPS": str(steps or "")}
         environment["DDP_BENCH_OUT"] = str(out.absolute())
         environment["DDP_BENCH_DECODED_CACHE"] = str(decoded_cache or "")
-        follower = None
+        follower, options = (
+            None,
+            {
+                "tune": tune,
+                "steps": steps,
+                "decoded_cache": decoded_cache,
+                "command": masked(command),
+            },
+        )
 
         def say_lines(text: str) -> None:
             for line in text.splitlines():
@@ -57,9 +74,7 @@ def watch_command(
             try:
                 from ddp_bench.watch.following import JobFollower
 
-                follower = JobFollower(
-                    folder, origin, out, {"tune": tune, "steps": steps, "decoded_cache": decoded_cache}, say_lines
-                )
+                follower = JobFollower(folder, origin, out, options, say_lines, tensorboard)
                 follower.follow(child, lambda path: say(f"ddp-bench: watching; storing in {path}"))
             except Exception as error:
                 follower = None
@@ -83,18 +98,18 @@ def watch_command(
                 from ddp_bench.reports.html import render_html
 
                 stored.save_page(render_html([run]))
-                say(f"Stored in {stored.path}, with plots in report.html.")
+                say(f"Details and plots: {stored.path / 'report.html'}")
         except Exception as error:
             _report(error, "could not finish its report", say)
         return 0 if follower.collector.steps_reached_at else child.returncode
 
 
-def _check_writable(out: Path) -> None:
+def _check_writable(out: Path, flag: str) -> None:
     existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise UserError(
             f"Cannot store results in {out}: {existing} is not a folder that can be written. "
-            "Name another with --out."
+            f"Name another with {flag}."
         )
 
 

@@ -13,7 +13,7 @@ from ddp_bench.errors import JobFailure, UserError
 
 
 def main() -> NoReturn:
-    _interrupt_on_sigterm()
+    _interrupt_on_signals()
     sys.exit(run(sys.argv[1:]))
 
 
@@ -59,8 +59,8 @@ def _program_name() -> str:
     return "ddp-bench" if sys.argv[0].endswith("ddp-bench") else "python -m ddp_bench"
 
 
-def _interrupt_on_sigterm() -> None:
-    """Slurm pre-empts with SIGTERM, which then saves the run as Ctrl-C does."""
+def _interrupt_on_signals() -> None:
+    """Slurm's SIGTERM, or a closed terminal, saves the run and cleans up as Ctrl-C does."""
     pid, interrupted = os.getpid(), False
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -72,4 +72,7 @@ def _interrupt_on_sigterm() -> None:
             interrupted = True
             raise KeyboardInterrupt
 
-    signal.signal(signal.SIGTERM, handle)
+    for name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
+        number = getattr(signal, name, None)
+        if number and (name == "SIGTERM" or signal.getsignal(number) is not signal.SIG_IGN):
+            signal.signal(number, handle)

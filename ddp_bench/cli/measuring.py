@@ -110,14 +110,14 @@ def _read(params: dict[str, Any]) -> tuple["Options", str]:
 
 def _finish(run: "Run | None", as_json: bool) -> None:
     from ddp_bench.reports.json import render_json
-    from ddp_bench.reports.text import render_run
+    from ddp_bench.reports.text import render_brief
 
     if run is None:  # under torchrun, only rank 0 speaks
         return
-    show(render_json(run) if as_json else render_run(run))
+    show(render_json(run) if as_json else render_brief(run))
     if run.run_dir:
         page = Path(run.run_dir, "report.html")
-        say(f"Report: {page}" if page.is_file() else f"Stored in {run.run_dir}")
+        say(f"Details and plots: {page}" if page.is_file() else f"Stored in {run.run_dir}")
     if not any(trial.status == "ok" for trial in run.trials):
         reason = next((trial.reason for trial in run.trials if trial.reason), "none was run")
         say(f"error: No trial worked: {reason}")

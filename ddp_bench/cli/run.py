@@ -24,7 +24,13 @@ def run_command(
         flags.One,
         typer.Option(metavar="SIZE", help="With --tune: memory for decoded images, on each node."),
     ] = None,
+    tensorboard: Annotated[
+        flags.One,
+        typer.Option(
+            metavar="DIR", help="Also write the wait, rate and workers there, as it trains."
+        ),
+    ] = None,
     out: flags.Out = None,
 ) -> None:
     """Watch the loaders of an unmodified job; with --tune, retune them as it trains."""
-    raise typer.Exit(watch(command or [], tune, steps, out, decoded_cache))
+    raise typer.Exit(watch(command or [], tune, steps, out, decoded_cache, tensorboard))

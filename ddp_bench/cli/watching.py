@@ -29,7 +29,7 @@ def plain_flags(arguments: list[str]) -> dict[str, Any] | None:
                 return {"command": command, **flags}
             case ["--tune", *words]:
                 flags["tune"] = True
-            case ["--out" | "--decoded-cache" as flag, value, *words]:
+            case ["--out" | "--decoded-cache" | "--tensorboard" as flag, value, *words]:
                 flags[flag[2:].replace("-", "_")] = value
             case ["--steps", steps, *words] if steps.isdecimal() and int(steps):
                 flags["steps"] = int(steps)
@@ -38,7 +38,12 @@ def plain_flags(arguments: list[str]) -> dict[str, Any] | None:
 
 
 def watch(
-    command: list[str], tune: bool = False, steps: int | None = None, out: str | None = None, decoded_cache: str | None = None
+    command: list[str],
+    tune: bool = False,
+    steps: int | None = None,
+    out: str | None = None,
+    decoded_cache: str | None = None,
+    tensorboard: str | None = None,
 ) -> int:
     from ddp_bench.api.run import watch_command
 
@@ -46,21 +51,33 @@ def watch(
         raise UserError("Give the command to watch after --, such as: run -- python train.py")
     folder = Path(parse_path(out or "results", "--out")).expanduser()
     cache = None if decoded_cache is None else parse_bytes(decoded_cache, "--decoded-cache")
-    status = watch_command(command, out=folder, tune=tune, steps=steps, decoded_cache=cache, say=say, show=_show)
+    logs = (
+        None if tensorboard is None else Path(parse_path(tensorboard, "--tensorboard")).expanduser()
+    )
+    status = watch_command(
+        command,
+        out=folder,
+        tune=tune,
+        steps=steps,
+        decoded_cache=cache,
+        tensorboard=logs,
+        say=say,
+        show=_show,
+    )
     if status < 0:
         _die_of(-status)
     return status if status >= 0 else 128 - status
 
 
 def _show(run: "Run") -> None:
-    from ddp_bench.reports.text import render_run
+    from ddp_bench.reports.text import render_brief
 
     if not run.trials:
         notice = run.warnings[0]
         say(f"ddp-bench: {'saw no loader. ' * (notice.kind == 'no_loader')}{notice.message}")
         return
     with contextlib.suppress(OSError):
-        print(f"\n{render_run(run)}\n", file=sys.stderr, flush=True)
+        print(f"\n{render_brief(run)}", file=sys.stderr, flush=True)
 
 
 def _die_of(number: int) -> None:

@@ -1,6 +1,6 @@
 """Gives all of a job's ranks on a node one cache, which ends with the last of them.
 
-It is a memfd, so it takes nothing of /dev/shm, and has no name that a killed job could leave behind.
+It is a memfd, so it takes nothing of /dev/shm, and a killed job leaves no file behind.
 The rank that makes it listens on an abstract socket, through which the others learn its pid.
 """
 

@@ -104,7 +104,9 @@ class ImageStore:
         with self._locked() as locked:
             if locked:
                 header = read_header(self._file)
-                self._write(header, hits=header.hits + self.hits, misses=header.misses + self.misses)
+                self._write(
+                    header, hits=header.hits + self.hits, misses=header.misses + self.misses
+                )
                 self.hits = self.misses = 0
                 self.full = bool(header.full)
 
@@ -117,7 +119,9 @@ class ImageStore:
         if header.full or free is None or any(slot[0] == key for slot in slots):
             return None
         checks = end // _CHECK_BYTES != offset // _CHECK_BYTES
-        if end > header.size_bytes or (checks and memory_available() < _LOW_MEMORY * memory_limit()):
+        if end > header.size_bytes or (
+            checks and memory_available() < _LOW_MEMORY * memory_limit()
+        ):
             # One huge image does not close a cache that has room for many others.
             self.full = end <= header.size_bytes or length < header.size_bytes // 16
             self._write(header, full=self.full)

@@ -58,7 +58,9 @@ def diagnose(
     if limit == "step":
         return diagnosis.model_copy(update=more)
 
-    found = [(c, predictor.without(c)) for c in causes_of(trial, profile, resources, breakdown, room)]
+    found = [
+        (c, predictor.without(c)) for c in causes_of(trial, profile, resources, breakdown, room)
+    ]
     main = _main_cause(found, limit)
     if limit == "handoff" and is_wrapper_time(trial, profile, breakdown):
         waits = any(stage.waits for stage in breakdown.elsewhere if stage.part == "wrapper")

@@ -96,7 +96,9 @@ def _sampler(profile: Profile, stage: Stage | None) -> Iterator[Cause]:
     )
 
 
-def _stages(trial: Trial, profile: Profile, breakdown: Breakdown, cache: CacheAdvice | None) -> Iterator[Cause]:
+def _stages(
+    trial: Trial, profile: Profile, breakdown: Breakdown, cache: CacheAdvice | None
+) -> Iterator[Cause]:
     costs, groups = StageCosts(profile, breakdown), defaultdict[object, list[Stage]](list)
     for stage in breakdown.stages:
         # Without a crop the later stages would cost more, which the breakdown cannot show.
@@ -197,7 +199,8 @@ def _handoff(trial: Trial, profile: Profile) -> Cause:
     receive_s = max(receive_s, profile.pin_s * trial.settings.pin_memory)
     finding = (
         f"Passing a batch of {units.size(round(profile.batch_bytes))} to the training process "
-        f"takes {units.duration(profile.send_s)} to send and {units.duration(receive_s)} to receive."
+        f"takes {units.duration(profile.send_s)} to send and "
+        f"{units.duration(receive_s)} to receive."
     )
     if profile.batch_bytes / _SLOWEST_COPY > profile.send_s / 20:
         remedy = "Send fewer bytes, such as uint8 for float32, and convert them on the device."

@@ -59,7 +59,9 @@ def other_stages(times: StackTimes, samples: float) -> Iterator[Stage]:
 
 def images_of(times: StackTimes) -> Images | None:
     cacheable_s, sized_s, per_byte, encoded = times.images
-    decoding = (s for site, s in times.cpu_s.items() if site.name == DECODING and site.part in _MAKING)
+    decoding = (
+        s for site, s in times.cpu_s.items() if site.name == DECODING and site.part in _MAKING
+    )
     if cacheable_s < _LEAST_S / 2:
         return None
     return Images(

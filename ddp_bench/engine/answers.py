@@ -22,9 +22,9 @@ class Report(Run):
         return cls.model_validate(json.loads(text))
 
     def __str__(self) -> str:
-        from ddp_bench.reports.text import render_run
+        from ddp_bench.reports.text import render_brief
 
-        return render_run(self)
+        return render_brief(self)
 
 
 def tuning_run(**results: Any) -> Run:

@@ -73,11 +73,17 @@ def _with_speed_ups(
 ) -> Diagnosis:
     """What `run --tune` would give at the same settings: alone, and with the decoded cache."""
     spec, settings, rate = runner.specs[0], pick.settings, pick.samples_per_s
-    if spec.stream or spec.fixed_settings or spec.saves_state or not (settings.num_workers and rate):
+    if (
+        spec.stream
+        or spec.fixed_settings
+        or spec.saves_state
+        or not (settings.num_workers and rate)
+    ):
         return diagnosis
     cache = cache_advice(diagnosis.breakdown, room_of(runner))
     tries: dict[SpeedUp, str] = {"cache": cache.change} if cache else {}
-    for speed_up, sentence in (tries | {"reuse": _REUSE}).items():
+    tries["reuse"] = _REUSE
+    for speed_up, sentence in tries.items():
         if not has_time():
             break
         count = 1 if speed_up == "cache" else _OBSERVATIONS  # it reads its batches twice

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from ddp_bench.executors import takeover_source as source
+from ddp_bench.hooks.user_code import file_and_line
 
 _RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _SAMPLER_NAMES = ("sampler", "batch_sampler")
@@ -33,6 +34,8 @@ class LoaderChoice:
             self.names.append(name)
             if source.purpose(frames) == "evaluation":
                 self._evaluating.add(name)
+        if self._wanted not in self.names and self._wanted in set(map(file_and_line, frames)):
+            self._wanted = name  # `run` names a helper's loaders by the lines that call it
         if name == self._wanted:
             self._wanted_loader = loader
         self.loaders[name] = loader

@@ -24,7 +24,7 @@ StartIterator = Callable[[], Iterator[Any]]
 OnIter = Callable[[Loader, StartIterator], Iterator[Any]]
 OnBuild = Callable[[Loader, FrameType], None]
 
-_NAMES = LoaderNames()
+NAMES = LoaderNames()
 _ON_ITER: list[OnIter] = []
 _ON_BUILD: list[OnBuild] = []
 
@@ -42,7 +42,7 @@ def listen(on_iter: OnIter, on_build: OnBuild) -> None:
 
 def give_name(loader: Loader, frame: FrameType) -> str:
     """For `on_build`: names the loader by where the user built it, such as `train.py:88`."""
-    name = vars(loader)[NAME] = _NAMES.assign(loader.dataset, frame)
+    name = vars(loader)[NAME] = NAMES.assign(loader.dataset, frame)
     intercept_iter(type(loader))
     return name
 
@@ -53,7 +53,7 @@ def loader_name(loader: Loader) -> str | None:
 
 
 def was_built_first(loader: Loader) -> bool:
-    return loader_name(loader) == _NAMES.first
+    return loader_name(loader) == NAMES.first
 
 
 def ignore(loader: Loader) -> Loader:
@@ -93,7 +93,7 @@ def intercept_iter(loader_class: type[Loader]) -> None:
         through_super = outermost is not intercepted_iter and hasattr(outermost, "intercepted")
         if through_super or in_worker():
             return stock_iter(loader)
-        _NAMES.mark_used(loader_name(loader) or "")
+        NAMES.mark_used(loader_name(loader) or "")
         start: StartIterator = functools.partial(stock_iter, loader)
         for on_iter in reversed(_ON_ITER):
             start = functools.partial(on_iter, loader, start)

@@ -30,6 +30,8 @@ class _Origin:
     dataset: Callable[[], Any]  # a weak reference
     identity: tuple[int, type]  # of the dataset, which may be a list and have no weak reference
     length: int | None
+    callers: tuple[str, ...]  # the lines of the user's code on the stack, innermost first
+    framework: str | None
     used: bool = False
 
 
@@ -51,12 +53,31 @@ class LoaderNames:
                     return name
         site = call_site(frames)
         stack = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
-        origin = _Origin(site, stack, _weak(dataset), _identity(dataset), _length(dataset))
+        callers = tuple(map(file_and_line, filter(is_user_code, frames)))
+        by_trainer = any(f.f_globals.get("__name__") == "transformers.trainer" for f in frames)
+        framework = "Trainer" if by_trainer else None
+        origin = _Origin(
+            site, stack, _weak(dataset), _identity(dataset), _length(dataset), callers, framework
+        )
         siblings = {name: old for name, old in self._origins.items() if old.site == site}
         fresh = f"{site}#{min(len(siblings) + 1, _MOST_FROM_A_LINE)}" if siblings else site
         self._latest = next((n for n, old in siblings.items() if _replaces(origin, old)), fresh)
         self._origins[self._latest] = origin
         return self._latest
+
+    def label(self, name: str) -> str:
+        """For people: if a helper builds several loaders, the line that called it for this one."""
+        if origin := self._origins.get(name):
+            others = [
+                o.callers for n, o in self._origins.items() if o.site == origin.site and n != name
+            ]
+            for depth, line in enumerate(origin.callers):
+                if others and not any(other[depth : depth + 1] == (line,) for other in others):
+                    return line
+        return name
+
+    def framework(self, name: str) -> str | None:
+        return self._origins[name].framework if name in self._origins else None
 
     @property
     def first(self) -> str | None:

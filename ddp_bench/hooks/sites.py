@@ -89,7 +89,9 @@ def cacheable_image(innermost: FrameType) -> tuple[int, int] | None:
             with suppress(AttributeError, OSError, ValueError):  # it has been closed
                 file, pixels = image.fp, image.width * image.height * len(image.getbands())
                 in_memory = type(file) is io.BytesIO
-                return pixels, len(file.getvalue()) if in_memory else os.fstat(file.fileno()).st_size
+                return pixels, len(file.getvalue()) if in_memory else os.fstat(
+                    file.fileno()
+                ).st_size
             return 0, 0
     return None
 

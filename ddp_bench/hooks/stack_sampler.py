@@ -27,7 +27,7 @@ from ddp_bench.schema.stacks import DECODING, READING, StackTimes
 THREAD_NAME = "ddp-stacks"  # followed by a worker's id
 STUCK_S = 5.0
 _WAKE = signal.SIGRTMAX - 5
-_INTERVAL_S, _LATER_INTERVAL_S = 0.012, 0.06
+_INTERVAL_S, _LATER_INTERVAL_S = 0.0113, 0.0587  # no multiple of a tick, or of a usual sample
 _EAGER_S = 30.0  # of sampling, after which there are enough samples to take fewer
 _IDLE_S = 1.0
 _PROMPT_S = 4e-4  # a later look has waited for the GIL, and so is not at a random moment

@@ -52,7 +52,11 @@ def tune_every_loader(decoded_cache: int | None) -> None:
 
 
 def make_adaptive(
-    loader: loaders.Loader, name: str, report: TuningReport, max_memory: int | None, decoded_cache: int | None
+    loader: loaders.Loader,
+    name: str,
+    report: TuningReport,
+    max_memory: int | None,
+    decoded_cache: int | None,
 ) -> TuningReport:
     """Marks the loader, unless it is marked already. Returns the report that it keeps."""
     _install()

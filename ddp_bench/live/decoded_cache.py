@@ -30,7 +30,11 @@ def use_of(cache: NodeCache) -> CacheUse:
 def job_id() -> str:
     """Something that all of the job's ranks on this node have, and no other job."""
     variables = os.environ
-    for names in (("MASTER_ADDR", "MASTER_PORT"), ("SLURM_JOB_ID", "SLURM_STEP_ID"), ("PMIX_NAMESPACE",)):
+    for names in (
+        ("MASTER_ADDR", "MASTER_PORT"),
+        ("SLURM_JOB_ID", "SLURM_STEP_ID"),
+        ("PMIX_NAMESPACE",),
+    ):
         if rank_and_world_size()[1] > 1 and all(name in variables for name in names):
             return " ".join(variables[name] for name in names)
     has_peers = rank_and_world_size()[1] > 1 or multiprocessing.parent_process()

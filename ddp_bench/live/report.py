@@ -18,8 +18,10 @@ _log = logging.getLogger("ddp_bench")
 
 def log_line(loader_name: str, text: str) -> None:
     """On rank 0 only. It is a warning so that it shows where logging has not been set up."""
+    from ddp_bench.hooks.interception import NAMES  # it needs Linux
+
     if rank_and_world_size()[0] == 0:
-        _log.warning("ddp-bench: %s: %s", loader_name, text)
+        _log.warning("ddp-bench: %s: %s", NAMES.label(loader_name), text)
 
 
 @dataclass(frozen=True)

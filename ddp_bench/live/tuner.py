@@ -109,8 +109,12 @@ class LiveTuner:
         control, now, memory = self.control, time.monotonic(), self._memory
         if self._max_memory is not None and (running := control.running).num_workers:
             # Each worker keeps about one buffer more than its queue holds.
-            deeper = running.model_copy(update={"prefetch_factor": (running.prefetch_factor or 0) + 2})
-            control.reuses_memory = not budget_of([self._own_limits()], control.given, self._max_memory).lacks(deeper)
+            deeper = running.model_copy(
+                update={"prefetch_factor": (running.prefetch_factor or 0) + 2}
+            )
+            control.reuses_memory = not budget_of(
+                [self._own_limits()], control.given, self._max_memory
+            ).lacks(deeper)
         if control.running.queued_batches > control.given.queued_batches and now > self._memory_at:
             self._memory_at = now + _MEMORY_POLL_S
             if memory.alarm():

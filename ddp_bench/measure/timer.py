@@ -35,6 +35,11 @@ class StepTimer:
         self._stepped.append(now := self._clock() - self.origin)
         return now
 
+    def finished_s(self) -> tuple[float, float]:
+        """When the latest step ended, and the time in all the steps that have not been taken."""
+        stepped = self._stepped[:]
+        return stepped[-1] if stepped else 0.0, sum(stepped) - sum(self._arrived[: len(stepped)])
+
     def take(self) -> StepTimes:
         """Removes the finished steps and returns them, so that a long job's memory stays flat."""
         count = len(self._stepped)

@@ -81,6 +81,16 @@ class BatchLog:
             return 0.0
         return now_s - self._cut_s if len(self._rows) < _MOST_BATCHES else math.inf
 
+    def open_sums(self) -> tuple[int, float, float]:
+        """The samples, the wait and the seconds of the steps that are in no period yet."""
+        seconds, step_s = self.timer.finished_s()
+        samples = sum(row[1] for row in self._rows)
+        return (
+            (samples, seconds - self._cut_s - step_s, seconds - self._cut_s)
+            if samples
+            else (0, 0.0, 0.0)
+        )
+
     def leave(self) -> None:
         """The loop has left with a batch in hand, as Lightning does at each epoch's end. Nobody
         sees that step end, so it is taken to be a usual one."""

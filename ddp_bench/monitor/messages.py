@@ -33,6 +33,8 @@ class LoaderFacts:
     values: SettingsValues  # the script's own
     batch_size: int | None
     in_background: bool  # a thread other than the main one reads it
+    label: str | None = None  # for people; see `LoaderNames.label`
+    framework: str | None = None
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,9 @@ def run_id(folder: Path) -> str:
     return f"{socket.gethostname()} {folder.name}"
 
 
-Content = LoaderFacts | Period | LateSteps | SettingsChanged | TunerAdvice | CacheUsed | StepsReached
+Content = (
+    LoaderFacts | Period | LateSteps | SettingsChanged | TunerAdvice | CacheUsed | StepsReached
+)
 
 
 @dataclass(frozen=True)

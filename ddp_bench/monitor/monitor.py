@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -17,7 +18,7 @@ from ddp_bench.hooks.costs import BatchCosts
 from ddp_bench.hooks.faults import report_fault
 from ddp_bench.monitor.activity import ACTIVITY
 from ddp_bench.monitor.batch_log import BatchLog
-from ddp_bench.monitor.periods import Period, SettingsValues
+from ddp_bench.monitor.periods import Period, SettingsValues, metrics_of
 from ddp_bench.monitor.progress import ASKED, BATCHES, GAVE_UP, progress_cells
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class LoaderMonitor:
         self.keeps_periods_from = 0.0  # time.monotonic(); an epoch that ends sooner is forgotten
         self._may_train, self._pid = False, os.getpid()
         self._iterators = 0
+        self._recent: list[tuple[int, float, float]] = []  # of periods: samples, wait, seconds
         self._current: object = None  # the token of the iterator that is being timed
 
     def timed(
@@ -119,6 +121,17 @@ class LoaderMonitor:
         """Until an optimizer has stepped in this process, it is a guess."""
         return self.log.optimizes or (self._may_train and not ACTIVITY.optimizer_steps())
 
+    def recent_metrics(self) -> dict[str, float]:
+        """Over the latest periods, which leave out pauses, or else over the open one."""
+        samples, wait_s, seconds = (math.fsum(each[n] for each in self._recent) for n in range(3))
+        if not seconds:
+            samples, wait_s, seconds = self.log.open_sums()
+        return (
+            metrics_of(wait_s / seconds, samples / seconds, self.settings.num_workers)
+            if seconds > 0
+            else {}
+        )
+
     def close_period(self) -> None:
         self.safely(self._close_period)
 
@@ -183,6 +196,10 @@ class LoaderMonitor:
         if self.keeps_periods_from and time.monotonic() < self.keeps_periods_from:
             return
         if period := self.log.take(self.settings, self.trains, ends_epoch, self.period_s):
+            recent = [*self._recent, (period.samples, period.wait_s, period.seconds)]
+            while sum(each[2] for each in recent[1:]) > _FIRST_PERIOD_S or len(recent) > 32:
+                del recent[0]
+            self._recent = recent
             for listener in self.listeners:
                 listener(period)
 

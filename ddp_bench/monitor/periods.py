@@ -140,6 +140,10 @@ class Period:
         )
 
 
+def metrics_of(wait: float, samples_per_s: float, workers: int) -> dict[str, float]:
+    return {"data/wait": wait, "data/samples_per_s": samples_per_s, "data/num_workers": workers}
+
+
 def profile_of_periods(by_rank: Sequence[Sequence[Period]]) -> Profile | None:
     """From each rank's periods at one setting. None if no batch's costs were recorded."""
     from ddp_bench.measure.profile import profile_of  # a rank that is only watched never needs it

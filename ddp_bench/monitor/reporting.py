@@ -87,10 +87,13 @@ class ReportingMonitor(LoaderMonitor):
             values=self._own,
             batch_size=batch_size_of(loader),
             in_background=False,
+            framework=interception.NAMES.framework(self.name),
         )
 
     def _send_period(self, period: Period) -> None:
-        self._send(dataclasses.replace(period, stacks=self.stacks.take(period) if self.stacks else None))
+        self._send(
+            dataclasses.replace(period, stacks=self.stacks.take(period) if self.stacks else None)
+        )
         if period.ends_epoch and self.log.optimizes:
             ACTIVITY.late = self._late = LateSteps(period.values, period.ended)
 
@@ -108,8 +111,11 @@ class ReportingMonitor(LoaderMonitor):
         assert facts
         if isinstance(content, Period):
             in_background = threading.current_thread() is not threading.main_thread()
+            label = interception.NAMES.label(self.name)
             uuid = facts.gpu_uuid or _gpu_uuid()
-            facts = dataclasses.replace(facts, gpu_uuid=uuid, in_background=in_background)
+            facts = dataclasses.replace(
+                facts, gpu_uuid=uuid, in_background=in_background, label=label
+            )
         if facts != self._sent_facts:
             messages.send(self._folder, self.name, facts)
         self._facts = self._sent_facts = facts

@@ -111,6 +111,12 @@ def monitor_of(loader: interception.Loader) -> LoaderMonitor | None:
     return _MARKED.get(id(loader))
 
 
+def training_monitor() -> LoaderMonitor | None:
+    """Of the loaders that have given a batch, the one that has trained on most."""
+    used = [each for each in (*_MONITORS.values(), *_MARKED.values()) if each and each.log.batches]
+    return max(used, key=lambda each: (each.trains, each.log.batches), default=None)
+
+
 def _reporting_monitor(name: str) -> LoaderMonitor | None:
     if name not in _MONITORS:
         _MONITORS[name] = None

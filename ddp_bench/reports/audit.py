@@ -9,9 +9,10 @@ from ddp_bench.schema.audit import Audit, Kind
 def audit_text(audit: Audit) -> str:
     steps = ["unknown" if count is None else str(count) for count in audit.steps_by_rank]
     lines = [
+        _verdict(audit),
         f"{audit.dataset}: {units.count(audit.world_size, 'rank')}, "
         f"{units.count(audit.num_workers, 'worker')} a rank; "
-        f"steps an epoch: {', '.join(steps if len(set(steps)) > 1 else steps[:1])}"
+        f"steps an epoch: {', '.join(steps if len(set(steps)) > 1 else steps[:1])}",
     ]
     lines += audit.notes
     for finding in audit.findings:
@@ -29,6 +30,16 @@ def audit_text(audit: Audit) -> str:
         lines += ["", "Not checked, or only in part:"]
         lines += [f"  {', '.join(kinds)}: {reason}" for reason, kinds in kinds_by_reason.items()]
     return "\n".join([*lines, "", _totals(audit)])
+
+
+def _verdict(audit: Audit) -> str:
+    kinds = [
+        f.kind for f in audit.findings if f.severity == "error" and f.kind not in audit.allowed
+    ]
+    if kinds:
+        return f"The ranks do not get the data that they should: {', '.join(dict.fromkeys(kinds))}."
+    warned = ", but see the warnings" * any(f.severity == "warning" for f in audit.findings)
+    return f"No error was found{' in the checks that ran' * bool(audit.unchecked)}{warned}."
 
 
 def _totals(audit: Audit) -> str:

@@ -9,13 +9,14 @@ import re
 _UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # An underscore inside a word is not emphasis, so num_workers stays readable in the source.
 _MARKUP = re.compile(r"[\\`*\[\]<>|#~$&@]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=\d)[.)](?= )")
 
 
 def lines(text: str) -> str:
-    """With control codes spelled out, as `\\x1b`."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Without colour codes, and with other control codes spelled out, as `\\x1b`."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], _COLOUR.sub("", text))
 
 
 def line(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A watched loader's rate and wait over time, with the changes that --tune made."""
+"""A watched loader's rate and wait over time, with its pauses and the changes that --tune made."""
 
 import math
 from functools import partial
@@ -11,6 +11,7 @@ from ddp_bench.reports.plots import rate_axis
 from ddp_bench.reports.svg import BLUE, GREY, INK, ORANGE, Plot
 from ddp_bench.reports.watched import LoaderView
 from ddp_bench.schema.history import LoaderHistory
+from ddp_bench.schema.run import Run
 
 _LABEL_ROWS = 3
 _LABELS_ACROSS = 12  # that fit side by side
@@ -22,9 +23,27 @@ def history_plots(view: LoaderView) -> list[Plot]:
     if not history.points:
         return []
     return [
-        Plot("Samples/s over time", history.loader, False, partial(_rate, history)),
-        Plot("Waiting for data over time", history.loader, False, partial(_wait, history)),
+        Plot("Waiting for data over time", view.label, False, partial(_wait, history)),
+        Plot("Samples/s over time", view.label, False, partial(_rate, history)),
     ]
+
+
+def memory_plots(run: Run) -> list[Plot]:
+    subject = "PSS of the ranks and workers on rank 0's node"
+    return [Plot("Memory over time", subject, False, partial(_memory, run))] * (len(run.memory) > 1)
+
+
+def _memory(run: Run, axes: Axes) -> None:
+    unit_s, unit = _time_unit(run.memory[-1].at_s)
+    gib = [point.pss_bytes / 2**30 for point in run.memory]
+    axes.plot([point.at_s / unit_s for point in run.memory], gib, "o-", color=BLUE, markersize=2)
+    axes.set(ylim=(0, max(gib) * 1.15), ylabel="GiB", xlabel=f"{unit} since the command started")
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.grid(axis="y")
+
+
+def _time_unit(end_s: float) -> tuple[int, str]:
+    return (3600, "hours") if end_s > 10800 else (60, "minutes") if end_s > 300 else (1, "seconds")
 
 
 def _rate(history: LoaderHistory, axes: Axes) -> None:
@@ -42,15 +61,16 @@ def _wait(history: LoaderHistory, axes: Axes) -> None:
 def _over_time(history: LoaderHistory, values: list[float], colour: str, axes: Axes) -> None:
     times_s = [point.at_s for point in history.points]
     end_s = max([times_s[-1], *(change.at_s for change in history.changes)]) * 1.04
-    unit_s, unit = (
-        (3600, "hours") if end_s > 10800 else (60, "minutes") if end_s > 300 else (1, "seconds")
-    )
+    unit_s, unit = _time_unit(end_s)
     spacings_s = [later - earlier for earlier, later in pairwise(times_s)]
     usual_s = sorted(spacings_s)[len(spacings_s) // 2] if spacings_s else 1.0
     line: list[tuple[float, float]] = []
     for at_s, value, spacing_s in zip(times_s, values, [0.0, *spacings_s], strict=True):
         line += [(math.nan, math.nan)] * (spacing_s > _GAP * usual_s) + [(at_s / unit_s, value)]
     axes.plot(*zip(*line, strict=True), "o-", color=colour, linewidth=1.3, markersize=2)
+    if paused := [point.at_s / unit_s for point in history.points if point.paused_s]:
+        marks = {"transform": axes.get_xaxis_transform(), "color": GREY, "label": "pause"}
+        axes.plot(paused, [0.03] * len(paused), "^", markersize=4, **marks)  # type: ignore[arg-type]
 
     start_s = max(0.0, min([times_s[0], *(change.at_s for change in history.changes)]) - usual_s)
     row_free_at_s = [0.0] * _LABEL_ROWS

@@ -7,10 +7,9 @@ import jinja2
 from markupsafe import Markup
 
 from ddp_bench import units
-from ddp_bench.reports import escape, pipelines, plots, recommendations, sentences, tables, watched
-from ddp_bench.reports.cases import cases_of
-from ddp_bench.reports.history_plots import history_plots
-from ddp_bench.reports.svg import Plot
+from ddp_bench.reports import escape, page, pipelines, plots, recommendations, sentences, tables
+from ddp_bench.reports.answer import answer_of
+from ddp_bench.reports.svg import THEMED, Plot
 from ddp_bench.schema.machine import Machine
 from ddp_bench.schema.run import Run
 
@@ -27,26 +26,27 @@ def render_html(runs: Sequence[Run]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = environment.get_template("report.html").render(
+    text = environment.get_template("report.html").render(
         runs=named,
-        cases={name: cases_of(run) for name, run in named.items()},
         machines=tables.machines(_machines(named)),
         inline=_inline,
-        history_plots=history_plots,
+        answer_of=answer_of,
+        page=page,
         pipelines=pipelines,
         plots=plots,
         recommendations=recommendations,
         sentences=sentences,
         tables=tables,
         units=units,
-        watched=watched,
     )
-    return escape.lines(page)
+    return escape.lines(text)
 
 
 def _inline(plot: Plot) -> Markup:
-    """matplotlib has escaped the text. Inside HTML, SVG needs no namespaces."""
+    """matplotlib has escaped the text. Inside HTML, SVG needs no namespaces, and takes its colours
+    from the page."""
     tag, _, rest = plot.svg().partition(">")
+    rest = re.sub(r"(?<=fill: )#\w{6}|(?<=stroke: )#\w{6}", lambda m: THEMED.get(m[0], m[0]), rest)
     tag = re.sub(r' (xmlns(:\w+)?|width|height)="[^"]*"', "", tag)
     return Markup(tag) + Markup(' role="img" aria-label="{}">').format(plot.title) + Markup(rest)
 

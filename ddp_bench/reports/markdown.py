@@ -24,7 +24,9 @@ def _blocks(section: Section) -> Iterator[str]:
     if section.arguments:
         yield _fenced(section.arguments)
     yield from map(escape.markdown, section.paragraphs)
+    yield "\n".join(f"1. {escape.markdown(step)}" for step in section.steps)
     yield "\n".join(f"- {escape.markdown(bullet)}" for bullet in section.bullets)
+    yield escape.markdown(section.closing)
     if section.code:
         yield _fenced(section.code)
 

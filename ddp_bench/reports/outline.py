@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ddp_bench.reports import pipelines, sentences, tables, watched
+from ddp_bench.reports.answer import answer_of
 from ddp_bench.reports.cases import case_name, cases_of, dataset_is_emulated
 from ddp_bench.reports.recommendations import advice, what_if
 from ddp_bench.reports.tables import Table
@@ -18,12 +19,23 @@ class Section:
     table: Table | None = None
     arguments: str = ""  # one line of Python, which may be wrapped
     paragraphs: tuple[str, ...] = ()
+    steps: tuple[str, ...] = ()  # a numbered list
     bullets: tuple[str, ...] = ()
+    closing: str = ""
     code: str = ""  # shown as it is
     continues: bool = False  # it is a further part of the section before
 
 
-def whole_run(run: Run) -> Iterator[Section]:
+def lead(run: Run) -> Section:
+    answer = answer_of(run)
+    nothing = " Nothing to do." if answer.is_fine and not answer.actions else ""
+    steps, why = tuple(map(str, answer.actions)), answer.why and f"Why: {answer.why}"
+    return Section(paragraphs=(answer.verdict + nothing,), steps=steps, closing=why)
+
+
+def measured(run: Run) -> Iterator[Section]:
+    """What `sweep` and `tune` end with."""
+    yield lead(run)
     yield _preface(run)
     yield from _watched_loaders(run) if run.loaders else _measured_cases(run)
     yield from _picks(run)
@@ -33,15 +45,20 @@ def whole_run(run: Run) -> Iterator[Section]:
         yield Section(title, table)
     if notes := pipelines.notes(run):
         yield Section(paragraphs=tuple(notes))
-    for title, code in pipelines.code(run).items():
-        yield Section(title, code=code)
     if slowest := sentences.slowest_node(run):
         yield Section(paragraphs=(slowest,))
     yield from _warnings(run)
+
+
+def whole_run(run: Run) -> Iterator[Section]:
+    yield from measured(run)
     yield from _diagnoses(run)
+    for title, code in pipelines.code(run).items():
+        yield Section(title, code=code)
 
 
 def recommendations(run: Run) -> Iterator[Section]:
+    yield lead(run)
     yield _preface(run)
     yield from _picks(run)
     yield from _warnings(run)
@@ -50,7 +67,8 @@ def recommendations(run: Run) -> Iterator[Section]:
 def _preface(run: Run) -> Section:
     nodes = f"the first of {len(run.nodes)} nodes: " if len(run.nodes) > 1 else ""
     machine = f"Measured on {nodes}{sentences.hardware(run.machine)}."
-    return Section(paragraphs=(machine, *sentences.caveats(run)))
+    cache = [str(run.decoded_cache)] if run.decoded_cache else []
+    return Section(paragraphs=(machine, *sentences.caveats(run), *cache))
 
 
 def _measured_cases(run: Run) -> Iterator[Section]:
@@ -77,8 +95,11 @@ def _picks(run: Run) -> Iterator[Section]:
     for pick in run.recommendations:
         name = _subject(run, pick) if pick.loader else titles.get(id(pick), _subject(run, pick))
         said = advice(run, pick)
-        paragraphs = tuple(filter(None, ("; ".join(said.gains), *said.usage)))
-        yield Section(f"Recommended for {name}", arguments=said.arguments, paragraphs=paragraphs)
+        if said.arguments:
+            paragraphs = tuple(filter(None, ("; ".join(said.gains), said.flags)))
+            yield Section(
+                f"Recommended for {name}", arguments=said.arguments, paragraphs=paragraphs
+            )
 
 
 def _warnings(run: Run) -> Iterator[Section]:
@@ -87,19 +108,13 @@ def _warnings(run: Run) -> Iterator[Section]:
 
 
 def _diagnoses(run: Run) -> Iterator[Section]:
-    previous: tuple[str, ...] = ()
     code_shown: set[str] = set()
     for diagnosis in run.diagnoses:
         if not (diagnosis.findings or diagnosis.remedies or diagnosis.what_ifs):
             continue
-        repeated = bool(previous) and diagnosis.remedies == previous
         emulated = dataset_is_emulated(run, diagnosis.dataset)
-        yield Section(
-            f"Diagnosis for {_subject(run, diagnosis)}{' (emulated)' * emulated}",
-            paragraphs=(" ".join([*diagnosis.findings, *["The same remedies apply."] * repeated]),),
-            bullets=() if repeated else diagnosis.remedies,
-        )
-        previous = diagnosis.remedies
+        title = f"Diagnosis for {_subject(run, diagnosis)}{' (emulated)' * emulated}"
+        yield Section(title, bullets=sentences.diagnosed(diagnosis))
         for change in diagnosis.what_ifs:
             code = change.code if change.code and change.code not in code_shown else ""
             code_shown.add(code)
@@ -107,4 +122,9 @@ def _diagnoses(run: Run) -> Iterator[Section]:
 
 
 def _subject(run: Run, about: Recommendation | Diagnosis) -> str:
-    return about.loader or case_name(run, about.dataset, about.world_size)
+    labels = {history.loader: history.label for history in run.loaders}
+    return (
+        labels.get(about.loader or "")
+        or about.loader
+        or case_name(run, about.dataset, about.world_size)
+    )

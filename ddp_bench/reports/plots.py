@@ -9,10 +9,9 @@ from matplotlib.axis import Axis
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ddp_bench import units
-from ddp_bench.reports import escape
 from ddp_bench.reports.cases import CaseView, dataset_is_emulated, rank_noun
 from ddp_bench.reports.svg import BLUE, COLOURS, GREY, INK, ORANGE, Plot
-from ddp_bench.schema.run import Run, Scaling, Stage
+from ddp_bench.schema.run import Run, Scaling
 from ddp_bench.schema.trial import Trial
 
 MOST_RANKS_SHOWN = 16
@@ -34,9 +33,6 @@ def case_plots(case: CaseView) -> dict[str, Plot]:
     if timed:
         title, subject = "An epoch's first batches", str(timed.settings)
         plots["timeline"] = Plot(title, subject, case.emulated, partial(_timeline, timed))
-    if case.diagnosis and (stages := case.diagnosis.breakdown.stages):
-        title = "Where a sample's time goes"
-        plots["stages"] = Plot(title, case.title, case.emulated, partial(_stages, stages[:6]))
     return plots
 
 
@@ -89,7 +85,7 @@ def _heatmap(case: CaseView, axes: Axes) -> None:
         value = grid[rows[prefetch]][columns[workers]] = trial.samples_per_s or 0
         if len(columns) <= 8 and len(rows) <= 10:
             text = units.rate(value, trial.interval)
-            colour = "white" if value > 0.6 * top else INK
+            colour = "#fefefe" if value > 0.6 * top else "#111111"  # as the cells, in any theme
             axes.text(columns[workers], rows[prefetch], text, ha="center", va="center", c=colour)
     edges = ([i - 0.5 for i in range(len(side) + 1)] for side in (columns, rows))
     axes.pcolormesh(*edges, grid, cmap="Blues", vmin=0, vmax=top * 1.1, edgecolors="white", lw=1)
@@ -133,16 +129,6 @@ def _timeline(trial: Trial, axes: Axes) -> None:
     margin = max(0.6, (4 - last) / 2)  # so that one or two ranks are bars, not walls
     axes.set(xlabel="seconds", xlim=(0, None), ylim=(last + margin, -margin))
     axes.xaxis.set_major_locator(MaxNLocator(5))
-
-
-def _stages(stages: Sequence[Stage], axes: Axes) -> None:
-    for row, stage in enumerate(stages):
-        name = escape.line(stage.name)
-        label = f"{name if len(name) <= 44 else name[:43] + '…'}: "
-        axes.barh(row, 100 * stage.share, height=0.3, color=BLUE)
-        axes.text(1, row - 0.27, label + units.duration(stage.seconds_per_sample), size=8)
-    axes.set(xlabel="% of a sample's time", xlim=(0, 100), yticks=[])
-    axes.set_ylim(max(len(stages), 4) - 0.5, -0.7)
 
 
 def _scaling(curve: Scaling, noun: str, axes: Axes) -> None:

@@ -17,7 +17,7 @@ class Advice:
     """How to apply a recommendation, and what it gains."""
 
     arguments: str  # to add to the user's own DataLoader call; empty if nothing changes
-    usage: tuple[str, ...]  # sentences
+    flags: str  # the same for the framework that built the loader, as a sentence; or empty
     gains: tuple[str, ...]  # phrases, the rate first
 
 
@@ -25,18 +25,12 @@ def advice(run: Run, pick: Recommendation) -> Advice:
     key = pick.dataset, pick.world_size, pick.loader
     trials = [t for t in run.trials if (t.dataset, t.world_size, t.loader) == key]
     trial = next((trial for trial in trials if trial.settings == pick.settings), None)
-    start = next((h.initial_settings for h in run.loaders if h.loader == pick.loader), None)
-    changed = _arguments(pick.settings, start)
-    if not changed:
-        return Advice("", ("Keep its settings: no other is expected to be faster.",), ())
+    history = next((history for history in run.loaders if history.loader == pick.loader), None)
+    changed = _arguments(pick.settings, history.initial_settings if history else None)
     flags = " ".join(f"--dataloader_{k} {v}" for k, v in changed.items() if v is not None)
-    where = f"the DataLoader at {pick.loader}" if pick.loader else "your DataLoader"
     return Advice(
         arguments=", ".join(f"{name}={value}" for name, value in changed.items()),
-        usage=(
-            f"Set these in {where} and keep its other arguments. Workers are per rank.",
-            f"With Hugging Face's Trainer: {flags}",
-        ),
+        flags=f"For Trainer: {flags}" if history and history.framework == "Trainer" else "",
         gains=_gains(pick, trial, trials),
     )
 
@@ -53,6 +47,8 @@ def _arguments(settings: Settings, start: Settings | None) -> dict[str, Any]:
     """Those that differ from the job's own, or where these are unknown, those that matter."""
     names = ["num_workers", "prefetch_factor", "persistent_workers", "pin_memory"]
     if start is not None:
+        assumed = Settings.of(settings.num_workers, start.prefetch_factor)  # by the DataLoader
+        start = start.model_copy(update={"prefetch_factor": assumed.prefetch_factor})
         return {name: settings[name] for name in names if settings[name] != start[name]}
     matters = True, settings.num_workers, settings.num_workers, settings.pin_memory
     return {name: settings[name] for name, shown in zip(names, matters, strict=True) if shown}
@@ -69,7 +65,8 @@ def _gains(pick: Recommendation, trial: Trial | None, trials: list[Trial]) -> tu
         parts.append(f"{rate} samples/s" + f" ({', '.join(marks)})" * bool(marks))
     if pick.gain_over_start is not None:
         note = " (their rate is predicted)" * pick.start_predicted
-        parts.append(f"{units.ratio(pick.gain_over_start)} the job's first settings{note}")
+        gain = units.ratio(pick.gain_over_start) if pick.gain_over_start > 1.02 else "as fast as"
+        parts.append(f"{gain} the job's first settings{note}")
     elif pick.settings == Settings():
         parts.append(_about_defaults(trial))
     elif pick.gain_over_default is not None:

@@ -5,8 +5,10 @@ from collections import Counter
 from ddp_bench import units
 from ddp_bench.reports.cases import CaseView, dataset_is_emulated, is_emulated, rank_noun
 from ddp_bench.schema.machine import Machine
-from ddp_bench.schema.run import Run, Scaling
+from ddp_bench.schema.run import Diagnosis, Run, Scaling
 from ddp_bench.schema.settings import Settings
+
+PLOT_LEGEND = "Lines show the fastest setting at each worker count; bars are 95% intervals."
 
 
 def gpus(machine: Machine) -> str:
@@ -36,7 +38,7 @@ def caveats(run: Run) -> list[str]:
         remedy = "sweep --resume finishes it" if run.command == "sweep" else "run tune again"
         said.append(f"This run is incomplete: {remedy}.")
     if not any(trial.status == "ok" and trial.samples_per_s for trial in run.trials):
-        said.append("No trial worked." if run.trials and run.complete else "No trial has finished.")
+        said += ["No trial has finished."] * (not (run.trials and run.complete))
     return said
 
 
@@ -81,6 +83,12 @@ def slowest_node(run: Run) -> str | None:
         return None
     node = hardware(run.nodes[run.slowest_node])
     return f"The slowest of the {len(run.nodes)} nodes is node {run.slowest_node}: {node}."
+
+
+def diagnosed(diagnosis: Diagnosis) -> tuple[str, ...]:
+    """Its findings. A run stored by an earlier release also has remedies that are no what-ifs."""
+    changes = {what_if.change for what_if in diagnosis.what_ifs}
+    return (*diagnosis.findings, *(text for text in diagnosis.remedies if text not in changes))
 
 
 def warnings(run: Run) -> list[str]:

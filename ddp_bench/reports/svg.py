@@ -15,6 +15,15 @@ from ddp_bench.reports import escape
 
 INK, GREY, BLUE, ORANGE = "#1c2430", "#687385", "#2563c9", "#d9730d"
 COLOURS = (BLUE, ORANGE, "#178a6b", "#9350b8")
+THEMED = {  # the page's variable for each colour, which follows a dark theme
+    INK: "var(--ink)",
+    GREY: "var(--grey)",
+    BLUE: "var(--blue)",
+    ORANGE: "var(--orange)",
+    "#ffffff": "var(--card)",
+    "#c5ccd6": "var(--axis)",
+    "#e8ebf0": "var(--line)",
+}
 _STYLE = {
     "text.parse_math": False,  # a $ in a dataset's name is a dollar sign
     "svg.fonttype": "none",  # text stays text: smaller, faster, and in any script

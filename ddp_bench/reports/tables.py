@@ -92,7 +92,7 @@ def strategies(run: Run) -> dict[str, Table]:
 
 def stages(breakdown: Breakdown) -> Table:
     columns = {
-        "stage": [stage.name for stage in breakdown.stages],
+        "stage": [stage.label for stage in breakdown.stages],
         "per sample": [units.duration(stage.seconds_per_sample) for stage in breakdown.stages],
         "of it CPU": [units.duration(stage.cpu_seconds_per_sample) for stage in breakdown.stages],
         "share": [units.share(stage.share) for stage in breakdown.stages],

@@ -2,23 +2,51 @@
 
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from tabulate import simple_separated_format, tabulate
 
-from ddp_bench.reports import escape, outline
+from ddp_bench import units
+from ddp_bench.reports import escape, outline, watched
 from ddp_bench.reports.outline import Section
 from ddp_bench.reports.tables import Table
 from ddp_bench.schema.run import Run
 
 WIDTH = 100
+_WATCHED_LINES, _LOADERS_LISTED = 13, 3
+_URGENT = ("saved_state", "stream", "random_state", "memory_growth", "some_ranks", "lost_ranks")
 
 
 def render_run(run: Run) -> str:
     return _render(outline.whole_run(run))
 
 
+def render_brief(run: Run) -> str:
+    """What a command ends with. `report` has the rest."""
+    return _watched(run) if run.loaders else _render(outline.measured(run))
+
+
 def render_recommendations(run: Run) -> str:
     return _render(outline.recommendations(run))
+
+
+def _watched(run: Run) -> str:
+    """A few lines, with as many warnings as fit."""
+    lead = outline.lead(run)
+    lines = [*_lines(replace(lead, closing="")), *_table(watched.overview(run, _LOADERS_LISTED))]
+    cache = [str(run.decoded_cache)] if run.decoded_cache else []
+    urgent = sum(notice.kind in _URGENT for notice in run.warnings)
+    ranked = sorted(run.warnings, key=lambda notice: notice.kind not in _URGENT)
+    warnings = list(dict.fromkeys(f"Warning: {notice.message}" for notice in ranked))
+    left_out = 0
+    for text in filter(None, [*warnings[:urgent], *cache, lead.closing, *warnings[urgent:]]):
+        if len(lines) + len(more := _wrap(text, "", "  ")) < _WATCHED_LINES:
+            lines += more
+        else:
+            left_out += text in warnings
+    return "\n".join(
+        lines + [f"The report has {units.count(left_out, 'more warning')}."] * bool(left_out)
+    )
 
 
 def _render(sections: Iterable[Section]) -> str:
@@ -34,8 +62,11 @@ def _lines(section: Section) -> Iterator[str]:
     yield from _wrap(section.arguments, indent, indent + "    ")
     for paragraph in section.paragraphs:
         yield from _wrap(paragraph, indent, indent)
+    for number, step in enumerate(section.steps, 1):
+        yield from _wrap(step, f"  {number}. ", "     ")
     for bullet in section.bullets:
         yield from _wrap(bullet, indent + "- ", indent + "  ")
+    yield from _wrap(section.closing, indent, indent + "  ")
     for line in escape.lines(section.code).splitlines():
         yield f"    {line}".rstrip()
 

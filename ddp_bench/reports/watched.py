@@ -11,8 +11,8 @@ from ddp_bench.schema.run import Diagnosis, Recommendation, Run
 from ddp_bench.schema.trial import Trial
 
 LEGEND = (
-    "wait: share of the time spent waiting for data; step: the time between two batches, without "
-    "the wait for other ranks; start: the wait for an epoch's first batch"
+    "wait: share of the time spent waiting for data, the mean of the ranks; step: the time between "
+    "two batches, without the wait for other ranks; start: the wait for an epoch's first batch"
 )
 _CHANGES_LISTED = 12
 _RANKS_LISTED = 16
@@ -28,6 +28,34 @@ class LoaderView:
     recommendation: Recommendation | None
     diagnosis: Diagnosis | None
 
+    @property
+    def label(self) -> str:
+        return self.history.label or self.history.loader
+
+    @property
+    def trial(self) -> Trial:
+        """The setting that it ended with."""
+        changes, diagnosed = self.history.changes, [t for t in self.trials if t.bottleneck]
+        latest = [t for t in self.trials if changes and t.settings == changes[-1].settings]
+        return (diagnosed or latest or self.trials)[-1]
+
+    @property
+    def seconds(self) -> float:
+        return sum(seen.seconds for trial in self.trials for seen in trial.observations)
+
+    @property
+    def lost(self) -> float:
+        """The share of the time in which the job waits for data, on one rank or another."""
+        trial, seen = self.trial, self.trial.observations
+        if trial.step_s is None or trial.world_size == 1 or not seen:
+            return trial.data_wait or 0.0
+        in_step = sum(each.step_s for each in seen) / sum(each.epoch_s for each in seen)
+        return max(1 - in_step, *(trial.data_wait_by_rank or (0.0,)))
+
+    @property
+    def keeps_up(self) -> bool:
+        return bool(self.diagnosis and self.diagnosis.bottleneck == "step")
+
 
 def loaders_of(run: Run) -> list[LoaderView]:
     picks = {pick.loader: pick for pick in run.recommendations}
@@ -39,9 +67,27 @@ def loaders_of(run: Run) -> list[LoaderView]:
         first = trials[0]
         batch = f", batch {first.batch_size}" if first.batch_size else ""
         ranks = units.count(first.world_size, rank_noun(run))
-        title = f"{history.purpose.capitalize()} loader at {name} ({first.dataset}, {ranks}{batch})"
+        what = f"{history.purpose.capitalize()} loader at {history.label or name}"
+        title = f"{what} ({first.dataset}, {ranks}{batch})"
         views.append(LoaderView(title, history, trials, picks.get(name), diagnoses.get(name)))
     return views
+
+
+def overview(run: Run, most: int) -> Table:
+    """A row for each of the loaders that took most time."""
+    views = sorted(loaders_of(run), key=lambda view: -view.seconds)[:most]
+    views.sort(key=lambda view: view.history.purpose)
+    total_s = max(run.seconds or 0.0, sum(view.seconds for view in views))
+    columns: dict[str, list[str]] = {
+        "loader": [view.label for view in views],
+        "for": [view.history.purpose for view in views],
+        "of the job": [units.share(view.seconds / total_s) for view in views],
+        "workers": [str(view.trial.settings.num_workers) for view in views],
+        "samples/s": [units.rate(view.trial.samples_per_s) for view in views],
+        "wait": [units.share(view.lost) for view in views],
+        "limit": [bottleneck_cell(view.trial) for view in views],
+    }
+    return Table.of(columns, ["loader", "for", "limit"])
 
 
 def table(view: LoaderView) -> Table:
@@ -90,7 +136,7 @@ def part_of_job(run: Run) -> str:
     view = loaders_of(run)[0]
     ranks, trial = view.history.ranks, view.trials[-1]
     who = f"Rank {ranks[0]}" if len(ranks) == 1 else f"Ranks {ranks[0]} to {ranks[-1]}"
-    return f"{who} waited for {trial.loader} {units.share(trial.data_wait)} of the time."
+    return f"{who} waited for {view.label} {units.share(trial.data_wait)} of the time."
 
 
 def changes(view: LoaderView) -> list[str]:

@@ -72,7 +72,9 @@ def pack(answer: Any, share: bool, pool: BufferPool | None = None) -> Packed:
     pickler.dump(answer)
     for buffer, _ in lent:
         buffer.lent, buffer.is_mapped = buffer.lent + 1, True
-    dropped = [] if pool is None else [*pool.dropped, *(b.id for b, s in lent if not pool.holding(s))]
+    dropped = (
+        [] if pool is None else [*pool.dropped, *(b.id for b, s in lent if not pool.holding(s))]
+    )
     pickle.dump(dropped, file)
     if pool is not None:
         pool.dropped.clear()

@@ -77,7 +77,11 @@ class BatchMaker:
         for worker, task in self.pool.assign(tasks, self.settings.prefetch_factor or 1, in_turn):
             task.beyond_script = beyond_script
             setups = () if worker.answered else self._control.costs.worker_setups
-            worker.send(task, TimedIndices(task.record_number, task.indices, setups), self._control.reuses_memory)
+            worker.send(
+                task,
+                TimedIndices(task.record_number, task.indices, setups),
+                self._control.reuses_memory,
+            )
 
     def wait_for_first(self) -> None:
         """Returns when the first task has its final answer, or is for this process to make."""

@@ -11,6 +11,7 @@ class RatePoint(Record):
     at_s: float
     samples_per_s: float
     data_wait: float  # share of the time, the mean of the ranks
+    paused_s: float = 0.0
 
 
 class MemoryPoint(Record):
@@ -37,8 +38,8 @@ class CacheUse(Record):
             )
         size = f"{units.size(self.used_bytes)} of {units.size(self.size_bytes)}"
         return (
-            f"The decoded cache holds {self.images:,} images in {size}{', and is full' * self.full}. "
-            f"Its hit rate is {units.share(self.hit_rate)}, the first epoch included."
+            f"The decoded cache holds {self.images:,} images in {size}{' (full)' * self.full}. "
+            f"Hit rate: {units.share(self.hit_rate)}, with the first epoch."
         )
 
 
@@ -60,4 +61,6 @@ class LoaderHistory(Record):
     changes: tuple[SettingsChange, ...] = ()  # made by --tune, on the first rank
     ranks: tuple[int, ...] = ()  # those that the figures are of, as in `data_wait_by_rank`
     nodes: tuple[int, ...] = ()  # the node of each
+    label: str | None = None  # for people: the nearest line that tells it from the other loaders
+    framework: str | None = None  # that built it, if that has flags of its own: Trainer
     worker_growth_bytes_per_s: float | None = None  # of a node's workers, if their memory grows

@@ -102,9 +102,10 @@ class RunFolder:
         try:
             yield
         except OSError as error:
+            resume = f", then go on with --resume {self.path}" * ("-sweep-" in self.path.name)
             raise UserError(
-                f"Cannot write to {self.path}: {error.strerror}. The trials stored so far are "
-                f"safe: make room, then go on with --resume {self.path}"
+                f"Cannot write to {self.path}: {error.strerror}. What was stored so far is safe: "
+                f"make room{resume}."
             ) from error
 
 
@@ -130,7 +131,13 @@ def read_run(path: str | Path) -> Run:
     loose = _loose_trials(file.parent / _TRIALS) if file.name == _RUN else {}
     document = _parse(file)
     version = document.get("format") if isinstance(document, dict) else None
-    if type(version) is not int or version < 1:
+    if version is not None and (type(version) is not int or version < 1):
+        if str(version) not in ("1", "1.0"):  # as another program may have saved it
+            raise UserError(
+                f"{file} is damaged (its format is {version!r}, not a number): restore it."
+            )
+        version = document["format"] = 1
+    if version is None:
         raise UserError(
             f"{file} is not a ddp_bench run, as it names no format: give a run's folder."
         )

@@ -57,10 +57,10 @@ class JobCollector:
             if isinstance(message.content, messages.LoaderFacts) and message.content.gpu_uuid:
                 self._gpus.add(message.content.gpu_uuid)
         lately = time.monotonic() - _BETWEEN_PERIODS_S
-        in_use = [record for record in self._loaders() if record.heard_at > lately]
+        in_use = [record for record in self.loaders() if record.heard_at > lately]
         self.usage.sample(in_use, self._pids, self._gpus)
         self.hangs.poll(self._records)
-        active |= {record.name: record for record in self._loaders() if open_wait(record)}
+        active |= {record.name: record for record in self.loaders() if open_wait(record)}
         for rank, process, loaders in self.others.news():
             for name, note in loaders.items():
                 active[name] = self._record(name)
@@ -79,7 +79,7 @@ class JobCollector:
     def assess(self, final: bool = False) -> None:
         """Renews the diagnoses and recommendations, which takes far longer than the figures."""
         self._final = final
-        for record in self._loaders():
+        for record in self.loaders():
             record.settle_pauses(final)
             found = (None, None, None) if self.others.whole_is_at else assess(record)
             # The time in the step may be a wait for ranks that we know nothing of.
@@ -91,7 +91,7 @@ class JobCollector:
         trials: list[Trial] = []
         warnings: list[Notice] = []
         histories, diagnoses, picks = [], [], []
-        for record in self._loaders():
+        for record in self.loaders():
             record.settle_pauses(final=False)
             diagnosis, pick, straggler = self._assessments.get(record.name, (None, None, None))
             for tally in record.tallies.values():
@@ -124,7 +124,7 @@ class JobCollector:
 
     def slow_host(self) -> str | None:
         """A line that names the slow rank's host. A stored run holds no host names."""
-        for record in self._loaders():
+        for record in self.loaders():
             rank = self._assessments.get(record.name, (None, None, None))[2]
             if rank is not None and len(set(record.nodes.values())) > 1:
                 return f"Node {record.nodes[rank]} is {record.facts[rank].spec.place.host}."
@@ -138,7 +138,7 @@ class JobCollector:
             self._records[name] = LoaderRecord(name, self._origin)
         return self._records[name]
 
-    def _loaders(self) -> list[LoaderRecord]:
+    def loaders(self) -> list[LoaderRecord]:
         """Those that gave batches, the training ones first."""
         used = (record for record in self._records.values() if record.latest)
         return sorted(used, key=lambda record: not record.trains)

@@ -15,6 +15,7 @@ from ddp_bench.schema.run import Notice, Run
 from ddp_bench.store.runs import RunFolder
 from ddp_bench.telemetry.machine import this_machine, this_software
 from ddp_bench.watch.collector import JobCollector
+from ddp_bench.watch.tensorboard import TensorBoardLog
 
 _POLL_S = 1.0
 _SAVING_DUTY = 0.002  # shares of a core, since the job may need them all
@@ -34,6 +35,7 @@ class JobFollower:
         out: Path,
         options: dict[str, Any],
         say: Callable[[str], None],
+        tensorboard: Path | None,
     ) -> None:
         self._folder, self._out = folder, out
         self.collector = JobCollector(folder, origin, say)
@@ -44,6 +46,7 @@ class JobFollower:
             machine=this_machine(),
             software=this_software(),
         )
+        self._log = TensorBoardLog(tensorboard) if tensorboard else None
         self._stored: RunFolder | None = None
         self._save_at, self._assess_at = 0.0, 0.0
 
@@ -53,7 +56,7 @@ class JobFollower:
         waiter = threading.Thread(target=child.wait, daemon=True)  # wait(timeout) wakes too often
         waiter.start()
         while waiter.is_alive():
-            unsaved |= self.collector.poll()
+            unsaved |= self._poll()
             if unsaved and time.monotonic() > self._save_at:
                 announced = self._stored is not None
                 with contextlib.suppress(UserError):  # the disk may have room again later
@@ -69,8 +72,10 @@ class JobFollower:
 
     def conclude(self) -> Run:
         self.collector.wait_for_ranks(timeout_s=3.0)
-        self.collector.poll()
+        self._poll()
         self.collector.usage.close()
+        if self._log:
+            self._log.close()
         self.collector.assess(final=True)
         run = self.collector.fill(self._run).model_copy(update={"complete": True})
         if not run.trials:
@@ -85,6 +90,13 @@ class JobFollower:
         self._stored = self._stored or RunFolder.create(self._out, run)
         self._stored.save(run)
         return self._stored
+
+    def _poll(self) -> bool:
+        news = self.collector.poll()
+        if news and self._log and not self.collector.others.whole_is_at:
+            with contextlib.suppress(OSError):
+                self._log.write(self.collector.loaders())
+        return news
 
     def _save_progress(self) -> None:
         now = time.monotonic()

@@ -48,7 +48,7 @@ class LoaderRecord:
         self.heard_at = 0.0  # time.monotonic() of the latest period from this node
         self._epoch_starts_s = defaultdict[int, deque[float]](lambda: deque(maxlen=_KEPT_EVENTS))
         self._bucket_s = 1.0
-        self._buckets = np.zeros((_MOST_POINTS, 3))  # samples, seconds, seconds of waiting
+        self._buckets = np.zeros((_MOST_POINTS, 4))  # samples; seconds: in all, waiting, paused
 
     def add(self, pid: int, content: Content) -> None:
         if isinstance(content, LoaderFacts):
@@ -100,7 +100,7 @@ class LoaderRecord:
 
     @property
     def label(self) -> str:
-        return self.name
+        return (self.facts and self.first_facts.label) or self.name
 
     @property
     def longest_wait_s(self) -> float:
@@ -154,12 +154,15 @@ class LoaderRecord:
                 at_s=(bucket + 0.5) * self._bucket_s,
                 samples_per_s=float(f"{samples / seconds * len(self.latest):.5g}"),
                 data_wait=round(wait_s / seconds, 4),
+                paused_s=round(paused_s / len(self.latest), 3),
             )
-            for bucket, (samples, seconds, wait_s) in enumerate(self._buckets.tolist())
+            for bucket, (samples, seconds, wait_s, paused_s) in enumerate(self._buckets.tolist())
             if seconds > 0
         )
         return LoaderHistory(
             loader=self.name,
+            label=self.label,
+            framework=self.first_facts.framework,
             purpose="training" if self.trains else "validation",
             initial_settings=self.first_facts.values.settings(),
             batches=round(sum(rank.batches for rank in ranks) / len(self.latest)),
@@ -193,12 +196,20 @@ class LoaderRecord:
         self.worker_pids |= period.stacks.worker_pids if period.stacks else set()
         if period.start_s is not None:
             self._epoch_starts_s[rank].append(round(period.start_s, 4))
-        self._plot((period.began + period.ended) / 2, period.samples, period.seconds, period.wait_s)
+        self._plot(
+            (period.began + period.ended) / 2,
+            period.samples,
+            period.seconds,
+            period.wait_s,
+            float(period.pauses_s.sum()),
+        )
 
-    def _plot(self, at: float, samples: int, seconds: float, wait_s: float) -> None:
+    def _plot(
+        self, at: float, samples: int, seconds: float, wait_s: float, paused_s: float = 0.0
+    ) -> None:
         at_s = max(0.0, at - self._origin)
         while at_s >= _MOST_POINTS * self._bucket_s:
             merged = self._buckets[0::2] + self._buckets[1::2]
             self._buckets = np.concatenate([merged, np.zeros_like(merged)])
             self._bucket_s *= 2
-        self._buckets[int(at_s / self._bucket_s)] += samples, seconds, wait_s
+        self._buckets[int(at_s / self._bucket_s)] += samples, seconds, wait_s, paused_s

@@ -51,7 +51,7 @@ def notices(
     facts = record.first_facts
 
     def notice(kind: str, message: str) -> Notice:
-        return Notice(kind=kind, message=f"{record.name}: {message}")
+        return Notice(kind=kind, message=f"{record.label}: {message}")
 
     if record.trains and (unseen := unseen_ranks(record, others)):
         yield notice(

@@ -41,7 +41,10 @@ def breakdown_of(tally: SettingTally, ranks: Sequence[int]) -> Breakdown:
     }
     stages = making_stages(making, cpu_s / recorded, wait_s / recorded, samples) if recorded else ()
     return Breakdown(
-        stages=tuple(stages), elsewhere=tuple(elsewhere.values()), images=images_of(making), approximate=making.approximate
+        stages=tuple(stages),
+        elsewhere=tuple(elsewhere.values()),
+        images=images_of(making),
+        approximate=making.approximate,
     )
 
 
