@@ -92,6 +92,11 @@ PRIVATE_NAMES = {
 LOADER_ITERATOR = "_iterator"  # kept between epochs when the workers are persistent
 LOADER_CONTEXT = "_DataLoader__multiprocessing_context"
 
+# Frames that the stack sampler knows, by module and function; and the module of a worker's loop.
+FETCHING = "torch.utils.data._utils.fetch", "fetch"
+DRAWING = "torch.utils.data.dataloader", "_next_index"
+WORKER_MODULE = "torch.utils.data._utils.worker"
+
 COMPILER = "torch._dynamo"  # in `sys.modules`, once torch.compile may be running
 
 _RELEASE_S = 2.0  # the kernel may hold a killed process, as it does on a dead network mount

@@ -100,7 +100,16 @@ def test_the_search_finds_each_way_to_use_a_private_name():
 def test_private_names_are_used_nowhere_else_and_all_are_listed():
     sources = {path: path.read_text() for path in PACKAGE.rglob("*.py")}
     defined = re.findall(r"(?:def |class |self\.|^ *)(_\w+)", "\n".join(sources.values()), re.M)
-    ours = {*defined, "_exit", "_getframe", "_asdict", "_replace", "_fields", "_make"}
+    ours = {
+        *defined,
+        "_exit",
+        "_getframe",
+        "_current_frames",
+        "_asdict",
+        "_replace",
+        "_fields",
+        "_make",
+    }
     elsewhere = {
         f"{path.relative_to(PACKAGE)}: {name}"
         for path, source in sources.items()

@@ -1,6 +1,6 @@
 """What do reused memory and the decoded cache give an unmodified script, on `imagenet-style`?
 
-    python -m bench.jobs.faster [KIND ...]    # about 7 minutes; named kinds are not stored
+    python -m bench.jobs.faster [KIND ...]    # about 10 minutes; named kinds are not stored
 
 Copies of one script stay alive, and take turns of one epoch. The stock loader has persistent
 workers, and is run at several counts: the best one is the reference. There is no step.
@@ -39,6 +39,8 @@ KINDS = {
     **dict.fromkeys(("timm", "datasets", "WebDataset", "OpenCV"), ONE_STOCK | TUNED | CACHED),
     "large tensors": NO_WORKERS | STOCK | TUNED,
     "small batches": ONE_STOCK | TUNED,
+    # A first epoch comes once in a launch, so it takes several.
+    **{f"ImageFolder, launch {number}": ONE_STOCK | CACHED for number in (2, 3, 4)},
 }
 EPOCHS = {"ImageFolder": 7, "large tensors": 6, "small batches": 12}
 
@@ -47,6 +49,7 @@ def write_datasets(folder):
     import datasets
     import webdataset
 
+    datasets.disable_progress_bars()
     (folder / "images").symlink_to(ensure_images())
     files = sorted((folder / "images").glob("*/*"))
     images = [{"bytes": file.read_bytes(), "path": None} for file in files]
@@ -77,10 +80,12 @@ def compared(kind, folder):
     outs = {name: folder / f"{kind} {name}" for name in versions}
     with contextlib.ExitStack() as stack:
         jobs = {
-            name: stack.enter_context(started(script or kind, workers, flags, folder, outs[name]))
+            name: stack.enter_context(
+                started(script or kind.partition(",")[0], workers, flags, folder, outs[name])
+            )
             for name, (script, workers, flags) in versions.items()
         }
-        for epoch in range(EPOCHS.get(kind, 4)):
+        for epoch in range(EPOCHS.get(kind, 2 if "launch" in kind else 4)):
             for name in list(jobs)[:: -1 if epoch % 2 else 1]:
                 jobs[name].send(True)
                 rates[name].append(jobs[name].recv())

@@ -8,7 +8,7 @@ from ddp_bench.schema.profile import Profile, Resources
 from ddp_bench.schema.run import Breakdown, CauseKind, Diagnosis, WhatIf
 from ddp_bench.schema.trial import Bottleneck, Trial
 
-_MISCONFIGURED = 1.2  # the gain from which idle or bound workers are named before what they do
+_CLEAR_GAIN = 1.2  # the gain from which a cause outside the dataset is worth naming
 _IN_THE_MAKING: set[CauseKind] = {"cpu", "decoding", "io", "stalls", "gc", "collate"}
 _KINDS: dict[Bottleneck, set[CauseKind]] = {
     "cpu": _IN_THE_MAKING,
@@ -74,13 +74,18 @@ def diagnose(
         *findings.missing_cores(cores if limit == "cpu" else None, resources),
     )
     more |= {"findings": said, "cause": main and main.kind, "where": main and main.where}
-    what_ifs = [*(what_if for _, what_if in found), *predictor.what_ifs(breakdown)]
+    what_ifs = [
+        what_if
+        for cause, what_if in found
+        if cause is main or cause.kind in _IN_THE_MAKING or what_if.gain >= _CLEAR_GAIN
+    ]
+    what_ifs += predictor.what_ifs(breakdown)
     return with_what_ifs(diagnosis.model_copy(update=more), what_ifs)
 
 
 def _main_cause(found: list[tuple[Cause, WhatIf]], limit: Bottleneck) -> Cause | None:
     for cause, what_if in found:
-        if cause.kind in ("idle_workers", "affinity") and what_if.gain >= _MISCONFIGURED:
+        if cause.kind in ("idle_workers", "affinity") and what_if.gain >= _CLEAR_GAIN:
             return cause
     fitting = [pair for pair in found if pair[0].kind in _KINDS[limit]]
     best = max(fitting, key=lambda pair: pair[1].gain, default=None)

@@ -9,22 +9,24 @@ import traceback
 from contextlib import suppress
 from types import CodeType, FrameType
 
+from ddp_bench import _compat
 from ddp_bench.hooks.user_code import file_and_line, is_user_code
 from ddp_bench.schema.stacks import COLLATING, DECODING, GARBAGE, OTHER, Part, Site
+from ddp_bench.signals import OurHandler
 
 # The innermost of these frames says what the loader is doing. None: torch's own work, or ours.
 _PARTS: dict[tuple[str, str], Part] = {
-    ("torch.utils.data._utils.fetch", "fetch"): "dataset",
+    _compat.FETCHING: "dataset",
     ("ddp_bench.diagnosis.sample_reader", "_fetch"): "dataset",
     ("ddp_bench.hooks.recorder", "__call__"): "collate",
     ("ddp_bench.diagnosis.sample_reader", "_collate"): "collate",
-    ("torch.utils.data.dataloader", "_next_index"): "sampler",
+    _compat.DRAWING: "sampler",
     ("ddp_bench.resizable.indices", "_draw"): "sampler",
     ("ddp_bench.monitor.monitor", "waiting_for"): "wrapper",
 }
 _MACHINERY = (
     "torch.utils.data.dataloader",
-    "torch.utils.data._utils.worker",
+    _compat.WORKER_MODULE,
     "torchdata.stateful_dataloader.stateful_dataloader",
     "torchdata.stateful_dataloader.worker",
     "ddp_bench.resizable.",
@@ -41,11 +43,20 @@ _DECODERS = {
     ("ddp_bench.datasets.pipelines.tensor", "decode"),
 }
 _DECODING_CALLS = ("imread", "imdecode", "read_image", "decode_image", "decode_jpeg", "decode_png")
+_HANDLER_DEPTH = 8
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 
 
 def on_collection(phase: str, info: dict[str, int]) -> None:
     """For `gc.callbacks`. A sample that falls due during a collection is taken in here."""
+
+
+def outside_our_handler(frame: FrameType) -> FrameType:
+    """Another thread, or a second signal, may find the thread in the sampler's own handler."""
+    for each, _ in itertools.islice(traceback.walk_stack(frame), _HANDLER_DEPTH):
+        if each.f_code is OurHandler.__call__.__code__ and each.f_back:
+            frame = each.f_back
+    return frame
 
 
 def site_of(innermost: FrameType) -> Site | None:
@@ -141,7 +152,9 @@ def _called_at(code: CodeType, offset: int) -> str:
         for each, start in zip(before, starts, strict=True)
         if start == starts[-1] and each.opname.startswith("LOAD") and "CONST" not in each.opname
     )
-    return ".".join(name for name in names if isinstance(name, str)).removeprefix("self.")
+    return ".".join(name for name in dict.fromkeys(names) if isinstance(name, str)).removeprefix(
+        "self."
+    )
 
 
 def _module(frame: FrameType) -> str:

@@ -20,7 +20,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 from ddp_bench import signals
-from ddp_bench.hooks.sites import cacheable_image, on_collection, site_of
+from ddp_bench.hooks.sites import cacheable_image, on_collection, outside_our_handler, site_of
 from ddp_bench.process.thread_timer import ThreadTimer, cpu_clock, never_interrupts_calls
 from ddp_bench.schema.stacks import DECODING, READING, StackTimes
 
@@ -109,7 +109,7 @@ class StackSampler:
             self._charge(frame or self._frame(), intervals * self._interval_ns / 1e9, waited=False)
 
     def _charge(self, frame: FrameType, seconds: float, waited: bool) -> None:
-        if site := site_of(frame):
+        if site := site_of(frame := outside_our_handler(frame)):
             if waited and site.name == DECODING:
                 site = site._replace(name=READING)
             elif site.name == DECODING and not self.is_first and (sizes := cacheable_image(frame)):

@@ -57,6 +57,9 @@ class Notes:
 
     def add(self, name: str, facts: LoaderFacts, period: Period | LateSteps) -> None:
         with self._lock:
+            known = name in self._loaders and period.values in self._loaders[name].tallies
+            if isinstance(period, LateSteps) and not known:
+                return
             tallies = self._loaders.pop(name, LoaderNote(facts, {})).tallies
             tally = tallies[period.values] = tallies.pop(period.values, RankTally())
             tally.add(period)

@@ -94,8 +94,12 @@ class ReportingMonitor(LoaderMonitor):
         self._send(
             dataclasses.replace(period, stacks=self.stacks.take(period) if self.stacks else None)
         )
-        if period.ends_epoch and self.log.optimizes:
-            ACTIVITY.late = self._late = LateSteps(period.values, period.ended)
+
+    def end_epoch(self, token: object, exhausted: bool) -> None:
+        is_current = token is self._current
+        super().end_epoch(token, exhausted)
+        if is_current and exhausted and self.log.optimizes:
+            ACTIVITY.late = self._late = LateSteps(self.settings, time.monotonic())
 
     def _send_late_steps(self) -> None:
         late, self._late = self._late, None

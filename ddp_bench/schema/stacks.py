@@ -71,7 +71,7 @@ class Stuck(NamedTuple):
 
     pid: int
     worker: int | None  # None: the rank itself
-    since: float  # time.monotonic()
+    since: float  # time.monotonic(); 0 if it holds the GIL, and could not say
     indices: str | None
     stack: str
     site: Site | None

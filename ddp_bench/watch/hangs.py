@@ -107,7 +107,9 @@ def _message(seen: Progress, rank: int | None, loader: str, wait: _Wait) -> str:
     maker = (
         "The rank itself" if stuck.worker is None else f"Worker {stuck.worker} (pid {stuck.pid})"
     )
-    indices = f" on the batch of indices {stuck.indices}" if stuck.indices else ""
+    # One that holds the GIL cannot send a finished batch either, so it may be at a later one.
+    doing = " on the batch" if stuck.since else " with the GIL held, and owes the batch"
+    indices = f"{doing} of indices {stuck.indices}" if stuck.indices else ""
     return f"{text} {maker} is stuck{indices}, at:\n{stuck.stack.rstrip()}"
 
 

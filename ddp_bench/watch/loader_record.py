@@ -67,7 +67,9 @@ class LoaderRecord:
         elif isinstance(content, CacheUsed):
             self.cache = content.use
         elif isinstance(content, LateSteps):
-            self._tally(content.values.settings()).add(self.ranks_by_pid[pid], content)
+            tally = self.tallies.get(content.values.settings())
+            if tally and self.ranks_by_pid[pid] in tally.ranks:
+                tally.add(self.ranks_by_pid[pid], content)
         elif self.ranks_by_pid[pid] == min(self.facts):
             if isinstance(content, TunerAdvice):
                 self.advice = content

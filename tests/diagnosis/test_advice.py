@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from ddp_bench.diagnosis.advice import diagnose
+from ddp_bench.diagnosis.cache_advice import Room
 from ddp_bench.diagnosis.predictions import SEND_UINT8
 from ddp_bench.schema.profile import Profile, Resources
-from ddp_bench.schema.run import Breakdown, Stage
+from ddp_bench.schema.run import Breakdown, Images, Stage
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trial import Trial
 
@@ -79,7 +80,7 @@ def test_a_gain_respects_the_ceiling_and_the_steps_need_for_cores():
 def test_waiting_is_put_down_to_storage_and_more_cores_do_not_help():
     breakdown = stages(["fetch"], fetch=9, parse=1)
     found = diagnose(trial(10, "io"), costs(0.04, 0.36), FOUR_CORES, 1000, breakdown)
-    assert gain_of(found, "no sample waits in fetch") == pytest.approx(10, rel=0.1)
+    assert gain_of(found, "end the wait at fetch") == pytest.approx(10, rel=0.1)
     assert gain_of(found, "parse") == pytest.approx(1.11, rel=0.02)
     assert "cores" not in words(found)
 
@@ -127,3 +128,38 @@ def test_a_gpu_that_idles_beside_an_idle_host_is_not_blamed_on_launching():
     said = words(diagnose(trial(80, "step", world_size=8), costs(0.1), ranks, 80, Breakdown()))
     assert "other ranks" in said
     assert "torch.compile" not in said
+
+
+@pytest.mark.parametrize(
+    ("bottleneck", "profile", "limits", "cause", "gain"),
+    [
+        ("sampler", costs(0.004, draw_s=0.03), {}, "sampler", 4),
+        ("io", costs(0.0, 0.08), {"active_workers": 1}, "idle_workers", 4),
+        ("cpu", costs(0.08), {"worker_cores": 1}, "affinity", 4),
+        ("epoch_start", costs(0.004, boot_wait_s=1.0), {"epoch_batches": 100}, "start", 2),
+        ("epoch_start", costs(0.004, stop_s=0.25), {"epoch_batches": 100}, "stop", 2),
+    ],
+)
+def test_each_cause_has_its_own_remedy(bottleneck, profile, limits, cause, gain):
+    resources = replace(FOUR_CORES, **limits)
+    found = diagnose(trial(10, bottleneck), profile, resources, None, Breakdown())
+    (remedy,) = (what_if for what_if in found.what_ifs if what_if.cause == cause)
+    assert found.cause == cause and remedy.gain == pytest.approx(gain, rel=0.05)
+    assert "bytes" not in words(found) and "Run on" not in words(found)
+
+
+def test_time_that_no_cost_accounts_for_is_called_unexplained():
+    assert "unexplained" not in words(diagnose(trial(10), costs(0.4), FOUR_CORES, 100, Breakdown()))
+    found = diagnose(trial(2), costs(0.4), FOUR_CORES, 100, Breakdown())
+    assert "80% of the time is unexplained" in words(found)
+
+
+@pytest.mark.parametrize(
+    ("free_bytes", "flag", "gain"),
+    [(10e9, "700MB`.", 1.92), (0.6e9, "400MB`, which holds 48%", 1.3)],
+)
+def test_the_decoded_cache_is_advised_in_the_memory_that_the_files_leave(free_bytes, flag, gain):
+    images = Images(cacheable_share=1, decoded_bytes=600_000, encoded_bytes=100_000)
+    breakdown = stages(decoding=6, RandomResizedCrop=4).model_copy(update={"images": images})
+    found = diagnose(trial(10), costs(0.4), FOUR_CORES, 100, breakdown, Room(1000, free_bytes))
+    assert gain_of(found, f"--decoded-cache {flag}") == pytest.approx(gain, rel=0.02)

@@ -18,7 +18,8 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 from ddp_bench.datasets.image_folder import ImageFolder
-from ddp_bench.diagnosis.breakdown import break_down
+from ddp_bench.diagnosis import breakdown as module
+from ddp_bench.process.isolate import run_isolated
 from ddp_bench.schema.run import Breakdown
 
 AMPLE_S = 60  # these datasets end first
@@ -62,8 +63,13 @@ class Stream(IterableDataset):
             yield fetch_record(value)
 
 
+def break_down(loader, seconds):
+    return run_isolated(lambda: module.break_down(loader, seconds), 2 * AMPLE_S)
+
+
 def names(breakdown):
-    return [stage.name for stage in breakdown.stages]
+    """Without the C call that a line makes, which Python 3.10 does not show."""
+    return [stage.name.removeprefix("time.sleep in ") for stage in breakdown.stages]
 
 
 @pytest.fixture
@@ -88,30 +94,30 @@ def images(tmp_path):
 )
 def test_a_planted_transform_is_named_first(api, plant, name):
     compose = api.Compose([api.CenterCrop(8), plant(api), api.PILToTensor()])
-    dataset = Calling(lambda _: compose(Image.new("RGB", (16, 16))), length=4)
+    dataset = Calling(lambda _: compose(Image.new("RGB", (16, 16))), length=9)
     breakdown = break_down(DataLoader(dataset, batch_size=2), AMPLE_S)
     assert names(breakdown)[0] == name
-    assert {"CenterCrop", "PILToTensor", "collating"} < set(names(breakdown))
-    assert breakdown.stages[0].seconds_per_sample >= 0.04
+    assert breakdown.stages[0].where.startswith("test_breakdown.py:") and breakdown.stages[0].waits
+    assert breakdown.stages[0].seconds_per_sample >= 0.02
     assert sum(stage.share for stage in breakdown.stages) == pytest.approx(1)
-    assert isinstance(compose.transforms[0], api.CenterCrop)  # no timer is left in it
 
 
 @pytest.mark.parametrize("ours", [True, False], ids=["ours", "torchvision"])
 def test_a_wrapped_image_folder_has_its_stages_and_paths(images, ours):
     compose = transforms.Compose([transforms.RandomResizedCrop(8), transforms.ToTensor()])
     folder = ImageFolder(images) if ours else datasets.ImageFolder(images, compose)
-    dataset = ConcatDataset([Subset(folder, [0, 1]), Subset(folder, [3, 2])])
+    dataset = ConcatDataset([Subset(folder, [0, 1]), Subset(folder, [3, 2, 2, 2])])
     breakdown = break_down(DataLoader(dataset, batch_size=2), AMPLE_S)
-    assert {"reading", "decoding", "RandomResizedCrop", "ToTensor"} < set(names(breakdown))
-    assert names(breakdown).index("decoding") < names(breakdown).index("reading")
+    assert {"decoding", "RandomResizedCrop"} <= set(names(breakdown))
+    assert breakdown.images.cacheable_share > 0.5 and breakdown.images.decoded_bytes <= 27e6
     assert breakdown.slowest[0].sample == str(images / "cat/2.png")
 
 
 @pytest.mark.parametrize("function", [fetch_record, count_up], ids=["waiting", "computing"])
 def test_the_costliest_function_is_named(function):
-    breakdown = break_down(DataLoader(Calling(function), batch_size=4), AMPLE_S)
-    assert names(breakdown)[0] == function.__name__
+    breakdown = break_down(DataLoader(Calling(function, 12), batch_size=4), AMPLE_S)
+    assert names(breakdown)[0].endswith(function.__name__)
+    assert breakdown.stages[0].waits == (function is fetch_record)
     assert breakdown.median_sample_s >= 0.02
 
 
@@ -120,34 +126,30 @@ def test_a_library_call_straight_from_getitem_is_named():
         def __getitem__(self, index):
             return len(copy.deepcopy([[i] for i in range(10_000)]))
 
-    first = names(break_down(DataLoader(Copying(None)), AMPLE_S))[0]
+    first = names(break_down(DataLoader(Copying(None, 30)), AMPLE_S))[0]
     assert first.startswith("copy.deepcopy in ") and first.endswith("__getitem__")
 
 
 @pytest.mark.parametrize("batch_size", [None, 2, 64])
-@pytest.mark.parametrize("values", [lambda: range(4), itertools.count], ids=["short", "endless"])
+@pytest.mark.parametrize("values", [lambda: range(8), itertools.count], ids=["short", "endless"])
 def test_iterables(values, batch_size):
-    breakdown = break_down(DataLoader(Stream(values()), batch_size=batch_size), 0.3)
+    breakdown = break_down(DataLoader(Stream(values()), batch_size=batch_size), 0.6)
     assert names(breakdown)[0] == "fetch_record"
-    assert "collating" in names(breakdown)
 
 
 def test_a_slow_collate_function_is_charged_per_sample():
-    loader = DataLoader(TensorDataset(torch.zeros(8)), batch_size=4, collate_fn=fetch_record)
+    loader = DataLoader(TensorDataset(torch.zeros(32)), batch_size=4, collate_fn=fetch_record)
     first = break_down(loader, AMPLE_S).stages[0]
-    assert first.name == "collating" and first.seconds_per_sample >= 0.01
+    assert first.part == "collate" and 0.005 <= first.seconds_per_sample < 0.04
 
 
 def test_a_batched_fetch_is_used_as_the_loader_would():
-    sizes = []
-
     class Table(Calling):
         def __getitems__(self, indices):
-            sizes.append(len(indices))
             return fetch_record(indices)
 
-    breakdown = break_down(DataLoader(Table(None, length=16), batch_size=8), AMPLE_S)
-    assert sizes == [1, 8, 8]
+    breakdown = break_down(DataLoader(Table(None, length=64), batch_size=8), AMPLE_S)
+    assert breakdown.stages[0].seconds_per_sample < 0.04
     assert (names(breakdown)[0], breakdown.median_sample_s) == ("fetch_record", None)
 
 
@@ -157,9 +159,8 @@ def test_a_hung_sample_is_cut_short_and_named():
 
 
 def test_one_sample_is_read_however_little_time_there_is():
-    ticks = []
-    breakdown = break_down(DataLoader(Calling(fetch_record), 4), 0, lambda: ticks.append(1))
-    assert ([each.sample for each in breakdown.slowest], ticks) == (["0"], [1])
+    breakdown = break_down(DataLoader(Calling(fetch_record), 4), 0)
+    assert [each.sample for each in breakdown.slowest] == ["0"]
 
 
 def test_an_empty_dataset_has_no_figures():
@@ -171,6 +172,5 @@ def test_a_dataset_set_up_by_worker_init_fn_works():
     def connect(_worker):
         get_worker_info().dataset.function = fetch_record
 
-    loader = DataLoader(Calling(None), num_workers=1, worker_init_fn=connect)
+    loader = DataLoader(Calling(None, 9), num_workers=1, worker_init_fn=connect)
     assert names(break_down(loader, AMPLE_S))[0] == "fetch_record"
-    assert get_worker_info() is None

@@ -289,7 +289,8 @@ class Script:
             self.seen.append(("raised", "is broken" in str(error)))
             return True
         self.seen.append(self._contents(batch))
-        self.kept.append(batch)
+        if self.job.seed % 2 or len(self.seen) % 4 == 0:  # the others' memory can be reused
+            self.kept.append(batch)
         for record in batch.get("records", ()):
             record["seen"] += 1
         for place, name in enumerate(self.job.draws):

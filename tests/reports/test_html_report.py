@@ -43,14 +43,15 @@ def test_the_page_needs_nothing_else(page):
 
 
 def test_the_answer_comes_first_and_the_machine_last(page):
-    order = ["num_workers=", "What would help", "Samples/s against workers", "ceiling 1,000"]
+    order = ["best settings give", "num_workers=", "Samples/s against workers", "ceiling 1,000"]
+    order += ["Where a batch's time goes"]
     order += ["by workers and prefetch", "Utilization", "Memory against speed", "first batches"]
-    order += ["Scaling by rank count", "a worker died", "OMP_NUM_THREADS"]
+    order += ["a worker died", "Scaling by rank count", "OMP_NUM_THREADS"]
     assert sorted(order, key=page.text.index) == order
 
 
 def test_every_emulated_plot_is_marked(page):
-    assert len(page.plots) == 13
+    assert len(page.plots) == 11
     assert all(">emulated</text>" in plot for plot in page.plots)
 
 

@@ -17,7 +17,7 @@ from ddp_bench.schema.run import Notice, Run, WhatIf
 from ddp_bench.schema.settings import Settings
 from tests.reports.made_runs import CPU, EMPTY, GPU, made_run
 
-AWKWARD = "=1+1 <b>a</b> *b* _c_ `d` [e](f) | &amp; \x1b[31m\n# g"
+AWKWARD = "=1+1 <b>a</b> *b* _c_ `d` [e](f) | &amp; \x1b[31m\x1b[2J\n# g"
 
 
 @pytest.mark.parametrize("gpu", [False, True])
@@ -38,10 +38,9 @@ def test_trials_are_ranked_and_the_pick_is_marked():
 def test_the_line_to_paste_has_only_the_settings():
     run = made_run(sizes=[1], gpu=True)
     text = render_recommendations(run)
-    arguments = eval(f"dict({re.search('num_workers=.*', text)[0]})")
+    arguments = eval(f"dict({re.search('(?m)^  (num_workers=.*)', text)[1]})")
     assert Settings(**arguments) == run.recommendations[0].settings
-    assert "DataLoader(" not in text and "batch_size" not in text and "per rank" in text
-    assert f"--dataloader_num_workers {arguments['num_workers']}" in text
+    assert "DataLoader(" not in text and "batch_size" not in text and "Trainer" not in text
 
 
 def test_recommend_shows_the_interval_and_the_warnings():
@@ -51,7 +50,7 @@ def test_recommend_shows_the_interval_and_the_warnings():
     warning = Notice(kind="noisy", message="Another program was running.")
     run = run.model_copy(update={"recommendations": (pick,), "warnings": (warning,)})
     text = render_recommendations(run)
-    assert "95% CI 380 to 402" in text and warning.message in text and "×" not in text
+    assert "95% CI 380 to 402" in text and warning.message in text and "defaults" not in text
 
 
 @pytest.mark.parametrize(("wait", "enough"), [(0.01, True), (0.68, False)])
@@ -95,10 +94,17 @@ def test_only_an_emulated_run_says_so():
     assert "emulated" not in real and "up to" not in real and " pin " in real
 
 
-def test_sections_come_in_order_with_the_diagnosis_last():
+def test_the_answer_comes_first_and_the_diagnosis_last():
     parts = {"nodes": (CPU, GPU), "slowest_node": 1, "replicas_agree": False}
     text = " ".join(render_run(made_run().model_copy(update=parts)).split())
-    order = ["warm cache", "Recommended for", "Loading stops scaling past 1 rank", "Strategies"]
+    order = [
+        "the best settings give",
+        "1. Set num_workers=2",
+        "warm cache",
+        "Recommended for",
+        "Loading stops scaling past 1 rank",
+        "Strategies",
+    ]
     order += ["is node 1", "parameters differ", "Diagnosis", "Make decode cheaper"]
     assert sorted(order, key=text.index) == order
 
@@ -126,7 +132,7 @@ def test_digits_follow_the_noise():
 
 def test_users_text_stays_text_in_a_terminal():
     text = render_run(made_run([AWKWARD], text=AWKWARD))
-    assert "\x1b" not in text and r"\x1b[31m # g" in text
+    assert "\x1b" not in text and "[31m" not in text and r"\x1b[2J # g" in text
 
 
 def test_users_text_stays_text_in_markdown():
