@@ -11,6 +11,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+FILES = 1024  # an epoch repeats them
+
 Colour = Literal["4:4:4", "4:2:2", "4:2:0", "grey"]
 
 # By percentile. The flat stretches are the commonest sizes: 500×333, and 500×375 either way up.

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ddp_bench.datasets.image_cache import cache_folders, write_to_cache
-from ddp_bench.datasets.imagenet_plan import Encoding, PlannedImage, plan_images
+from ddp_bench.datasets.imagenet_plan import FILES, Encoding, PlannedImage, plan_images
 from ddp_bench.files import write_whole
 from ddp_bench.schema.progress import Listener, Progress
 
 _FOLDER = "imagenet-style-1"  # a change to the images needs a new name
-_IMAGES, _CLASSES, _SEED = 1024, 16, 0
+_IMAGES, _CLASSES, _SEED = FILES, 16, 0
 _TILE = 128
 _SPECTRUM = 0.5  # the power of the frequency by which the texture's amplitude falls
 _CONTRASTS = np.geomspace(0.5, 160, 14)

@@ -37,7 +37,7 @@ def with_uint8_note(change: str, trial: Trial) -> str:
     """A change that sends uint8 moves work to the device, which an emulated step leaves out."""
     if not trial.step.startswith("emulated"):
         return change
-    note = "the emulated step does not convert uint8, as a GPU would in well under a millisecond"
+    note = "the emulated step does not convert uint8"
     return f"{change.removesuffix('.')} ({note})."
 
 

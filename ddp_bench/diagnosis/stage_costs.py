@@ -10,6 +10,7 @@ from ddp_bench.schema.stacks import COLLATING
 # The share of each stage that goes when images are sent as uint8. ToTensor also copies the
 # pixels out of Pillow, which stays.
 _FLOAT_STAGES = {"ToTensor": 0.75, "ToDtype": 1.0, "ConvertImageDtype": 1.0, "Normalize": 1.0}
+_HANDOFF = "send_s", "receive_s", "receive_busy_s", "receive_cpu_s", "pin_s"
 _SMALLEST_HANDOFF_S = 5e-4  # what a batch of any size costs to pass on
 
 
@@ -58,14 +59,13 @@ class StageCosts:
 
 
 def with_fewer_bytes(profile: Profile) -> Profile:
-    """With a quarter of them to send and pin."""
-    return replace(profile, send_s=_quarter(profile.send_s), pin_s=_quarter(profile.pin_s))
+    """With a quarter of them to send, receive and pin."""
+    return replace(profile, **{name: _quarter(getattr(profile, name)) for name in _HANDOFF})  # type: ignore[arg-type]
 
 
 def with_one_tensor(profile: Profile) -> Profile:
     """With the handoff of a batch that is one small tensor."""
-    names = "send_s", "receive_s", "receive_busy_s", "receive_cpu_s", "pin_s"
-    least = {name: min(getattr(profile, name), _SMALLEST_HANDOFF_S) for name in names}
+    least = {name: min(getattr(profile, name), _SMALLEST_HANDOFF_S) for name in _HANDOFF}
     return replace(profile, **least)  # type: ignore[arg-type]
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ddp_bench.datasets import imagenet_plan
 from ddp_bench.diagnosis.advice import diagnose
 from ddp_bench.diagnosis.cache_advice import Room
 from ddp_bench.engine import warnings
@@ -53,7 +54,8 @@ def diagnosis(evaluator: Evaluator, pick: Trial, sample_s: float = 1.0) -> Diagn
 
 def room_of(runner: TrialRunner) -> Room:
     spec = runner.specs[0]
-    return Room(None if spec.stream else spec.samples, spec.place.memory_available)
+    samples = imagenet_plan.FILES if runner.case.dataset == "imagenet-style" else spec.samples
+    return Room(None if spec.stream else samples, spec.place.memory_available)
 
 
 def notices(evaluator: Evaluator, pick: Trial) -> Iterator[Notice]:

@@ -22,13 +22,14 @@ from ddp_bench.measure.summary import rate_of
 from ddp_bench.schema.case import Case, PipelineName
 from ddp_bench.schema.pipelines import PipelineChange
 from ddp_bench.schema.run import Diagnosis, WhatIf
+from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trace import SpeedUp
 from ddp_bench.schema.trial import Trial
 
 if TYPE_CHECKING:
     from ddp_bench.measure.rank import Rank
 
-TRY_S = 14.0  # about what all the tries of one case take
+TRY_S = 12.0  # about what all the tries of one case take
 _WINDOW_S, _OBSERVATIONS = 1.0, 2
 _CHECK_S = 10.0
 _SENTENCES: dict[PipelineName, str] = {
@@ -73,16 +74,15 @@ def _with_speed_ups(
 ) -> Diagnosis:
     """What `run --tune` would give at the same settings: alone, and with the decoded cache."""
     spec, settings, rate = runner.specs[0], pick.settings, pick.samples_per_s
-    if (
-        spec.stream
-        or spec.fixed_settings
-        or spec.saves_state
-        or not (settings.num_workers and rate)
-    ):
-        return diagnosis
     cache = cache_advice(diagnosis.breakdown, room_of(runner))
     tries: dict[SpeedUp, str] = {"cache": cache.change} if cache else {}
-    tries["reuse"] = _REUSE
+    if settings.num_workers:
+        tries["reuse"] = _REUSE
+    else:  # the cache acts only in workers
+        settings = Settings.of(1, pin=settings.pin_memory)
+    refused = spec.stream or spec.saves_state or runner.safety.objection(settings, probe=False)
+    if refused or spec.fixed_settings or not rate:
+        return diagnosis
     for speed_up, sentence in tries.items():
         if not has_time():
             break
@@ -93,7 +93,7 @@ def _with_speed_ups(
         what_ifs = [kept for kept in diagnosis.what_ifs if kept.change != sentence]
         if min(each.samples_per_s for each in seen) > WORTH_SAYING * rate:
             found = WhatIf(
-                change=sentence,
+                change=sentence if pick.settings.num_workers else f"{sentence[:-1]}, and a worker.",
                 gain=1 / (1 - held + held / gain),
                 measured=held == 1,
                 cause="decoding" if speed_up == "cache" else "memory",

@@ -27,10 +27,3 @@ def waits_for_own_threads(pid: int, ignore: int | None = None, timed: bool = Fal
             if call[0] != _SIGNAL_WAIT  # as the stack sampler's thread does
         )
     return False
-
-
-def waits_on_lock(thread: int) -> bool:
-    """By the kernel function that it sleeps in, which unlike its system call needs no ptrace."""
-    with suppress(OSError):
-        return "futex" in Path(f"/proc/{thread}/wchan").read_text()
-    return False

@@ -1,6 +1,7 @@
 """The answer that every report begins with: one sentence, and at most three things to do.
 Nothing here is escaped."""
 
+import re
 from dataclasses import dataclass
 
 from ddp_bench import units
@@ -8,6 +9,7 @@ from ddp_bench.reports import recommendations, watched
 from ddp_bench.reports.cases import CaseView, case_name, cases_of, is_emulated, rank_noun
 from ddp_bench.reports.watched import LoaderView
 from ddp_bench.schema.run import Diagnosis, Recommendation, Run, WhatIf
+from ddp_bench.schema.settings import Settings
 
 _MOST_ACTIONS = 3
 _WORTH_DOING = 1.05
@@ -22,6 +24,11 @@ class Action:
     note: str = ""
     code: str | None = None
     worth: float = 0.0  # to rank by
+
+    @property
+    def cause(self) -> str:
+        """The change, without its figures."""
+        return re.sub(r"\d+(%|[MG]B)", "", self.change)
 
     def __str__(self) -> str:
         return f"{self.change.removesuffix('.')}: {self.gain}. {self.note}".rstrip()
@@ -56,7 +63,12 @@ def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
         return Answer(f"{name}: no setting could be measured, as the warnings say.", (action,))
     diagnosis, emulated = case.diagnosis if case else None, is_emulated(pick.step)
     ceiling = diagnosis and diagnosis.ceiling_samples_per_s
-    verdict = f"{name}: the best settings give {units.rate(rate)} samples/s"
+    best = (
+        "PyTorch's defaults are best, at"
+        if pick.settings == Settings()
+        else "the best settings give"
+    )
+    verdict = f"{name}: {best} {units.rate(rate)} samples/s"
     step = "emulated step" if emulated else "step"
     keeps_up = bool(diagnosis and diagnosis.bottleneck == "step")
     if ceiling and (keeps_up or ceiling < _WORTH_DOING * rate):
@@ -67,7 +79,7 @@ def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
         verdict += " (emulated)"
     mark, actions = ", emulated" * emulated, []
     kept = any(notice.kind == "kept" for notice in run.warnings) and len(run.recommendations) == 1
-    if (pick.settings.num_workers or pick.settings.pin_memory) and not kept:
+    if pick.settings != Settings() and not kept:
         over = pick.gain_over_default
         gain = f"{units.ratio(over)} PyTorch's defaults" if over else "the fastest setting"
         actions.append(Action(f"Set {arguments}", f"{gain}, measured{mark}"))
@@ -104,7 +116,10 @@ def _watched(run: Run) -> Answer:
         gain = f": up to {units.ratio(most)} to gain" * (view.lost < 0.95)
         verdict = f"{view.label} {waits}{cores} {rate}{gain}."
     actions = [a for each in views for a in _loader_actions(run, each, each is view, total_s)]
-    ranked = sorted(actions, key=lambda action: -action.worth)[:_MOST_ACTIONS]
+    # Loaders of one dataset have the same causes.
+    ranked = sorted(actions, key=lambda action: -action.worth)
+    firsts = {action.cause: action for action in reversed(ranked)}
+    ranked = [action for action in ranked if firsts[action.cause] is action][:_MOST_ACTIONS]
     why = "" if view.keeps_up else next(iter(view.diagnosis.findings), "")
     return Answer(verdict, tuple(ranked), why, view.keeps_up, view)
 

@@ -76,7 +76,9 @@ def _gains(pick: Recommendation, trial: Trial | None, trials: list[Trial]) -> tu
         parts.append(f"{bound}{units.ratio(pick.gain_over_default)} PyTorch's defaults{note}")
     if pick.gain_over_rule is not None:
         bound = "up to " if emulated and pick.rule_workers == 0 < pick.settings.num_workers else ""
-        parts.append(f"{bound}{units.ratio(pick.gain_over_rule)} the rule min(cores // gpus, 4)")
+        gain = bound + units.ratio(pick.gain_over_rule)
+        same = 0.98 < pick.gain_over_rule < 1.02
+        parts.append(f"{'as fast as' if same else gain} the rule min(cores // gpus, 4)")
     return tuple(parts)
 
 

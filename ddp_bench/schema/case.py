@@ -11,7 +11,7 @@ SamplerName = Literal["distributed", "weighted", "blocks", "buckets", "exact"]
 PipelineName = Literal["pillow", "uint8", "tensor", "resized", "spdl"]
 PageCache = Literal["warm", "cold"]
 
-# ResNet-50 with mixed precision on one GPU; docs/steps.md gives the sources.
+# ResNet-50 with mixed precision on one GPU; docs/sweep.md gives the sources.
 EMULATED_SAMPLES_PER_S = {"v100": 1200.0, "a100": 2470.0, "h100": 2790.0}
 
 

@@ -1,5 +1,5 @@
 """Runs on disk: OUT/MACHINE/RUN/run.json and, until the run is complete, a file for each trial
-under trials/. docs/results.md describes the format."""
+under trials/. docs/reference.md describes the format."""
 
 import contextlib
 import json

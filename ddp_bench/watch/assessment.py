@@ -110,8 +110,9 @@ def _room(record: LoaderRecord) -> Room | None:
     spec, ranks = record.first_facts.spec, record.chosen.ranks.values()
     epochs = max(rank.later_starts + rank.ended_an_epoch for rank in ranks)
     seen = round(sum(rank.samples for rank in ranks) / epochs) if epochs else None
-    samples = seen if spec.stream else spec.samples
-    return None if record.cache else Room(samples, spec.place.memory_available)
+    if batches := record.latest[min(record.latest)].epoch_batches:
+        seen = round(batches * sum(rank.samples / rank.batches for rank in ranks))
+    return None if record.cache else Room(seen, spec.place.memory_available)
 
 
 def _resources(record: LoaderRecord, tally: SettingTally) -> Resources:

@@ -13,7 +13,6 @@ from ddp_bench import units
 from ddp_bench.hooks.stack_sampler import STUCK_S, THREAD_NAME
 from ddp_bench.hooks.stuck import read_stuck
 from ddp_bench.monitor.progress import Progress, read_progress
-from ddp_bench.process.deadlock import waits_on_lock
 from ddp_bench.process.heartbeat import stack_of
 from ddp_bench.schema.stacks import Stuck
 from ddp_bench.watch.loader_record import LoaderRecord
@@ -104,6 +103,8 @@ def _message(seen: Progress, rank: int | None, loader: str, wait: _Wait) -> str:
     text = f"ddp-bench: {who} has waited {units.duration(wait.seconds)} for a batch of {loader}."
     if not (stuck := wait.stuck):
         return f"{text} No worker is making one, so they may be stuck in their start."
+    if stuck.worker is None and stuck.since and not stuck.site:
+        return f"{text} No worker is making one. The rank is at:\n{stuck.stack.rstrip()}"
     maker = (
         "The rank itself" if stuck.worker is None else f"Worker {stuck.worker} (pid {stuck.pid})"
     )
@@ -137,9 +138,10 @@ def _sampler_thread(pid: int) -> tuple[int, int | None] | None:
 
 
 def _waits_for_gil(thread: int) -> bool:
-    """Whether it does so at every one of many looks."""
+    """Whether, in many looks, the sampler's thread is never back in its wait for a signal."""
+    seen = set()
     for _ in range(_GIL_LOOKS):
-        if not waits_on_lock(thread):
-            return False
+        with suppress(OSError):
+            seen.add(Path(f"/proc/{thread}/wchan").read_text())  # the kernel function it sleeps in
         time.sleep(0.02)
-    return True
+    return any("futex" in name for name in seen) and not any("sig" in name for name in seen)

@@ -55,7 +55,7 @@ def test_the_first_node_has_the_answer_for_the_whole_job(tmp_path):
     assert trial.step_s < 0.6 * trial.observations[0].steady_batch_s
     assert pick.settings.num_workers > 1 and whole.loaders[0].nodes == (0, 1) and not missing(whole)
     assert diagnosis.findings[0].startswith("Rank 1, on node 1, holds up the job")
-    assert "storage is the limit" in diagnosis.findings[0] and "Node 1 is " in first.stderr
+    assert "spent waiting at nodes.py:" in diagnosis.findings[0] and "Node 1 is " in first.stderr
 
     assert "Rank 1 waited for nodes.py" in second.stderr and "node0/results" in second.stderr
     assert part.trials[0].observations[0].samples == 240 and part.trials[0].step_s is None

@@ -89,7 +89,9 @@ def test_every_kind_of_loader_is_counted_and_the_job_is_unchanged(tmp_path):
     assert run.command == "run" and run.complete and run.loaders[0].paused_s > 1
     assert {(trial.gpu_utilization, trial.ceiling_share) for trial in run.trials} == {(None, None)}
     assert all(trial.bottleneck for trial in run.trials if trial.observations[0].batches >= 8)
-    assert f"Training loader at {helper}" in watched.stderr
+    labels = [history.label for history in run.loaders if history.loader.startswith(helper)]
+    assert labels == [line("loops.py", "main"), line("loops.py", "validation")]
+    assert labels[0] in watched.stderr
     assert "Samples/s over time" in Path(run.run_dir, "report.html").read_text()
 
 

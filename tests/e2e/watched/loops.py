@@ -63,8 +63,8 @@ def train(batches, pause_at=None):
         time.sleep(1.5 if number == pause_at else 0.002)
 
 
-main = build(122, shuffle=True, num_workers=2, persistent_workers=True)
-validation = build(20)
+main = build(122, shuffle=True, num_workers=2, persistent_workers=True)  # main
+validation = build(20)  # validation
 endless = Endless(Noisy(40))  # endless
 stream = DataLoader(Stream(), batch_size=4, num_workers=1)  # stream
 stateful = StatefulDataLoader(Noisy(40), batch_size=4, shuffle=True, num_workers=1)  # stateful
