@@ -37,8 +37,10 @@ class BatchCosts:
     def recorder(self, collate: Callable[[Any], Any], full_size: int | None, workers: bool) -> Any:
         """A collate function that calls `collate`, and records each batch."""
         if workers and not self._path:
-            with suppress(OSError):
-                self._path = file_for_workers(self)
+            with suppress(OSError), tempfile.TemporaryFile() as file:  # a kill leaves nothing
+                descriptor = os.dup(file.fileno())
+                weakref.finalize(self, os.close, descriptor).atexit = False
+                self._path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
         return Recorder(collate, self._path, full_size, self._own_rows)
 
     def new_number(self) -> int:
@@ -109,14 +111,6 @@ class BatchCosts:
         records = reader.rows(0.0)
         reader.clear()
         return records
-
-
-def file_for_workers(owner: object) -> Path:
-    """A file that lasts as long as `owner`. It has no name, so a kill leaves nothing behind."""
-    with tempfile.TemporaryFile() as file:
-        descriptor = os.dup(file.fileno())
-    weakref.finalize(owner, os.close, descriptor).atexit = False
-    return Path(f"/proc/{os.getpid()}/fd/{descriptor}")
 
 
 def _count(indices: Any) -> int:

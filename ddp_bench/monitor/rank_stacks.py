@@ -2,16 +2,18 @@
 
 import os
 import threading
+import uuid
 from functools import partial
 from pathlib import Path
 from types import FrameType
 
-from ddp_bench.hooks.costs import BatchCosts, file_for_workers
+from ddp_bench.hooks.costs import BatchCosts
 from ddp_bench.hooks.stack_sampler import StackSampler
 from ddp_bench.hooks.stuck import report_stuck
 from ddp_bench.hooks.worker_stacks import sample_this_worker, take_worker_stacks
 from ddp_bench.monitor.periods import Period
 from ddp_bench.process.heartbeat import enable_stack_dumps
+from ddp_bench.process.injection import exchange_folder
 from ddp_bench.schema.stacks import LoaderStacks, StackTimes
 
 # A rank that waits less than this is not sampled, which keeps that cost out of its steps.
@@ -52,7 +54,8 @@ class RankStacks:
 
     def expect_workers(self) -> None:
         if not self._path:
-            self._path = file_for_workers(self)
+            self._path = exchange_folder() / f"{uuid.uuid4().hex}.samples"
+            self._path.touch()
             self._costs.worker_setups.append(partial(sample_this_worker, self._path))
 
     def enter(self, now: float, sampled: bool = True) -> StackSampler | None:

@@ -7,6 +7,7 @@ So a weak reference to that view says whether any tensor, view or array still us
 import itertools
 import os
 import shutil
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -53,6 +54,7 @@ class BufferPool:
     def __init__(self) -> None:
         self._buffers: dict[int, Buffer] = {}  # by address, the least recently used first
         self._ids, self._batch, self._allowed = itertools.count(), 0, False
+        self._thread = threading.get_native_id()  # a dataset's own threads and forks get none
         self.dropped: list[int] = []  # the ids that the training process has yet to be told of
 
     def __len__(self) -> int:
@@ -74,7 +76,7 @@ class BufferPool:
 
     def take(self, size: int) -> Tensor | None:
         """Bytes that nothing else uses, with stale contents. None if buffers are not to be used."""
-        if not self._allowed or size <= LEAST_BYTES:
+        if not self._allowed or size <= LEAST_BYTES or threading.get_native_id() != self._thread:
             return None
         free = [buffer for buffer in self._buffers.values() if buffer.is_free]
         fitting = (each for each in reversed(free) if size <= len(each.memory) <= 1.5 * size)
@@ -91,6 +93,8 @@ class BufferPool:
     def stack(self, samples: Sequence[Any]) -> Tensor | None:
         """What the default collate function makes of plain tensors, without new shared memory."""
         first = samples[0]
+        if not _is_plain(first) or len(samples) * first.nbytes <= LEAST_BYTES:
+            return None
         if not all(_is_plain(each) and each.dtype == first.dtype for each in samples):
             return None
         if (memory := self.take(len(samples) * first.nbytes)) is None:

@@ -75,7 +75,8 @@ class HangWatch:
             return
         family = _family(seen.pid)
         reports = [self._stuck[pid] for pid in family if pid in self._stuck]
-        workers = [stuck for stuck in reports if stuck.worker is not None]
+        # A worker whose stream has ended never finishes that batch, and is at no site.
+        workers = [stuck for stuck in reports if stuck.worker is not None and stuck.site]
         own = next((stuck for stuck in reports if stuck.pid == seen.pid), None)
         wait.stuck = min(workers, key=lambda stuck: stuck.since, default=None)
         if not wait.stuck and hung:
