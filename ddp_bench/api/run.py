@@ -56,25 +56,14 @@ def watch_command(
         environment |= {"DDP_BENCH_PID": str(os.getpid()), "DDP_BENCH_STEPS": str(steps or "")}
         environment["DDP_BENCH_OUT"] = str(out.absolute())
         environment["DDP_BENCH_DECODED_CACHE"] = str(decoded_cache or "")
-        follower, options = (
-            None,
-            {
-                "tune": tune,
-                "steps": steps,
-                "decoded_cache": decoded_cache,
-                "command": masked(command),
-            },
-        )
-
-        def say_lines(text: str) -> None:
-            for line in text.splitlines():
-                say(line)
-
+        options: dict[str, object] = {"tune": tune, "steps": steps, "decoded_cache": decoded_cache}
+        options["command"] = masked(command)
+        follower = None
         with foreground(command, environment) as child:
             try:
                 from ddp_bench.watch.following import JobFollower
 
-                follower = JobFollower(folder, origin, out, options, say_lines, tensorboard)
+                follower = JobFollower(folder, origin, out, options, say, tensorboard)
                 follower.follow(child, lambda path: say(f"ddp-bench: watching; storing in {path}"))
             except Exception as error:
                 follower = None

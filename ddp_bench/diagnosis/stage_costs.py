@@ -36,8 +36,11 @@ class StageCosts:
             for shares in (self.cpu, self.wait)
         )
         profile = self._profile
+        # Beyond the rank's own work, receiving is a wait for the GIL of a worker that computes.
+        own_s = min(profile.receive_s, 2 * profile.receive_cpu_s)
         return replace(
             profile,
+            receive_s=own_s + (profile.receive_s - own_s) * cpu,
             cpu_s=profile.cpu_s * cpu,
             slower_cpu_s=profile.slower_cpu_s * cpu,
             side_cpu_s=profile.side_cpu_s * cpu,

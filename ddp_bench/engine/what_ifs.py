@@ -39,7 +39,7 @@ _SENTENCES: dict[PipelineName, str] = {
     "them to tensors.",
     "spdl": "Decode the images to tensors in SPDL's threads, in place of a DataLoader's workers.",
 }
-_REUSE = "Run the job under `run --tune`, which reuses memory and changes no batch."
+_REUSE = "Run the job under `run --tune`, which reuses the memory of its batches."
 _USAGE = "# Use ImageFolder(root, transform, loader=load), and call to_device in the step."
 
 

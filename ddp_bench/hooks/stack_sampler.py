@@ -27,8 +27,9 @@ from ddp_bench.schema.stacks import DECODING, READING, StackTimes
 THREAD_NAME = "ddp-stacks"  # followed by a worker's id
 STUCK_S = 5.0
 _WAKE = signal.SIGRTMAX - 5
-_INTERVAL_S, _LATER_INTERVAL_S = 0.0113, 0.0587  # no multiple of a tick, or of a usual sample
-_EAGER_S = 30.0  # of sampling, after which there are enough samples to take fewer
+_INTERVAL_S = 0.0113  # no multiple of a tick, or of a usual sample
+_SLOWER_AFTER_S = (1.5, 8.0, 30.0)  # of sampling: each time, with more in hand, it halves the rate
+_WAKES_IN_VAIN, _WAKES_LEFT_OUT = 12, 8
 _IDLE_S = 1.0
 _PROMPT_S = 4e-4  # a later look has waited for the GIL, and so is not at a random moment
 _SET_NAME = 15
@@ -55,6 +56,7 @@ class StackSampler:
         self._interval_ns, self._counted = int(interval_s * 1e9), 0
         self._ident, self._thread = threading.get_ident(), threading.get_native_id()
         self._clock = cpu_clock(self._thread, in_ticks=True)
+        self._in_vain = 0
         self._timers: list[ThreadTimer] = []
         self.running, self._used_at, self._sampled_s = False, time.monotonic(), 0.0
         self._handler = signals.OurHandler(self._on_signal)
@@ -101,12 +103,13 @@ class StackSampler:
             if signals.raised_by_handler(error):
                 raise
 
-    def _count_cpu(self, frame: FrameType | None) -> None:
+    def _count_cpu(self, frame: FrameType | None) -> bool:
         """A long call into C is sampled once, and is worth all the intervals that it took."""
         now = time.clock_gettime_ns(self._clock) // self._interval_ns
         intervals, self._counted = now - self._counted, now
         if intervals > 0 and self.running and self.since:
             self._charge(frame or self._frame(), intervals * self._interval_ns / 1e9, waited=False)
+        return intervals > 0
 
     def _charge(self, frame: FrameType, seconds: float, waited: bool) -> None:
         if site := site_of(frame := outside_our_handler(frame)):
@@ -135,22 +138,31 @@ class StackSampler:
             waits, jitter, due = _Waits(self._thread), random.Random(0), 0.0
             while True:
                 idle = not self.running and time.monotonic() > self._used_at + _IDLE_S
-                pause_s = _IDLE_S if idle else self._interval_ns / 1e9 * jitter.uniform(0.5, 2)
+                pause_s = _IDLE_S if idle else self._interval_ns / 1e9 * jitter.uniform(1, 3)
                 now = time.monotonic()
                 due = due + pause_s if due + pause_s > now else now + pause_s
                 while signal.sigtimedwait([_WAKE], max(0.0, due - time.monotonic())):
-                    self._count_cpu(None)
+                    self._on_wake()
                 self._look(waits, due, pause_s)
+                if not idle:
+                    self._slow_down(pause_s)
+
+    def _on_wake(self) -> None:
+        """Where the thread runs only Python, the handler is always first, and all that a wake does
+        is take the GIL from it. Then most are left out."""
+        self._in_vain = 0 if self._count_cpu(None) or self.approximate else self._in_vain + 1
+        if self._in_vain >= _WAKES_IN_VAIN and self.running:
+            first_ns = (self._counted + _WAKES_LEFT_OUT) * self._interval_ns
+            self._timers[-1].start(first_ns, self._interval_ns)
 
     def _look(self, waits: "_Waits", due: float, pause_s: float) -> None:
         now, since = time.monotonic(), self.since
         if self.running and since:
             frame = self._frame()
             site_at = frame.f_lasti
-            waited_s = waits.seconds(now - due, min(pause_s, 2 * self._interval_ns / 1e9))
+            waited_s = waits.seconds(now - due, min(pause_s, 3 * self._interval_ns / 1e9))
             if waited_s and frame.f_lasti == site_at:
                 self._charge(frame, waited_s, waited=True)
-            self._slow_down(pause_s)
         else:
             waits.forget()
         if since and now > max(since, self._stuck_at) + STUCK_S:
@@ -159,9 +171,9 @@ class StackSampler:
 
     def _slow_down(self, pause_s: float) -> None:
         self._sampled_s += pause_s
-        if self._sampled_s > _EAGER_S and self._interval_ns < _LATER_INTERVAL_S * 1e9:
+        if any(self._sampled_s - pause_s < mark_s <= self._sampled_s for mark_s in _SLOWER_AFTER_S):
             self._counted = sys.maxsize  # so that no count is made across the change
-            self._interval_ns = int(_LATER_INTERVAL_S * 1e9)
+            self._interval_ns *= 2
             if self.running:
                 self._set_timers()
 

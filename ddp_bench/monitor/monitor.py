@@ -126,11 +126,9 @@ class LoaderMonitor:
         samples, wait_s, seconds = (math.fsum(each[n] for each in self._recent) for n in range(3))
         if not seconds:
             samples, wait_s, seconds = self.log.open_sums()
-        return (
-            metrics_of(wait_s / seconds, samples / seconds, self.settings.num_workers)
-            if seconds > 0
-            else {}
-        )
+        if seconds <= 0:
+            return {}
+        return metrics_of(wait_s / seconds, samples / seconds, self.settings.num_workers)
 
     def close_period(self) -> None:
         self.safely(self._close_period)

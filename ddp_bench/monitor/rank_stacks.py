@@ -16,8 +16,9 @@ from ddp_bench.process.heartbeat import enable_stack_dumps
 from ddp_bench.process.injection import exchange_folder
 from ddp_bench.schema.stacks import LoaderStacks, StackTimes
 
-# A rank that waits less than this is not sampled, which keeps that cost out of its steps.
-_LEAST_SHARE, _LEAST_WAIT_S = 0.03, 3e-4
+# The sampler's thread takes the GIL from the steps. So after its first period a rank is sampled
+# only if it spends so much of its time in the loader, and not just in waiting for workers.
+_LEAST_SHARE, _LEAST_WAIT_S = 0.05, 3e-4
 
 
 class _Process:
@@ -51,6 +52,7 @@ class RankStacks:
         self._main = threading.main_thread().ident
         self._path: Path | None = None
         self._is_first = True
+        self.has_own_code = False  # the loader's class has an `__iter__` of its own
 
     def expect_workers(self) -> None:
         if not self._path:
@@ -79,7 +81,8 @@ class RankStacks:
     def take(self, period: Period) -> LoaderStacks:
         """What was sampled since the last call."""
         least_s = max(_LEAST_SHARE * period.seconds, _LEAST_WAIT_S * period.batches)
-        self._wanted = period.wait_s > least_s
+        only_waits = period.values.num_workers and not self.has_own_code
+        self._wanted = (period.draws_s if only_waits else period.wait_s) > least_s
         if _PROCESS.sampler and not _PROCESS.sampler.running:
             _PROCESS.sampler.check_signal()
         own, self._times = self._times, StackTimes()

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
 from ddp_bench.data.ranks import rank_and_world_size
 from ddp_bench.hooks import interception
@@ -73,6 +73,8 @@ class ReportingMonitor(LoaderMonitor):
 
     def describe(self, loader: interception.Loader) -> None:
         self._send_late_steps()
+        if self.stacks:
+            self.stacks.has_own_code = type(loader).__iter__ is not DataLoader.__iter__
         if self.stacks and (loader.num_workers or self._tunes or MARK in vars(loader)):
             self.stacks.expect_workers()
         if not self._facts:  # what the script set first; a rebuilt loader is not looked into again

@@ -44,9 +44,9 @@ def _watched(run: Run) -> str:
             lines += more
         else:
             left_out += text in warnings
-    return "\n".join(
-        lines + [f"The report has {units.count(left_out, 'more warning')}."] * bool(left_out)
-    )
+    if left_out:
+        lines.append(f"The report has {units.count(left_out, 'more warning')}.")
+    return "\n".join(lines)
 
 
 def _render(sections: Iterable[Section]) -> str:

@@ -21,12 +21,11 @@ from ddp_bench.schema.trial import Trial
 from ddp_bench.search.pick import TOLERANCE
 from ddp_bench.search.space import Space, best_guess
 from ddp_bench.telemetry.sharing import cores_per_rank
-from ddp_bench.watch.loader_record import LoaderRecord
+from ddp_bench.watch.loader_record import LEAST_BATCHES, LoaderRecord
 from ddp_bench.watch.seen_causes import breakdown_of, with_hang, with_worker_limits
 from ddp_bench.watch.slow_rank import slow_rank
 from ddp_bench.watch.tally import SettingTally
 
-_LEAST_BATCHES = 8  # to predict from
 _LEAST_BASELINE = 32  # batches at the job's own settings, to measure a gain against
 _SLOWED_STEP = 0.05  # of the step, spent waiting for a core
 
@@ -67,7 +66,7 @@ def trial_of(record: LoaderRecord, tally: SettingTally) -> Trial:
 def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | None, int | None]:
     """The diagnosis of the latest setting, the recommendation, and the straggler's rank."""
     tally = record.chosen
-    if tally.batches < _LEAST_BATCHES:
+    if tally.batches < LEAST_BATCHES:
         return None, None, None
     profile, resources = profile_of_periods(tally.by_rank), _resources(record, tally)
     trial = with_bottleneck(trial_of(record, tally), profile, resources)
@@ -130,9 +129,10 @@ def _recommend(
     record: LoaderRecord, tally: SettingTally, model: _Model | None
 ) -> Recommendation | None:
     """What --tune found, or else the setting that is predicted to be best."""
-    if record.advice:
+    by_hand = {each.settings: each.gain for each in record.advice.by_hand} if record.advice else {}
+    if record.advice and record.advice.settings in by_hand:
         settings = record.advice.settings
-    elif record.changes:
+    elif record.advice or record.changes:
         settings = tally.settings
     elif model:
         settings = _predicted_best(record, tally, model)
@@ -141,13 +141,10 @@ def _recommend(
     trial, predicted = trial_of(record, tally), settings != tally.settings
     rate = trial.samples_per_s
     if predicted:
-        told = (each for each in record.advice.by_hand) if record.advice else ()
-        gain = next((each.gain for each in told if each.settings == settings), None)
-        rate = (
-            rate
-            and model
-            and rate * min(model.most_gain, gain or model.gain(tally.settings, settings))
+        gain = model and min(
+            model.most_gain, by_hand.get(settings) or model.gain(tally.settings, settings)
         )
+        rate = rate * gain if rate and gain else None
     initial, start_rate, start_predicted = record.first_facts.values.settings(), None, False
     if settings != initial:
         start = record.tallies.get(initial)

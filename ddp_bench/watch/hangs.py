@@ -34,7 +34,7 @@ class _Wait:
 
 
 class HangWatch:
-    """`say` gets one message of several lines for each hang."""
+    """`say` gets the lines of one message for each hang."""
 
     def __init__(self, folder: Path, say: Callable[[str], None]) -> None:
         self._folder, self._say = folder, say
@@ -86,7 +86,9 @@ class HangWatch:
         if hung:
             wait.told = True
             rank = record.ranks_by_pid.get(seen.pid) if record else None
-            self._say(_message(seen, rank, record.label if record else seen.loader, wait))
+            loader = record.label if record else seen.loader
+            for line in _message(seen, rank, loader, wait).splitlines():
+                self._say(line)
 
     def _holding_the_gil(self, family: list[int], own: Stuck | None) -> Stuck | None:
         """A process whose sampler cannot run has said nothing. None of its stacks can change, so

@@ -25,6 +25,7 @@ from ddp_bench.schema.stacks import Stuck
 from ddp_bench.watch.memory_growth import MemoryGrowth
 from ddp_bench.watch.tally import SettingTally
 
+LEAST_BATCHES = 8  # for a diagnosis or a recommendation
 _MOST_POINTS = 400  # on the plot; beyond it, neighbours are merged
 _KEPT_EVENTS = 1000
 
@@ -125,9 +126,10 @@ class LoaderRecord:
 
     @property
     def chosen(self) -> SettingTally:
-        """The setting that --tune settled on, or else the latest."""
-        advised = self.advice and self.tallies.get(self.advice.settings)
-        return advised or self.current
+        """The setting that --tune settled on, or else the latest that ran long enough to judge."""
+        advised = [self.tallies.get(self.advice.settings)] if self.advice else []
+        known = filter(None, [*advised, self.current, *reversed(self.tallies.values())])
+        return next((tally for tally in known if tally.batches >= LEAST_BATCHES), self.current)
 
     @property
     def first_facts(self) -> LoaderFacts:

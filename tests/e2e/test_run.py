@@ -187,6 +187,12 @@ def test_a_job_that_is_only_watched_does_not_import_pydantic(tmp_path):
     assert trial.settings.num_workers == 0
 
 
+def test_a_job_that_is_killed_at_once_is_not_said_to_have_had_no_loader(tmp_path):
+    script = "import os, torch\nfor n in torch.utils.data.DataLoader(range(9)): n and os._exit(3)"
+    done = launch(tmp_path, *RUN, PYTHON, "-c", script)
+    assert done.returncode == 3 and "ended after batch 2" in done.stderr
+
+
 def test_a_python_that_lacks_ddp_bench_is_named(tmp_path):
     (tmp_path / "torch.py").touch()
     script = "import sys; sys.modules['ddp_bench'] = None; import torch; print('trained')"

@@ -67,3 +67,9 @@ def test_trials_stored_one_by_one_are_read_and_a_second_writer_is_refused(tmp_pa
     with pytest.raises(UserError, match="Another sweep"):
         RunFolder(folder.path)
     folder.close()
+
+
+@pytest.mark.parametrize("version", [1.0, "1"])
+def test_a_format_that_another_program_has_respelled_still_opens(tmp_path, version):
+    (file := tmp_path / "run.json").write_text(json.dumps(STORED | {"format": version}))
+    assert load_run(file).format == 1
