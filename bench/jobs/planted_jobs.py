@@ -170,11 +170,12 @@ def hdf5(planted, folder, mended):
             file.create_dataset(
                 "x", data=NOISE.reshape(4, -1), chunks=(1, 2**20), compression="gzip"
             )
-    python = 20 if planted == "python" and not mended else 2
+    python = 20 * (not mended) if planted == "python" else 2
     return DataLoader(Volumes(path, planted == "hdf5" and mended, python), BATCH, num_workers=2)
 
 
 def garbage(folder, mended):
+    gc.freeze()  # so that a collection costs the same whatever has been imported
     records = [{"id": number, "boxes": [[number]]} for number in range(150_000)]
 
     def read(index):
@@ -297,12 +298,11 @@ JOBS = {
 
 
 def train(loader, seconds):
-    """Batches a second, after the first start. A short epoch is finished."""
+    """Batches a second, after the first start or the first short epoch."""
     weight = torch.nn.Parameter(torch.zeros(1))
     optimizer, began, batches = torch.optim.SGD([weight], lr=0.0), None, 0
     short = isinstance(getattr(loader, "dataset", None), Calls) and len(loader.dataset) < LONG
     while not began or time.perf_counter() < began + seconds:
-        began = began or (short and time.perf_counter())
         for number, _ in enumerate(loader):
             weight.sum().backward()
             optimizer.step()
@@ -312,6 +312,7 @@ def train(loader, seconds):
                 began = began or time.perf_counter()
                 if (taken_s := time.perf_counter() - began) > seconds:
                     return batches / taken_s
+        began = began or time.perf_counter()
     return batches / (time.perf_counter() - began)
 
 
