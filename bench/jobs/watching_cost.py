@@ -132,9 +132,7 @@ def main(quick):
     tools = ["alone", "run", "run --tune"]
     tools += ["TraceML"] * bool(importlib.util.find_spec("traceml_ai"))
     if quick:
-        figures = (
-            step_cost(tools[:2], 1, 2) | start_up(tools[:2], 1) | memory(1000)
-        )
+        figures = step_cost(tools[:2], 1, 2) | start_up(tools[:2], 1) | memory(1000)
     else:
         others = step_cost(tools, 3, 20)["step_cost"]
         figures = step_cost(tools[:2], 5, 80) | start_up(tools, 6) | memory(400_000)

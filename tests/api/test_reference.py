@@ -1,5 +1,4 @@
 import inspect
-import re
 from pathlib import Path
 
 import pytest
@@ -9,13 +8,9 @@ import ddp_bench
 PAGE = (Path(__file__).parents[2] / "docs/reference.md").read_text()
 
 
-@pytest.mark.parametrize("name", ddp_bench.__all__)
-def test_the_reference_gives_each_functions_arguments(name):
-    shown = re.search(rf"^`ddp_bench\.{name}\((.*)\)`", PAGE, re.M)[1]
-    listed = re.findall(r"(?:^|, )\**(\w+)", shown)
-    real = list(inspect.signature(getattr(ddp_bench, name)).parameters)
-    assert listed == ([each for each in real if each in listed] if "..." in shown else real)
-
-
-def test_the_reference_names_each_sampler():
-    assert not [name for name in ddp_bench.samplers.__all__ if f"`{name}(" not in PAGE]
+@pytest.mark.parametrize("module", [ddp_bench, ddp_bench.samplers, ddp_bench.integrations])
+def test_the_reference_gives_each_signature_as_it_is(module):
+    for name in module.__all__:
+        real = inspect.signature(getattr(module, name))
+        plain = [each.replace(annotation=each.empty) for each in real.parameters.values()]
+        assert f"{name}{inspect.Signature(plain)}`" in PAGE

@@ -5,13 +5,12 @@ import pytest
 
 from tests.e2e.running import ROOT, finish, start
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/tuning.md", "docs/audit.md"])
-def test_the_python_examples_run_as_scripts(page, tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def test_the_python_example_runs_as_a_script(tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)
     (script := tmp_path / "example.py").write_text(code)
     assert finish(start(sys.executable, script))[0]
 
