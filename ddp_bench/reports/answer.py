@@ -104,9 +104,9 @@ def _watched(run: Run) -> Answer:
     rate = f"({units.rate(trial.samples_per_s)} samples/s, {ranks})"
     waits = f"waits for data {units.share(view.lost)} of the time"
     if view.diagnosis is None:
-        reason = "so far" if not run.complete else "which is too little to judge by"
+        reason = " so far" if not run.complete else ": too few to advise on"
         batches = units.count(view.history.batches, "batch")
-        return Answer(f"{view.label} {waits} {rate}, over {batches} {reason}.", subject=view)
+        return Answer(f"{view.label} {waits} {rate}, over {batches}{reason}.", subject=view)
     if view.keeps_up:
         verdict = f"{view.label} keeps up: the job {waits} {rate}."
     else:
