@@ -3,7 +3,6 @@
 It needs nothing of the rank meanwhile, so it works for one that hangs or is killed.
 """
 
-import mmap
 import os
 import struct
 import uuid
@@ -27,9 +26,11 @@ def progress_cells(folder: Path | None = None, loader: str = "") -> "memoryview[
     if folder is None:
         return memoryview(bytearray(_CELLS.size)).cast("d")
     path = folder / f"{os.getpid()}-{uuid.uuid4().hex[:8]}.progress"
-    with path.open("w+b", buffering=0) as file:
-        file.write(bytes(_CELLS.size) + os.fsencode(loader))
-        return memoryview(mmap.mmap(file.fileno(), _CELLS.size)).cast("d")
+    path.write_bytes(bytes(_CELLS.size) + os.fsencode(loader))
+    import torch  # unlike `mmap`, it keeps no descriptor open; `run` itself does without it
+
+    cells = torch.from_file(str(path), True, _CELLS.size, dtype=torch.uint8, device="cpu")
+    return cells.numpy().data.cast("d")
 
 
 def read_progress(folder: Path) -> list[Progress]:

@@ -131,7 +131,7 @@ def test_unusual_scripts_work_as_they_do_alone(tmp_path):
     assert seen["endless"] == {"in_order": True, "drawn_ahead": [4], "left_running": 0}
     assert "now num_workers=4, prefetch_factor=1" in log
     assert seen["threads"] == [10] * 3 and seen["scripted"]
-    assert seen["descriptors for 300 loaders"] < 10
+    assert seen["descriptors for 300 loaders"] < 5  # the process's own, and none for a loader
 
 
 def test_workers_that_are_not_forked_get_image_batches_and_the_scripts_globals(tmp_path):
