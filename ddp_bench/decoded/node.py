@@ -10,7 +10,7 @@ import socket
 import struct
 import time
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import xxhash
@@ -57,7 +57,7 @@ class NodeCache:
             time.sleep(0.01)
         self._listener.close()
 
-    @property
+    @cached_property
     def setup(self) -> partial[None]:
         """For `BatchCosts.worker_setups`."""
         return partial(_use_in_worker, Path(f"/proc/{os.getpid()}/fd/{self._file}"))

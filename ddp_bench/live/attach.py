@@ -108,11 +108,10 @@ def _on_iter(loader: loaders.Loader, start: interception.StartIterator) -> Itera
 def _speed_up_workers(loader: loaders.Loader, monitor: LoaderMonitor) -> None:
     """This serves torch's own workers too, such as a stream's."""
     setups, mark = monitor.costs.worker_setups, vars(loader).get(MARK)
-    if keep_freed_memory in setups:
-        return
-    setups.append(keep_freed_memory)
-    if size_bytes := (mark and mark.decoded_cache) or _cache_for_all:
-        cache = node_cache(size_bytes)
+    if keep_freed_memory not in setups:
+        setups.append(keep_freed_memory)
+    size_bytes = (mark and mark.decoded_cache) or _cache_for_all
+    if size_bytes and (cache := node_cache(size_bytes)).setup not in setups:
         setups.append(cache.setup)
 
         def report_use(period: Period) -> None:

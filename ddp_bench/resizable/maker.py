@@ -76,12 +76,13 @@ class BatchMaker:
         beyond_script = self.settings != given and not asks_less(self.settings, given)
         for worker, task in self.pool.assign(tasks, self.settings.prefetch_factor or 1, in_turn):
             task.beyond_script = beyond_script
-            setups = () if worker.answered else self._control.costs.worker_setups
+            setups = self._control.costs.worker_setups[worker.setups_sent :]
             worker.send(
                 task,
                 TimedIndices(task.record_number, task.indices, setups),
                 self._control.reuses_memory,
             )
+            worker.setups_sent += len(setups)
 
     def wait_for_first(self) -> None:
         """Returns when the first task has its final answer, or is for this process to make."""

@@ -57,6 +57,7 @@ class Worker:
         self.pin: Pin | None = None
         self.ready: Ready | None = None
         self.answered = False
+        self.setups_sent = 0
         self.longest_s = 0.0  # of its batches
         self.busy_since = self.last_sent_at = time.monotonic()
         self.problem: str | None = None

@@ -10,6 +10,7 @@ from contextlib import closing
 
 import cv2
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image, ImageFile, PngImagePlugin
@@ -21,6 +22,7 @@ from ddp_bench.decoded import opencv, pillow, store
 from ddp_bench.decoded.node import NodeCache
 from ddp_bench.decoded.store import ImageStore, key_of
 from ddp_bench.live import decoded_cache
+from ddp_bench.live.tuner import LiveTuner
 from ddp_bench.process.isolate import run_isolated
 
 
@@ -192,19 +194,30 @@ def test_two_ranks_hold_one_copy_and_another_job_its_own(cache, tmp_path):
     assert cache.header().images == 1
 
 
-def test_a_loader_gives_the_stock_batches_in_every_epoch(tmp_path, monkeypatch, forks):
+@pytest.mark.parametrize(("asked_later", "epochs"), [(False, 3), (True, 100)])
+def test_a_loader_gives_the_stock_batches_in_every_epoch(
+    tmp_path, monkeypatch, forks, asked_later, epochs
+):
     monkeypatch.setattr(decoded_cache, "_CACHES", {})
+    monkeypatch.setattr(LiveTuner, "_before_batch", lambda tuner: None)
     (tmp_path / "class").mkdir()
     for number, data in enumerate(CACHED.values()):
         (tmp_path / "class" / f"{number:02}.JPEG").write_bytes(data)
     compose = transforms.Compose([transforms.CenterCrop(16), transforms.ToTensor()])
     data = datasets.ImageFolder(tmp_path, compose)
     stock = torch.cat([images for images, _ in DataLoader(data, 4)])
-    loader = adaptive(DataLoader(data, 4, num_workers=2), decoded_cache="8MB")
-    for _ in range(3):
+    loader = DataLoader(data, 4, num_workers=2, persistent_workers=asked_later)
+    if asked_later:
+        list(adaptive(loader))
+    adaptive(loader, decoded_cache="8MB")
+    held = []
+    for _ in range(epochs):
         assert torch.equal(torch.cat([images for images, _ in loader]), stock)
+        family = [me := psutil.Process(), *me.children(recursive=True)]
+        held.append(sum(each.num_fds() for each in family))
+    assert held[-1] <= held[1] + 4
     with closing(decoded_cache.node_cache(0)) as cache:
-        assert (cache.header().images, cache.header().hits) == (len(data), 2 * len(data))
+        assert (cache.header().images, cache.header().hits) == (len(data), (epochs - 1) * len(data))
     assert (
         ImageFile.ImageFile.load.__module__ == "PIL.ImageFile" and "ddp_bench" not in Image.DECODERS
     )
