@@ -8,6 +8,7 @@ from ddp_bench.schema.profile import Profile, Resources
 from ddp_bench.schema.run import Breakdown
 from ddp_bench.schema.trial import Bottleneck, Trial
 
+CORE_WAIT_WORTH_SAYING = 0.05  # of the step's time
 _SLOW_SAMPLE = 5  # times the median
 _SLOWED_STEP = 1.1  # times its length with no loader running
 _IDLE_DEVICE = 0.85  # busy for less than this share of a replayed step

@@ -1,10 +1,11 @@
 """The answer that every report begins with: one sentence, and at most three things to do.
 Nothing here is escaped."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ddp_bench import units
+from ddp_bench.diagnosis.findings import CORE_WAIT_WORTH_SAYING
+from ddp_bench.diagnosis.predictions import WORTH_SAYING
 from ddp_bench.reports import recommendations, watched
 from ddp_bench.reports.cases import CaseView, case_name, cases_of, is_emulated, rank_noun
 from ddp_bench.reports.watched import LoaderView
@@ -12,8 +13,6 @@ from ddp_bench.schema.run import Diagnosis, Recommendation, Run, WhatIf
 from ddp_bench.schema.settings import Settings
 
 _MOST_ACTIONS = 3
-_WORTH_DOING = 1.05
-_SLOWED_STEP = 0.05
 _NO_NEW_CODE = 1.1  # a change of settings comes before one that gains up to so much more
 
 
@@ -24,11 +23,7 @@ class Action:
     note: str = ""
     code: str | None = None
     worth: float = 0.0  # to rank by
-
-    @property
-    def cause(self) -> str:
-        """The change, without its figures."""
-        return re.sub(r"\d+(%|[MG]B)", "", self.change)
+    removes: tuple[str, str] | None = None  # a cause, and its line
 
     def __str__(self) -> str:
         return f"{self.change.removesuffix('.')}: {self.gain}. {self.note}".rstrip()
@@ -71,7 +66,7 @@ def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
     verdict = f"{name}: {best} {units.rate(rate)} samples/s"
     step = "emulated step" if emulated else "step"
     keeps_up = bool(diagnosis and diagnosis.bottleneck == "step")
-    if ceiling and (keeps_up or ceiling < _WORTH_DOING * rate):
+    if ceiling and (keeps_up or ceiling < WORTH_SAYING * rate):
         verdict, keeps_up = f"{verdict}, and keep up with the {step}", True
     elif ceiling:
         verdict += f"; the {step} could take {units.ratio(ceiling / rate)} that"
@@ -96,7 +91,7 @@ def _watched(run: Run) -> Answer:
     views = watched.loaders_of(run)
     total_s = sum(view.seconds for view in views)
     costly = [
-        v for v in views if not v.keeps_up and v.lost * v.seconds > (1 - 1 / _WORTH_DOING) * total_s
+        v for v in views if not v.keeps_up and v.lost * v.seconds > (1 - 1 / WORTH_SAYING) * total_s
     ]
     view = max(costly, key=lambda each: each.lost * each.seconds, default=views[0])
     trial, slowed = view.trial, view.history.step_core_wait
@@ -110,18 +105,18 @@ def _watched(run: Run) -> Answer:
     if view.keeps_up:
         verdict = f"{view.label} keeps up: the job {waits} {rate}."
     else:
-        slowed *= slowed >= _SLOWED_STEP
+        slowed *= slowed >= CORE_WAIT_WORTH_SAYING
         most = 1 / max(1e-3, (1 - round(view.lost, 2)) * (1 - round(slowed, 2)))
         cores = f", and its step for a core {units.share(slowed)} of the rest" * bool(slowed)
         gain = f": up to {units.ratio(most)} to gain" * (view.lost < 0.95)
         verdict = f"{view.label} {waits}{cores} {rate}{gain}."
     actions = [a for each in views for a in _loader_actions(run, each, each is view, total_s)]
     # Loaders of one dataset have the same causes.
-    ranked = sorted(actions, key=lambda action: -action.worth)
-    firsts = {action.cause: action for action in reversed(ranked)}
-    ranked = [action for action in ranked if firsts[action.cause] is action][:_MOST_ACTIONS]
+    ranked: dict[object, Action] = {}
+    for action in sorted(actions, key=lambda action: -action.worth):
+        ranked.setdefault(action.removes or action.change, action)
     why = "" if view.keeps_up else next(iter(view.diagnosis.findings), "")
-    return Answer(verdict, tuple(ranked), why, view.keeps_up, view)
+    return Answer(verdict, tuple(ranked.values())[:_MOST_ACTIONS], why, view.keeps_up, view)
 
 
 def _loader_actions(run: Run, view: LoaderView, is_subject: bool, total_s: float) -> list[Action]:
@@ -134,28 +129,23 @@ def _loader_actions(run: Run, view: LoaderView, is_subject: bool, total_s: float
     pick, start = view.recommendation, view.history.initial_settings
     if pick and pick.settings != start:
         said, gain = recommendations.advice(run, pick), pick.gain_over_start
-        change = f"Set {said.arguments}{of}"
-        if pick.settings.num_workers != start.num_workers:
-            change = change.replace(
-                now := f"num_workers={pick.settings.num_workers}",
-                f"{now} (now {start.num_workers})",
-            )
+        change = f"Set {said.change}{of}"
         basis = "predicted" if pick.predicted or pick.start_predicted else "measured"
         note = said.flags or (
             "--tune has done this." if view.history.changes and not pick.predicted else ""
         )
-        if gain and worth(gain) >= _WORTH_DOING - 0.02 * is_subject and gain >= _WORTH_DOING:
+        if gain and worth(gain) >= WORTH_SAYING - 0.02 * is_subject and gain >= WORTH_SAYING:
             actions.append(
                 Action(
                     change, f"{units.ratio(gain)}, {basis}", note, None, worth(gain * _NO_NEW_CODE)
                 )
             )
         elif not gain and is_subject and view.history.changes:
-            actions.append(Action(change, "gain not measured", note, None, _WORTH_DOING))
+            actions.append(Action(change, "gain not measured", note, None, WORTH_SAYING))
     for what_if in _what_ifs(view.diagnosis):
-        if worth(what_if.gain) >= _WORTH_DOING:
+        if worth(what_if.gain) >= WORTH_SAYING:
             action = _action(what_if, of, "")
-            actions.append(Action(action.change, action.gain, "", action.code, worth(action.worth)))
+            actions.append(replace(action, worth=worth(action.worth)))
     return actions
 
 
@@ -168,4 +158,5 @@ def _action(what_if: WhatIf, after: str, before: str) -> Action:
     basis = "measured" if what_if.measured else "predicted"
     worth = 1.0 if what_if.cause == "cores" else what_if.gain
     gain = f"{before}{units.ratio(what_if.gain)}, {basis}{after}"
-    return Action(what_if.change, gain, code=what_if.code, worth=worth)
+    removes = (what_if.cause, what_if.where) if what_if.cause and what_if.where else None
+    return Action(what_if.change, gain, code=what_if.code, worth=worth, removes=removes)

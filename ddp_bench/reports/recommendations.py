@@ -17,6 +17,7 @@ class Advice:
     """How to apply a recommendation, and what it gains."""
 
     arguments: str  # to add to the user's own DataLoader call; empty if nothing changes
+    change: str  # the same, with the job's own worker count where that changes
     flags: str  # the same for the framework that built the loader, as a sentence; or empty
     gains: tuple[str, ...]  # phrases, the rate first
 
@@ -28,8 +29,10 @@ def advice(run: Run, pick: Recommendation) -> Advice:
     history = next((history for history in run.loaders if history.loader == pick.loader), None)
     changed = _arguments(pick.settings, history.initial_settings if history else None)
     flags = " ".join(f"--dataloader_{k} {v}" for k, v in changed.items() if v is not None)
+    now = {"num_workers": f" (now {history.initial_settings.num_workers})"} if history else {}
     return Advice(
         arguments=", ".join(f"{name}={value}" for name, value in changed.items()),
+        change=", ".join(f"{name}={value}{now.get(name, '')}" for name, value in changed.items()),
         flags=f"For Trainer: {flags}" if history and history.framework == "Trainer" else "",
         gains=_gains(pick, trial, trials),
     )

@@ -9,7 +9,7 @@ from ddp_bench import units
 from ddp_bench.diagnosis.advice import diagnose
 from ddp_bench.diagnosis.bottleneck import with_bottleneck
 from ddp_bench.diagnosis.cache_advice import Room
-from ddp_bench.diagnosis.findings import slowed_step
+from ddp_bench.diagnosis.findings import CORE_WAIT_WORTH_SAYING, slowed_step
 from ddp_bench.diagnosis.predictions import WORTH_SAYING, with_what_ifs
 from ddp_bench.measure.summary import summarize
 from ddp_bench.model.simulate import predict
@@ -27,7 +27,6 @@ from ddp_bench.watch.slow_rank import slow_rank
 from ddp_bench.watch.tally import SettingTally
 
 _LEAST_BASELINE = 32  # batches at the job's own settings, to measure a gain against
-_SLOWED_STEP = 0.05  # of the step, spent waiting for a core
 
 
 class _Model(NamedTuple):
@@ -206,7 +205,7 @@ def _predicted_best(record: LoaderRecord, tally: SettingTally, model: _Model) ->
 def _slowed_step(tally: SettingTally) -> list[str]:
     ranks = tally.ranks.values()
     share = sum(rank.queued_s for rank in ranks) / sum(rank.step_s for rank in ranks)
-    if share < _SLOWED_STEP:
+    if share < CORE_WAIT_WORTH_SAYING:
         return []
     rivals = "The workers, or other programs," if tally.settings.num_workers else "Other processes"
     return [
