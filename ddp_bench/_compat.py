@@ -107,6 +107,11 @@ def worker_processes(iterator: Any) -> list[BaseProcess]:
     return list(getattr(iterator, "_workers", ()))
 
 
+def is_resizable(iterator: Any) -> bool:
+    """Whether it is one of ours, which has torch's private names too."""
+    return hasattr(iterator, "source")
+
+
 def ignore_worker_deaths(iterator: Any) -> None:
     """Takes the workers out of torch's SIGCHLD handler, which raises anywhere in the main thread
     when one dies. `next(iterator)` still raises then, after up to 5 s."""
@@ -131,7 +136,7 @@ def stop_iterator(iterator: Any, grace_s: float = 0.0) -> None:
     worker keeps any lock that the dataset shares between processes, so allow a batch's time where
     the workers are healthy. Batches already received stay valid. Do not use the iterator again.
     """
-    if hasattr(iterator, "source"):  # one of ours, which allows its workers what torch does
+    if is_resizable(iterator):  # it allows its workers what torch does
         iterator.source.close()
         return
     workers = worker_processes(iterator)

@@ -64,7 +64,11 @@ class TrialWorkers:
 
     def _adopt(self, iterator: Any) -> None:
         self._iterators.append(iterator)
-        if self._guard and _compat.worker_processes(iterator) and not hasattr(iterator, "source"):
+        if (
+            self._guard
+            and _compat.worker_processes(iterator)
+            and not _compat.is_resizable(iterator)
+        ):
             _compat.ignore_worker_deaths(iterator)
             _compat.poll_while_waiting(iterator, self._check, _POLL_S)
 
