@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from ddp_bench.data.references import Named, attributes, entries
 from ddp_bench.process.offsets import moved_since, read_positions
 from ddp_bench.safety.state import DatasetState
 from ddp_bench.signals import ignore_script_signals
+from ddp_bench.telemetry.scheduler import scheduler_seconds
 
 SAMPLE = "its samples"  # in `Read.states`, beside the generators
 _ATTRIBUTES = "attributes that change as it is read"
@@ -215,10 +216,7 @@ def _mutable_parts(thing: Any, depth: int = 6) -> Iterator[int]:
 
 
 def _clock_s() -> float:
-    with contextlib.suppress(OSError):
-        queued_ns = int(Path("/proc/thread-self/schedstat").read_bytes().split()[1])
-        return time.perf_counter() - queued_ns / 1e9
-    return time.perf_counter()
+    return time.perf_counter() - scheduler_seconds().queued_s
 
 
 def _heap_bytes() -> int:
