@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from torch import Tensor
+
 from ddp_bench.measure.timer import StepTimer
 from ddp_bench.process.heartbeat import Heartbeat, Phase
 from ddp_bench.schema.trace import Memory, Trace, Window
@@ -51,12 +53,13 @@ class TimedLoop:
             if look:
                 look(batch)
             self.steps += 1
+            # The step may take its labels out. Holding an older batch would change how the
+            # allocator reuses memory, and with that the rate.
+            self.spare_batch = batch if isinstance(batch, Tensor) else copy.copy(batch)
             if now < sample_at:
                 step(batch)
             else:
                 sample_at, samples = now + _SAMPLE_EVERY_S, samples + 1
-                if samples == 1:  # later ones would each cost the allocator a batch of new memory
-                    self.spare_batch = copy.copy(batch)  # the step may take its labels out
                 shm_least = min(shm_least, shm_available())
                 before = time.thread_time()
                 step(batch)
