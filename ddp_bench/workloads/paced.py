@@ -32,13 +32,14 @@ class PacedStep(Step):
         self._busy_s = array("d")
 
     def __call__(self, batch: Any) -> None:
+        now, cpu_before = time.perf_counter(), time.thread_time()
         self._busy_s.append(seconds := self._seconds(batch))
-        working_s = max(0.0, min(self._cpu_s, seconds) - self._exchange_cpu_s)
-        spend_cpu(working_s)
-        before = time.thread_time()
-        ends = self._latest(time.perf_counter() - self._origin + seconds - working_s)
-        self._exchange_cpu_s = time.thread_time() - before
-        if (asleep_s := self._origin + ends - time.perf_counter()) > 0:
+        if working_s := max(0.0, min(self._cpu_s, seconds) - self._exchange_cpu_s):
+            spend_cpu(working_s)
+            now = time.perf_counter()
+        ends = self._latest(now - self._origin + seconds - working_s)
+        self._exchange_cpu_s = time.thread_time() - cpu_before - working_s
+        if self._cpu_s < seconds and (asleep_s := self._origin + ends - time.perf_counter()) > 0:
             time.sleep(asleep_s)
 
     def end(self) -> DeviceUse:
