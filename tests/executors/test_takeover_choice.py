@@ -105,6 +105,10 @@ def test_the_flag_decides(loader, tmp_path):
     assert outcome(tmp_path, UNCLEAR, f"src/{loader}") == loader
 
 
+def test_the_flag_takes_the_line_that_calls_a_helper(tmp_path):
+    assert outcome(tmp_path, CLEAR["validation by name"], "job.py:6") == "job.py:2#2"
+
+
 def test_a_wrong_flag_does_not_let_it_train(tmp_path):
     assert "no loader at job.py:40" in outcome(tmp_path, UNCLEAR, "job.py:40")
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from torch.utils.data import DataLoader
 
+from ddp_bench.hooks import stack_sampler
 from ddp_bench.hooks.stack_sampler import StackSampler
 from ddp_bench.process.isolate import run_isolated
 from ddp_bench.process.thread_timer import never_interrupts_calls
@@ -69,6 +70,12 @@ def test_python_and_c_get_their_shares_and_waiting_is_kept_apart():
     assert shares == pytest.approx([1 / 3] * 3, abs=0.12)
     assert wait.most_common(1)[0][0] == line("# asleep") and cpu[line("# asleep")] < 0.05
     assert not times.approximate
+
+
+def test_the_seconds_stay_right_as_the_rate_is_halved(monkeypatch):
+    monkeypatch.setattr(stack_sampler, "_SLOWER_AFTER_S", (0.1, 0.2, 0.3))
+    times, _ = sampled(lambda index: len(list(for_cpu_s(0.1))), 10)
+    assert sum(times.cpu_s.values()) == pytest.approx(1.0, rel=0.2)
 
 
 def test_no_system_call_fails_and_the_scripts_timers_stay_its_own():
