@@ -1,15 +1,16 @@
-"""The sweep's figures against the plain loop's: `python -m bench.sweep.accuracy`, 18 minutes.
+"""The sweep's figures against the plain loop's: `python -m bench.sweep.accuracy`, 25 minutes.
 
 Steps sleep, or use the host for all or half of their length. A machine's speed drifts by more
 than the errors sought, so each setting's observations, made and summed up as in a sweep, take turns
-with whole epochs of the plain loop, which runs in processes of its own.
+with whole epochs of the plain loop, which runs in processes of its own. A pair takes four turns,
+and up to twelve while its turns disagree with each other, whichever way they err.
 """
 
 import dataclasses
 import math
 import sys
 from contextlib import closing
-from statistics import fmean, median
+from statistics import fmean, median, stdev
 
 from tabulate import tabulate
 
@@ -37,7 +38,12 @@ _CASES = {
     "half-busy step": ("half-busy step, jpeg", 200, [(1,), (4, 4)]),
     "busy step, by --step-cpu": ("busy step, light cpu", 200, [(4, 8)]),
 }
-_TURNS, _WINDOW_S = 4, 1.0  # the window is the shortest that a sweep uses with no budget
+_WINDOW_S = 1.0  # the shortest that a sweep uses with no budget
+_TURNS, _MOST_TURNS, _STANDARD_ERROR = 4, 12, 0.02
+
+
+def standard_error(values):
+    return stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.inf
 
 
 def pair(ours, theirs, ranks, name, settings):
@@ -54,13 +60,14 @@ def pair(ours, theirs, ranks, name, settings):
     case = Case(dataset=f"{name} {settings}", world_size=ranks, batch_size=size, step=step)
     evaluator = Evaluator(TrialRunner(ours, case, lambda: pipeline.build(ranks)), TrialSet(case))
     evaluator.pilot()
-    count, plain = math.ceil(0.5 / (batches * step_s)), []
+    count, plain, ratios, errors = math.ceil(0.5 / (batches * step_s)), [], [], []
     how = size, step_s, dict(settings), count, None, host_s, not host_s
-    for _ in range(_TURNS):
-        evaluator.observe(settings, _WINDOW_S)
-        plain += theirs.call(lambda rank: epochs(pipeline.build(ranks), *how))[0]
     evaluator.observe(settings, _WINDOW_S)
-    trial, rate = evaluator.trials.by_settings[settings], batches * size * ranks / fmean(plain)
+    while len(ratios) < (_TURNS if standard_error(ratios) < _STANDARD_ERROR else _MOST_TURNS):
+        plain.append(fmean(theirs.call(lambda rank: epochs(pipeline.build(ranks), *how))[0]))
+        ratios.append(plain[-1] / evaluator.observe(settings, _WINDOW_S).observation.epoch_s)
+        trial, rate = evaluator.trials.by_settings[settings], batches * size * ranks / fmean(plain)
+        errors.append(trial.samples_per_s / rate - 1)
     emulated = trial.gpu_utilization
     row = {
         "case": name,
@@ -69,7 +76,10 @@ def pair(ours, theirs, ranks, name, settings):
         "host share": host_s / step_s,
         "plain": rate,
         "reported": trial.samples_per_s,
-        "error": trial.samples_per_s / rate - 1,
+        "error": errors[-1],
+        "standard error": standard_error(ratios),
+        "turns": len(ratios),
+        "error after four turns": errors[_TURNS - 1],
         "utilization error": emulated and emulated - batches * step_s / fmean(plain),
     }
     print(row, file=sys.stderr, flush=True)
@@ -86,6 +96,7 @@ def main(names):
     summary = {
         "median error": median(errors),
         "worst error": max(errors),
+        "worst error after four turns": max(abs(row["error after four turns"]) for row in rows),
         "mean signed error": fmean(row["error"] for row in rows),
         "below the plain loop": sum(row["error"] < 0 for row in rows),
         "worst utilization error": max(abs(row["utilization error"] or 0) for row in rows),
