@@ -4,12 +4,12 @@ A run that was cut short after M batches has a real start and a steady part. An 
 takes that run's time, and N - M times the steady time per batch. docs/method.md has the reasoning.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from ddp_bench.measure.steady import backlog_saving_s, steady_batch_s
+from ddp_bench.measure.timer import wait_histogram
 from ddp_bench.schema.loader_spec import LoaderSpec
 from ddp_bench.schema.trace import Array, Trace
 from ddp_bench.schema.trial import Observation, RankTimeline
@@ -36,7 +36,8 @@ def estimate(
     waits = np.maximum(0.0, arrived - np.pad(stepped, ((0, 0), (1, 0)))[:, :-1])
     # A step's own time begins once the last rank has its batch.
     own_step = np.maximum(0.0, done - np.maximum(arrived.max(axis=0), np.pad(done, (1, 0))[:-1]))
-    steady_s = max(steady_batch_s(trace, lead, batches) for trace in traces)
+    sharing = _grouped(traces, [(spec.place.host, spec.place.affinity) for spec in specs])
+    steady_s = max(steady_batch_s(group, lead, batches) for group in sharing)
     seconds = max(trace.ended_s for trace in traces)
     sampler_s = max(trace.sampler_s for trace in traces)
 
@@ -64,7 +65,8 @@ def estimate(
     if nvml is not None and not whole:
         timed_s = float(done[-1] - (done[lead - 1] if lead else 0.0)) / (batches - lead)
         nvml = min(1.0, nvml * timed_s * steps / epoch_s)
-    samples, nodes = sum(trace.samples for trace in traces), _nodes(traces, specs)
+    samples = sum(trace.samples for trace in traces)
+    nodes = _grouped(traces, [spec.place.host for spec in specs])
     return Observation(
         whole=whole,
         batches=batches,
@@ -78,7 +80,7 @@ def estimate(
         wait_s=tuple(wait_s.tolist()),
         step_s=float(over_epoch(own_step)),
         busy_s=busy_s,
-        wait_histogram=_histogram(waits if whole else waits[:, lead:]),
+        wait_histogram=wait_histogram(waits if whole else waits[:, lead:]),
         loader_load=_load(traces, workers, steady_s),
         other_cores=max(map(_other_cores, nodes)),
         pss_bytes=_pss_bytes(nodes),
@@ -127,16 +129,11 @@ def _load(traces: Sequence[Trace], workers: int, steady_s: float) -> float | Non
     return min(1.0, float(making) / (workers * steady_s))
 
 
-def _histogram(waits: Array) -> dict[int, int]:
-    bins = np.rint(20 * np.log10(np.maximum(waits * 1e6, 1.0))).astype(int)
-    return dict(Counter(bins.ravel().tolist()))
-
-
-def _nodes(traces: Sequence[Trace], specs: Sequence[LoaderSpec]) -> list[list[Trace]]:
-    nodes: dict[str, list[Trace]] = {}
-    for trace, spec in zip(traces, specs, strict=True):
-        nodes.setdefault(spec.place.host, []).append(trace)
-    return list(nodes.values())
+def _grouped(traces: Sequence[Trace], keys: Sequence[object]) -> list[list[Trace]]:
+    groups: dict[object, list[Trace]] = {}
+    for trace, key in zip(traces, keys, strict=True):
+        groups.setdefault(key, []).append(trace)
+    return list(groups.values())
 
 
 def _other_cores(node: Sequence[Trace]) -> float:

@@ -1,21 +1,43 @@
-"""One rank's time per batch in mid-epoch, from the steady part of a run.
+"""The time per batch in mid-epoch, from the steady part of a run.
 
 Steps and workers can run at different rates for a while, as the queue between them fills or
 drains. Neither rate alone is then the one that lasts.
 """
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ddp_bench.schema.trace import Array, Trace
 
 
-def steady_batch_s(trace: Trace, lead: int, batches: int) -> float:
-    """Over the steps after the first `lead`, up to number `batches`."""
+class _Pace(NamedTuple):
+    """One rank's."""
+
+    alone_s: float  # for a batch, with a core always free
+    batch_cpu_s: float = 0.0  # to make a batch and step on it
+    cores: float = 0.0  # that it used for that
+
+
+def steady_batch_s(traces: Sequence[Trace], lead: int, batches: int) -> float:
+    """Of ranks that share their cores, over the steps after the first `lead`, up to `batches`.
+
+    Steps, workers and ranks gain only what the others lose, so their CPU time is added up. But none
+    can go faster than it would with a core always free.
+    """
+    paces = [_pace(trace, lead, batches) for trace in traces]
+    cores = sum(pace.cores for pace in paces)
+    sharing_s = sum(pace.batch_cpu_s for pace in paces) / cores if cores else 0.0
+    return max(sharing_s, *(pace.alone_s for pace in paces))
+
+
+def _pace(trace: Trace, lead: int, batches: int) -> _Pace:
     opened = float(trace.stepped_s[lead - 1]) if lead else 0.0
     closed, steps = float(trace.stepped_s[batches - 1]), batches - lead
     seconds, made = max(closed - opened, 1e-9), trace.made
     if not trace.cut_short or made is None or len(made) < batches:  # quick ones are only sampled
-        return seconds / steps
+        return _Pace(seconds / steps)
 
     # A batch at either edge counts in part, so no work done outside the window is credited to it.
     lengths = np.maximum(made["end_s"] - made["start_s"], 1e-9)
@@ -25,19 +47,18 @@ def steady_batch_s(trace: Trace, lead: int, batches: int) -> float:
     shares = inside / lengths
     produced = max(float(shares.sum()), 1e-9)
 
-    # Where both share the cores, one gains only what the other loses: weigh them by CPU time.
     worker_cpu_s = float((made["cpu_s"] + made["pool_cpu_s"]).mean()) + 1e-9
     rank_cpu_s = (trace.step_cpu_s + trace.receive_cpu_s) / len(trace.arrived_s)
-    progress = (produced * worker_cpu_s + steps * rank_cpu_s) / (worker_cpu_s + rank_cpu_s)
+    cores = (produced * worker_cpu_s + steps * rank_cpu_s) / seconds
 
-    # But neither can go faster than it would with a core always free.
     waits: Array = trace.arrived_s[lead:batches] - np.append(
         opened, trace.stepped_s[lead:batches][:-1]
     )
     stepping_s = seconds - waits.sum() + steps * np.quantile(waits, 0.25) - trace.queued_s
     workers_queued = float((made["queued_s"] * shares).sum() / max(inside.sum(), 1e-9))
     making_s = seconds * (1 - workers_queued) / produced
-    return float(max(seconds / progress, min(stepping_s, seconds) / steps, making_s))
+    alone_s = float(max(min(stepping_s, seconds) / steps, making_s))
+    return _Pace(alone_s, worker_cpu_s + rank_cpu_s, cores)
 
 
 def backlog_saving_s(trace: Trace, lead: int, steady_s: float) -> float:

@@ -2,6 +2,7 @@
 
 import time
 from array import array
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -46,3 +47,9 @@ class StepTimer:
         times = StepTimes(np.array(self._arrived[:count]), np.array(self._stepped[:count]))
         del self._arrived[:count], self._stepped[:count]
         return times
+
+
+def wait_histogram(waits_s: Array) -> Counter[int]:
+    """In the bins of `Observation.wait_histogram`."""
+    bins = np.rint(20 * np.log10(np.maximum(waits_s * 1e6, 1.0))).astype(int)
+    return Counter(bins.ravel().tolist())

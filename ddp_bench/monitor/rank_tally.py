@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ddp_bench.measure.timer import wait_histogram
 from ddp_bench.monitor.pauses import FETCH_ONLY_S, LEAST_PAUSE_S
 from ddp_bench.monitor.periods import LateSteps, Period
 from ddp_bench.schema.stacks import StackTimes
@@ -186,8 +187,7 @@ class RankTally:
     def _add_events(self, period: Period) -> None:
         waits_s, first = period.waits_s, period.first_batch
         self.longest_wait_s = float(waits_s[not first :].max(initial=self.longest_wait_s))
-        bins = np.rint(20 * np.log10(np.maximum(waits_s * 1e6, 1.0))).astype(int)
-        self.wait_histogram.update(bins.tolist())
+        self.wait_histogram.update(wait_histogram(waits_s))
         for batch in np.flatnonzero(waits_s > LEAST_PAUSE_S / 2).tolist():
             if first + batch:
                 self.long_waits.append((first + batch, float(waits_s[batch])))

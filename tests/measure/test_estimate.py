@@ -13,7 +13,7 @@ from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trace import Window
 from ddp_bench.schema.trial import Trial
 from ddp_bench.stats import Scatter, interval
-from tests.engine.fake_executor import SPEC, simulate
+from tests.engine.fake_executor import NODE, SPEC, simulate
 
 BLANK = Trial(dataset="x", world_size=1, batch_size=10, step="net", settings=Settings.of(1))
 
@@ -79,6 +79,14 @@ def test_workers_are_forked_in_turn_but_stop_side_by_side(cores, seconds):
 def test_the_slowest_rank_sets_the_rate_of_all():
     ranks = [whole(1, 10, 0.0, wait_s, 0.0) for wait_s in (0.1, 0.2)]
     assert estimate(ranks, [SPEC] * 2, 1, 10).samples_per_s == pytest.approx(200 / 2.0)
+
+
+@pytest.mark.parametrize(("affinity", "batch_s"), [(NODE.affinity, 0.15), (frozenset([9]), 0.2)])
+def test_a_rank_that_got_less_of_shared_cores_for_a_while_will_catch_up(affinity, batch_s):
+    window = Window(Settings.of(2), 12, lead=2)
+    ranks = [simulate(window, 400, 0.1, 0.0, 0.0, cores=cores) for cores in (0.5, 5 / 6)]
+    specs = SPEC, replace(SPEC, place=replace(NODE, affinity=affinity))
+    assert estimate(ranks, specs, 2, 400).steady_batch_s == pytest.approx(batch_s)
 
 
 def test_samples_and_time_are_added_up_not_rates():
