@@ -4,6 +4,7 @@ A batch starts when its indices are unpickled in a worker, and ends when it has 
 """
 
 import io
+import math
 import os
 import struct
 import threading
@@ -141,36 +142,51 @@ class Recorder:
         enable_stack_dumps()  # a spawned worker inherits no signal handler
 
     def __call__(self, samples: Any) -> Any:
-        began = _CLOCKS.began
+        # A batch leaves the CPU's caches cold, so each further call or generator here would cost
+        # tens of microseconds, which the measured rate would bear.
+        clocks = _CLOCKS
+        began = clocks.began
         short_by = self._full_size - len(samples) if self._full_size else 0
         timed = began or short_by
-        collating = time.thread_time() if timed else 0.0
+        info = get_worker_info()
+        shares = timed and info is not None and self._collate is default_collate
+        collating = time.thread_time() if shares else math.inf
         batch = self._collate(samples)
         for listener in _LISTENERS.values():
             listener.ended()
-        if time.monotonic() - _CLOCKS.asked_at > _STALL_S:
-            _CLOCKS.all_until = _CLOCKS.batch + _AFTER_STALL
+        if time.monotonic() - clocks.asked_at > _STALL_S:
+            clocks.all_until = clocks.batch + _AFTER_STALL
         if not timed:
             return batch
-        ended = _CLOCKS.read()
-        began = began or ended
-        wall_s, cpu_s, process_s, queued_s = (b - a for a, b in zip(began, ended, strict=True))
-        if wall_s < _QUICK_S:
-            _CLOCKS.skip = _SAMPLED
-        worker = worker_id()
-        shares = self._collate is default_collate and get_worker_info() is not None
+        end_s, thread_s, process_s, queued_s = ended = clocks.read()
+        start_s, thread_then_s, process_then_s, queued_then_s = began or ended
+        if end_s - start_s < _QUICK_S:
+            clocks.skip = _SAMPLED
+        worker, cpu_s = info.id if info else _our_worker, thread_s - thread_then_s
         row = _ROW.pack(
-            *(worker or 0, _CLOCKS.batch, began[0], ended[0], cpu_s),
-            *(max(0.0, process_s - cpu_s), min(cpu_s, ended[1] - collating) * shares, queued_s),
-            *(began[2], began[3], short_by, _CLOCKS.cores),
+            worker or 0,
+            clocks.batch,
+            start_s,
+            end_s,
+            cpu_s,
+            max(0.0, process_s - process_then_s - cpu_s),
+            max(0.0, min(cpu_s, thread_s - collating)),
+            queued_s - queued_then_s,
+            process_then_s,
+            queued_then_s,
+            short_by,
+            clocks.cores,
         )
         if worker is None:
             if len(self._own_rows) < _MOST_OWN_BYTES:  # nobody may be taking them
                 self._own_rows += row
         elif self._path:
-            with suppress(OSError):  # a lost row must not end a worker
+            try:
                 self._file = self._file or _OpenFile(self._path, "a")
                 self._file.write(row)
+            except OSError as error:  # a lost row must not end a worker
+                if raised_by_handler(error):
+                    raise
         return batch
 
     def clear(self) -> None:
