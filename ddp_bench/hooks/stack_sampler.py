@@ -32,6 +32,7 @@ _SLOWER_AFTER_S = (1.5, 8.0, 30.0)  # of sampling: each time, with more in hand,
 _WAKES_IN_VAIN, _WAKES_LEFT_OUT = 12, 8
 _IDLE_S = 1.0
 _PROMPT_S = 4e-4  # a later look has waited for the GIL, and so is not at a random moment
+_MOST_WEIGHT = 3  # of a look that found a wait with the GIL held
 _SET_NAME = 15
 
 
@@ -186,6 +187,7 @@ class _Waits:
         self._stat = f"/proc/self/task/{thread}/stat"
         self._its_queue, self._our_queue = _RunQueue(thread), _RunQueue(threading.get_native_id())
         self._before: tuple[float, float, float] | None = None
+        self._unseen_s = 0.0  # that it has waited by the clocks, less what the looks have found
 
     def forget(self) -> None:
         self._before = None
@@ -195,12 +197,15 @@ class _Waits:
         busy_s, queued_s = cpu_s + self._its_queue.seconds(), self._our_queue.seconds()
         before, self._before = self._before, (now, busy_s, queued_s)
         late_s -= queued_s - before[2] if before else 0.0  # what is left was a wait for the GIL
+        waited_s, found_s = now - before[0] - (busy_s - before[1]) if before else 0.0, 0.0
         if late_s < _PROMPT_S:
-            return pause_s * (time.clock_gettime(self._clock) == cpu_s and self._is_asleep())
-        # It had to be asked for the GIL, and used too little CPU time to have worked meanwhile.
-        if before and late_s > max(sys.getswitchinterval(), busy_s - before[1]):
-            return now - before[0] - (busy_s - before[1])
-        return 0.0
+            found_s = pause_s * (time.clock_gettime(self._clock) == cpu_s and self._is_asleep())
+        elif before and late_s > max(sys.getswitchinterval(), busy_s - before[1]):
+            # It had to be asked for the GIL, and used too little CPU time to have worked meanwhile.
+            # A look near the end of such a wait cannot tell, so this one stands for those too.
+            found_s = max(0.0, min(self._unseen_s + waited_s, _MOST_WEIGHT * waited_s))
+        self._unseen_s += (waited_s - found_s) * bool(before)
+        return found_s
 
     def _is_asleep(self) -> bool:
         """Opening the file releases the GIL, so a wait for that does not count."""
