@@ -6,7 +6,7 @@ import os
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from ddp_bench.data.batches import batch_bytes, count_samples, leaves
 from ddp_bench.data.page_cache import drop_files
 from ddp_bench.errors import UserError
 from ddp_bench.hooks.recorder import Recorder
-from ddp_bench.measure.cursor import TimedSampler
+from ddp_bench.measure.cursor import Cursor, TimedSampler
 from ddp_bench.measure.lockstep import run_together
 from ddp_bench.measure.loop import TimedLoop
 from ddp_bench.measure.rank_state import RankState
@@ -34,19 +34,6 @@ from ddp_bench.workloads.step import Step
 def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = False) -> Trace:
     """With `keep_batches`, the batches are kept as the rank's sample batches."""
     loader, sampler, recorder = _timed_loader(rank, case, window)
-    with sped_up(loader, window):
-        return _observe(rank, case, window, keep_batches, loader, sampler, recorder)
-
-
-def _observe(
-    rank: RankState,
-    case: Case,
-    window: Window,
-    keep_batches: bool,
-    loader: loaders.Loader,
-    sampler: TimedSampler,
-    recorder: Recorder,
-) -> Trace:
     state, workers = rank.state(case), window.settings.num_workers
     step = rank.step(case) if window.stepped else Step()
     if case.fetch_batches > 1 and window.stepped:
@@ -61,11 +48,13 @@ def _observe(
         counts.append(0 if batched else count_samples(batch))
         kept.extend([batch] * keep_batches)
 
-    processes, grace_s = TrialWorkers(loader, rank.guard), FAILED_GRACE_S
-    try:
+    with sped_up(loader, window), ExitStack() as on_exit:
+        processes, grace_s = TrialWorkers(loader, rank.guard), FAILED_GRACE_S
+        on_exit.callback(lambda: processes.stop(grace_s))
         state.cursor.seek(window.position)
         if window.rehearse or window.settings.persistent_workers:
-            _warm_up(rank, case, window, processes, sampler, recorder)
+            recorder.clear()
+            _read_untimed(rank, window, processes, sampler, _first_epoch(state.cursor, window))
         if case.page_cache == "cold":
             _drop_files(rank, case)
         if loader.pin_memory and state.sample_batches:
@@ -73,7 +62,9 @@ def _observe(
         dealt = state.cursor.deal(1 if window.mixed else window.batches - window.lead)
         source = state.cursor.epoch() if window.whole else dealt
         if window.speed_up == "cache":
-            source = _read_once(rank, window, processes, sampler, source)
+            cached = list(itertools.islice(source, window.batches))
+            _read_untimed(rank, window, processes, sampler, cached)
+            source = iter(cached) if window.whole else itertools.cycle(cached)
         recorder.clear()
         sampler.load(source, window.batches)
         loop = TimedLoop(step, rank.heartbeat, window)
@@ -89,8 +80,6 @@ def _observe(
             made = recorder.rows(loop.origin)
             grace_s = 1.0 + 3 * float((made["end_s"] - made["start_s"]).max(initial=0.0))
             processes.stop(grace_s)
-    finally:
-        processes.stop(grace_s)
 
     steps, made = len(trace.arrived_s), recorder.rows(loop.origin)
     if stream and len(made) >= steps:  # a worker that has run out of data skips its numbers
@@ -136,35 +125,23 @@ def _timed_loader(
     return loaders.altered(loader, collate_fn=recorder, pin_memory=pin), sampler, recorder
 
 
-def _warm_up(
+def _first_epoch(cursor: Cursor, window: Window) -> list[tuple[int, Any]]:
+    """It is not timed, since the figure is that of an epoch after the first."""
+    if window.rehearse:
+        return list(itertools.islice(cursor.epoch(), window.batches))
+    batches = window.settings.num_workers * window.slow_batches
+    return list(itertools.islice(cursor.deal(batches), batches))
+
+
+def _read_untimed(
     rank: RankState,
-    case: Case,
     window: Window,
     loader: Iterable[Any],
     sampler: TimedSampler,
-    recorder: Recorder,
+    batches: list[tuple[int, Any]],
 ) -> None:
-    """An untimed first epoch, since the figure is that of an epoch after the first."""
-    cursor, workers = rank.state(case).cursor, window.settings.num_workers
-    recorder.clear()
-    batches = window.batches if window.rehearse else workers * window.slow_batches
-    source = cursor.epoch() if window.rehearse else cursor.deal(batches)
-    sampler.load(itertools.islice(source, batches), batches)
-    TimedLoop(Step(), rank.heartbeat, Window(window.settings, batches, whole=True)).run(loader)
-
-
-def _read_once(
-    rank: RankState,
-    window: Window,
-    loader: Iterable[Any],
-    sampler: TimedSampler,
-    source: Iterator[tuple[int, Any]],
-) -> Iterator[tuple[int, Any]]:
-    """Reads the run's batches untimed, which fills the decoded cache, and gives them again."""
-    batches = list(itertools.islice(source, window.batches))
     sampler.load(iter(batches), len(batches))
     TimedLoop(Step(), rank.heartbeat, Window(window.settings, len(batches), whole=True)).run(loader)
-    return iter(batches) if window.whole else itertools.cycle(batches)
 
 
 def _reserve_pinned(batch: Any, count: int) -> None:
