@@ -24,12 +24,12 @@ from ddp_bench.schema.pipelines import PipelineChange
 from ddp_bench.schema.run import Diagnosis, WhatIf
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trace import SpeedUp
-from ddp_bench.schema.trial import Trial
+from ddp_bench.schema.trial import Observation, Trial
 
 if TYPE_CHECKING:
     from ddp_bench.measure.rank import Rank
 
-TRY_S = 12.0  # about what all the tries of one case take
+TRY_S = 15.0  # about what all the tries of one case take
 _WINDOW_S, _OBSERVATIONS = 1.0, 2
 _CHECK_S = 10.0
 _SENTENCES: dict[PipelineName, str] = {
@@ -83,15 +83,19 @@ def _with_speed_ups(
     refused = spec.stream or spec.saves_state or runner.safety.objection(settings, probe=False)
     if refused or spec.fixed_settings or not rate:
         return diagnosis
+    most_gain, stock = (diagnosis.ceiling_samples_per_s or math.inf) / rate, list[Observation]()
     for speed_up, sentence in tries.items():
         if not has_time():
             break
-        count = 1 if speed_up == "cache" else _OBSERVATIONS  # it reads its batches twice
-        seen = [runner.try_speed_up(settings, _WINDOW_S, speed_up) for _ in range(count)]
-        gain = min(rate_of(seen), diagnosis.ceiling_samples_per_s or math.inf) / rate
+        # The machine's speed may have drifted since the pick was measured, by more than the gain.
+        seen = [runner.try_speed_up(settings, _WINDOW_S, speed_up)]
+        stock.append(runner.observe(pick.settings, _WINDOW_S))
+        if speed_up != "cache":  # which reads its batches twice
+            seen.append(runner.try_speed_up(settings, _WINDOW_S, speed_up))
+        gain = min(rate_of(seen) / rate_of(stock), most_gain)
         held = cache.held if cache and speed_up == "cache" else 1.0
         what_ifs = [kept for kept in diagnosis.what_ifs if kept.change != sentence]
-        if min(each.samples_per_s for each in seen) > WORTH_SAYING * rate:
+        if min(each.samples_per_s for each in seen) > WORTH_SAYING * rate_of(stock):
             found = WhatIf(
                 change=sentence if pick.settings.num_workers else f"{sentence[:-1]}, and a worker.",
                 gain=1 / (1 - held + held / gain),
