@@ -117,7 +117,7 @@ class JobCollector:
             "loaders": tuple(histories),
             "diagnoses": tuple(diagnoses),
             "recommendations": tuple(picks),
-            "warnings": tuple(warnings),
+            "warnings": tuple(dict.fromkeys(warnings)),
             "memory": tuple(self.usage.memory),
         }
         return run.model_copy(update=results)

@@ -97,4 +97,6 @@ def notices(
     if record.advice and record.advice.note:
         yield notice("not_tuned", record.advice.note)
     if pick and pick.predicted:
-        yield from (notice(n.kind, n.message) for n in record.policy.notices(pick.settings))
+        for found in record.policy.notices(pick.settings):
+            of_any_loader = found.kind == "persistent_workers"
+            yield found if of_any_loader else notice(found.kind, found.message)
