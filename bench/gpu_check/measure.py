@@ -20,6 +20,7 @@ from ddp_bench.telemetry.limits import usable_cores
 
 SWEEP_S, AUTOTUNE_S, RETUNING_S = (60, 30, 0.5) if REHEARSAL else (60, 40, 10)
 PASSES = 1 if REHEARSAL else 2
+SPEED_UPS = {"reused memory": None, "the decoded cache": "200MB"}
 
 
 def axes(name):
@@ -68,6 +69,12 @@ def retune(loader, step, best_pass):
     }
 
 
+def sped_up_pass(loader, step, cache_size):
+    settings = {"num_workers": loader.num_workers, "prefetch_factor": loader.prefetch_factor}
+    batches = iter(ddp_bench.adaptive(loader, decoded_cache=cache_size))
+    return queue_then_pass(batches, step, settings)
+
+
 def measure(name, run):
     job = JOBS[name]
     dataset, (step, state) = job.dataset(), training_step(job.model, DEVICE)
@@ -92,6 +99,9 @@ def measure(name, run):
             entry["passes"].append(plain_pass(entry["settings"]))
     best = max(plain.values(), key=lambda entry: mean(each["rate"] for each in entry["passes"]))
     retuned = retune(loader(), step, lambda: plain_pass(best["settings"]))
+    speed_ups, settings = {}, best["settings"]
+    for change, size in SPEED_UPS.items() if name == "photos" else ():
+        speed_ups[change] = sped_up_pass(loader(**settings), step, size), plain_pass(settings)
     ceilings.append(steady_pass(replayed, step))
     return {
         "sweep": run,
@@ -101,6 +111,7 @@ def measure(name, run):
             "trials": [f"{each.settings}: {each.samples_per_s}" for each in tuned.report.trials],
         },
         "adaptive": retuned,
+        "speed_ups": speed_ups,
         "ceiling": [each["rate"] for each in ceilings],
         "plain": list(plain.values()),
     }

@@ -49,6 +49,9 @@ def judge(measured):
         )
         figures = f"{_label(retuned['settings'])} gives {ours / best:.0%} of the best fixed setting"
         yield Check("adaptive's pick", ours / best >= LEAST_SHARE_OF_BEST, figures)
+    for change, (ours, stock) in measured.get("speed_ups", {}).items():
+        gain = ours["rate"] / stock["rate"]
+        yield Check(change, gain >= LEAST_SHARE_OF_BEST, f"{gain:.2f}× the best stock loader")
 
 
 def judge_turns(turns):

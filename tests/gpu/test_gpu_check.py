@@ -119,6 +119,7 @@ def test_a_rehearsal_reaches_every_comparison(tmp_path, monkeypatch):
     assert lines.pop("the sweep's trials") == "1 worked"
     assert not re.search("not measured|^None", "\n".join(lines.values()), re.M), out
     picks = {"the sweep's pick", "autotune's pick", "adaptive's pick"}
+    picks |= {"reused memory", "the decoded cache"}
     assert lines.keys() == {"rate", "diagnosis", "our step's length", "autotune's rate", *picks}
     turns = json.loads((tmp_path / "gpu-check-turns.json").read_text())
     for bursts in turns["plain"][0][0]["bursts"], turns["sweep"][0][0]["runs"][0]:
