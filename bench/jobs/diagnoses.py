@@ -1,6 +1,6 @@
 """Does `run` name a planted cause, its line and its gain? Steps sleep for 10 ms.
 
-    python -m bench.jobs.diagnoses [JOB ...]    # about 10 minutes; named jobs are not stored
+    python -m bench.jobs.diagnoses [JOB ...]    # about 13 minutes; named jobs are not stored
 
 Each job runs under `run`. Then it runs alone, in turns: as it is, with the cause mended, and with
 the recommended settings if those are others.
@@ -30,7 +30,8 @@ WHERE = {
     text.rpartition("  # ")[2]: f"{SCRIPT.name}:{number}"
     for number, text in enumerate(SCRIPT.read_text().splitlines(), 1)
 }
-TURNS, TURN_S = 2, 1.4
+TURNS, TURN_S = 2, 2.0
+WARM_UP_S = 1.2  # a new worker's first garbage collection copies all the pages that it inherited
 
 
 def watched(job, folder):
@@ -46,7 +47,7 @@ def rate(job, folder, mended, settings):
     warnings.simplefilter("ignore")
     loader = JOBS[job][0](folder, mended)
     vars(loader.pipeline[0] if hasattr(loader, "pipeline") else loader).update(settings)
-    return planted_jobs.train(loader, TURN_S)
+    return planted_jobs.train(loader, TURN_S, WARM_UP_S)
 
 
 def gains(job, folder, settings):

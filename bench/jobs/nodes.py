@@ -8,7 +8,6 @@ import json
 import multiprocessing
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from bench.common import results
+from bench.common.ports import free_port
 from ddp_bench.monitor import messages, relay
 from ddp_bench.process.injection import command_environment
 from ddp_bench.store.runs import load_run, runs_in
@@ -27,11 +27,6 @@ from ddp_bench.watch.collector import JobCollector
 SCRIPT = Path(__file__).parents[2] / "tests/e2e/watched/nodes.py"
 RUN = [sys.executable, "-m", "ddp_bench", "run", "--"]
 RANKS, GATHERING_S = 1024, 60
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
 
 
 def launchers():
@@ -45,7 +40,7 @@ def launchers():
 
 
 def answer(commands):
-    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
         how = {"cwd": folder, "env": os.environ | env, "stdout": subprocess.PIPE}
         started = [subprocess.Popen(command, **how) for command in commands]
@@ -67,7 +62,7 @@ def a_real_ranks_messages():
     with tempfile.TemporaryDirectory() as folder:
         env = command_environment("watch", Path(folder)) | {"DDP_BENCH_PID": str(os.getpid())}
         env |= {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
-        env |= {"MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+        env |= {"MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
         subprocess.run([sys.executable, SCRIPT, "100"], env=env, check=True, capture_output=True)
         return [message.content for message in messages.receive(Path(folder))]
 

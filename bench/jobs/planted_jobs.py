@@ -297,8 +297,9 @@ JOBS = {
 }
 
 
-def train(loader, seconds):
-    """Batches a second, after the first start or the first short epoch."""
+def train(loader, seconds, warm_up_s=0.0):
+    """Batches a second, after the first start and `warm_up_s`, or the first short epoch."""
+    warm_at = time.perf_counter() + warm_up_s
     weight = torch.nn.Parameter(torch.zeros(1))
     optimizer, began, batches = torch.optim.SGD([weight], lr=0.0), None, 0
     short = isinstance(getattr(loader, "dataset", None), Calls) and len(loader.dataset) < LONG
@@ -308,7 +309,7 @@ def train(loader, seconds):
             optimizer.step()
             time.sleep(STEP_S)
             batches += bool(began)
-            if not short and number % 4 == 3:  # whole bursts
+            if not short and number % 4 == 3 and time.perf_counter() > warm_at:  # whole bursts
                 began = began or time.perf_counter()
                 if (taken_s := time.perf_counter() - began) > seconds:
                     return batches / taken_s

@@ -9,7 +9,6 @@ drift. The `run` process is paused outside its job's turns, so all that it does 
 import contextlib
 import importlib.util
 import json
-import socket
 import subprocess
 import sys
 import tempfile
@@ -20,15 +19,11 @@ from statistics import mean, median, stdev
 
 import psutil
 
+from bench.common.ports import free_port
 from bench.common.results import compile_package, save
 
 SCRIPT = Path(__file__).with_name("watched_steps.py")
 STEP_S, TURN_STEPS = 0.01, 20
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def command(tool, *arguments):

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ddp_bench.store.runs import runs_in
-from tests.e2e.test_run import JOBS, RUN, environment, free_port, launch, stored
+from tests.e2e.running import free_port
+from tests.e2e.test_run import JOBS, RUN, environment, launch, stored
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +36,7 @@ def agents(*script):
 
 def tasks(folder, prefixes, *script):
     """A process for each rank, as srun starts them. The store is then in rank 0."""
-    size, port = len(prefixes), free_port()
+    size, port = len(prefixes), str(free_port())
     commands = [[*prefix, sys.executable, JOBS / "nodes.py", *script] for prefix in prefixes]
     same = {"SLURM_NTASKS": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     same = {name: [value] * size for name, value in same.items()}

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ import pytest
 
 from ddp_bench.reports.text import render_run
 from ddp_bench.store.runs import load_run, runs_in
+from tests.e2e.running import free_port, until
 
 pytestmark = pytest.mark.slow
 
@@ -58,18 +58,6 @@ def counts(run):
     }
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
 def test_every_kind_of_loader_is_counted_and_the_job_is_unchanged(tmp_path):
     alone = launch(tmp_path, PYTHON, "-m", "loops", input="typed")
     watched = launch(tmp_path, *RUN, "--", PYTHON, "-m", "loops", input="typed")
@@ -107,7 +95,9 @@ def test_steps_ends_all_spawned_ranks_and_the_straggler_is_named(tmp_path):
 
 def test_lightning(tmp_path):
     script = "with_lightning.py"
-    seen = counts(watch(tmp_path, PYTHON, JOBS / script, env=environment(MASTER_PORT=free_port())))
+    seen = counts(
+        watch(tmp_path, PYTHON, JOBS / script, env=environment(MASTER_PORT=str(free_port())))
+    )
     assert set(seen) == {line(script, "training"), line(script, "validation")}
     assert seen[line(script, "training")] == ("training", 2, 192)
     assert seen[line(script, "validation")][:2] == ("validation", 2)
@@ -134,7 +124,7 @@ def test_a_hydra_job_can_be_read_while_it_runs_and_survives_its_watcher(tmp_path
         stderr=subprocess.PIPE,
         text=True,
     ) as watcher:
-        wait_until(lambda: runs_in(tmp_path / "results") or watcher.poll() is not None)
+        until(lambda: runs_in(tmp_path / "results") or watcher.poll() is not None)
         (job,) = [p for p in psutil.Process(watcher.pid).children() if "-I" not in p.cmdline()]
         try:
             watcher.kill()
