@@ -175,6 +175,8 @@ def hdf5(planted, folder, mended):
 
 
 def garbage(folder, mended):
+    import torch._dynamo  # noqa: F401  # which the optimizer would import later
+
     gc.freeze()  # so that a collection costs the same whatever has been imported
     records = [{"id": number, "boxes": [[number]]} for number in range(150_000)]
 
