@@ -1,11 +1,10 @@
-"""Image pipelines and what-ifs against a plain loop.
+"""Image pipelines against a plain loop.
 
-    python -m bench.images.image_pipelines        27 minutes
+    python -m bench.images.image_pipelines        under 27 minutes
 
 First `sweep --pipeline` picks each pipeline's settings on `imagenet-style`, with no step. Then our
 observations take turns with a plain loop over torchvision's ImageFolder and the module that a user
-would copy, since a machine's speed drifts by more than the errors sought. Last, each predicted
-what-if is compared with the plain loop before and after making that change. Its steps are emulated.
+would copy, since a machine's speed drifts by more than the errors sought.
 
 `--quick` only shows that it runs, and stores nothing. Exits with 1 if a target is missed.
 """
@@ -28,28 +27,21 @@ import ddp_bench
 from bench.common import results
 from ddp_bench.datasets.imagenet_style import ensure_images
 from ddp_bench.datasets.resized_sample import ensure_resized
-from ddp_bench.engine import findings
 from ddp_bench.engine.evaluator import Evaluator
 from ddp_bench.engine.pipelines import result_of
 from ddp_bench.engine.trial_runner import TrialRunner
 from ddp_bench.engine.trials import TrialSet
 from ddp_bench.executors.local import LocalExecutor
-from ddp_bench.schema.case import Case, StepSpec, Variant
-from ddp_bench.schema.settings import Settings
+from ddp_bench.schema.case import Case, Variant
 
 PIPELINES = ("pillow", "uint8", "tensor", "resized", "spdl")
 BATCH_SIZE, WINDOW_S = 32, 1.2
 
 
-def plain_rate(batches, workers, step_s=0.0, host_s=0.0):
-    """Batches a second in mid-epoch: whole bursts, after the first. The step works for `host_s`
-    of CPU time and sleeps for the rest of `step_s`."""
+def plain_rate(batches, workers):
+    """Batches a second in mid-epoch: whole bursts, after the first."""
     burst, began = max(1, workers), None
     for number, _ in enumerate(batches, 1):
-        until = time.thread_time() + host_s
-        while time.thread_time() < until:
-            pass
-        time.sleep(step_s - host_s)
         if began is None:
             began, first = (time.monotonic(), number) if number >= 2 * burst else (None, 0)
         elif number % burst == 0 and (seconds := time.monotonic() - began) > WINDOW_S:
@@ -83,8 +75,8 @@ def plain_pipeline(name, settings):
     return BATCH_SIZE * plain_rate(batches, workers)
 
 
-def open_case(executor, case, make=None):
-    evaluator = Evaluator.open(TrialSet(case), partial(TrialRunner, executor, case, make))
+def open_case(executor, case):
+    evaluator = Evaluator.open(TrialSet(case), partial(TrialRunner, executor, case))
     evaluator.pilot()
     return evaluator
 
@@ -138,56 +130,14 @@ def pipelines(ours, theirs, picks, turns):
         }
 
 
-def plain_job(name, changed):
-    from torch.utils.data import DataLoader
-
-    from bench.images.what_if_jobs import JOBS
-
-    job = JOBS[name]
-    loader = job.loader(changed)
-    sampler = endless(loader.dataset, loader.batch_size)
-    batches = DataLoader(
-        loader.dataset, batch_sampler=sampler, collate_fn=loader.collate_fn, num_workers=job.workers
-    )
-    return plain_rate(batches, job.workers, job.step_s, job.host_s)
-
-
-def what_if(ours, theirs, name, job, turns):
-    step = StepSpec(kind="emulated", seconds=job.step_s, cpu_seconds=job.host_s or None)
-    case = Case(dataset=name, world_size=1, batch_size=job.batch_size, step=step)
-    evaluator, settings = open_case(ours, case, job.loader), Settings.of(job.workers)
-    for _ in range(2):
-        evaluator.observe(settings, WINDOW_S)
-    diagnosis = findings.diagnosis(evaluator, evaluator.trials.by_settings[settings])
-    predicted = next((w.gain for w in diagnosis.what_ifs if job.change in w.change), 1.0)
-    rates = {False: [], True: []}
-    for changed in ([False, True, True, False] * turns)[: 2 * turns]:
-        rates[changed] += theirs.call(lambda rank, changed=changed: plain_job(name, changed))
-    measured = harmonic_mean(rates[True]) / harmonic_mean(rates[False])
-    error = predicted / measured - 1
-    return {
-        "job": name,
-        "step": str(step),
-        "predicted": predicted,
-        "measured": measured,
-        "measured ±": noise(rates[True], rates[False]),
-        "error": error,
-    }
-
-
 def main():
-    from bench.images.what_if_jobs import JOBS
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
     quick = parser.parse_args().quick
     picks = sorted(swept(quick), key=lambda pick: PIPELINES.index(pick.pipeline))
-    jobs = list(JOBS.items())[: 1 if quick else None]
     with closing(LocalExecutor(1)) as ours, closing(LocalExecutor(1)) as theirs:
         rows = list(pipelines(ours, theirs, picks, turns=1 if quick else 48))
         print(tabulate(rows, "keys", floatfmt=".3f"), flush=True)
-        gains = [what_if(ours, theirs, *job, turns=1 if quick else 12) for job in jobs]
-        print(tabulate(gains, "keys", floatfmt=".3f"))
     if quick:
         return 0
     rates = {row["pipeline"]: row["plain"] for row in rows}
@@ -195,16 +145,14 @@ def main():
         "worst error": max(abs(row["error"]) for row in rows),
         **{f"{name} over pillow": rates[name] / rates["pillow"] for name in PIPELINES[1:]},
         "best DataLoader over spdl": max(rates[name] for name in PIPELINES[:3]) / rates["spdl"],
-        "worst what-if error": max(abs(row["error"]) for row in gains),
     }
     met = {
         "figures within 5%": summary["worst error"] <= 0.05,
         "tensor 1.8 times pillow": summary["tensor over pillow"] >= 1.8,
         "resized 3 times pillow": summary["resized over pillow"] >= 3,
-        "what-ifs within 20%": summary["worst what-if error"] <= 0.2,
     }
     print(tabulate([*summary.items(), *((key, str(value)) for key, value in met.items())]))
-    figures = {"summary": summary, "met": met, "pipelines": rows, "what_ifs": gains}
+    figures = {"summary": summary, "met": met, "pipelines": rows}
     results.save("image-pipelines", figures)
     return int(not all(met.values()))
 

@@ -132,7 +132,7 @@ def summary(measured):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=50, help="the script's length")
-    parser.add_argument("--minutes", type=float, default=28, help="begin no job after this")
+    parser.add_argument("--minutes", type=float, default=25, help="begin no job after this")
     parser.add_argument("--passes", type=int, default=1, choices=range(1, len(KINDS) + 1))
     parser.add_argument("--start", action="append", choices=STARTS, help="default: zero, best")
     parser.add_argument("--only", action="append", choices=[*PIPELINES, *CHANGES])
