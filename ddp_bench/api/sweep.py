@@ -17,7 +17,7 @@ from ddp_bench.schema.synthetic import is_synthetic
 from ddp_bench.schema.trial import Trial
 from ddp_bench.telemetry.limits import usable_cores
 
-_CASE_S = 41.0, 68.0  # what a case may take on 2 cores, and on 16 or more
+_CASE_S = 37.0, 68.0  # what a case may take on 2 cores, and on 16 or more
 _ALL_S = 540.0
 _PAGE_S = 3.0
 
