@@ -62,3 +62,4 @@ def forks():
 def one_observation_each(monkeypatch):
     """Further ones only sharpen the figures. Forked programs see this."""
     monkeypatch.setattr("ddp_bench.search.race.MOST_OBSERVATIONS", 1)
+    monkeypatch.setattr("ddp_bench.engine.what_ifs._WINDOW_S", 0.2)

@@ -1,6 +1,6 @@
 """What do reused memory and the decoded cache give an unmodified script, on `imagenet-style`?
 
-    python -m bench.jobs.faster [KIND ...]    # about 14 minutes; named kinds are not stored
+    python -m bench.jobs.faster [KIND ...]    # about 10 minutes; named kinds are not stored
 
 Copies of one script stay alive, and take turns of one epoch. The stock loader has persistent
 workers, and is run at several counts: the best one is the reference. There is no step.
@@ -40,9 +40,9 @@ KINDS = {
     "large tensors": NO_WORKERS | STOCK | TUNED,
     "small batches": ONE_STOCK | TUNED,
     # A first epoch comes once in a launch, so it takes several.
-    **{f"ImageFolder, launch {number}": ONE_STOCK | CACHED for number in range(2, 9)},
+    **{f"ImageFolder, launch {number}": ONE_STOCK | CACHED for number in (2, 3, 4)},
 }
-EPOCHS = {"ImageFolder": 17, "large tensors": 6, "small batches": 12}
+EPOCHS = {"ImageFolder": 7, "large tensors": 6, "small batches": 12}
 
 
 def write_datasets(folder):
@@ -85,7 +85,7 @@ def compared(kind, folder):
             )
             for name, (script, workers, flags) in versions.items()
         }
-        for epoch in range(EPOCHS.get(kind, 2 if "launch" in kind else 5)):
+        for epoch in range(EPOCHS.get(kind, 2 if "launch" in kind else 4)):
             for name in list(jobs)[:: -1 if epoch % 2 else 1]:
                 jobs[name].send(True)
                 rates[name].append(jobs[name].recv())

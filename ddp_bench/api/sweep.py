@@ -13,13 +13,14 @@ from ddp_bench.schema.case import Case
 from ddp_bench.schema.options import Options, split_flags
 from ddp_bench.schema.progress import Listener
 from ddp_bench.schema.run import Notice, Run
-from ddp_bench.schema.synthetic import is_synthetic
 from ddp_bench.schema.trial import Trial
+from ddp_bench.search.grid import is_default
 from ddp_bench.telemetry.limits import usable_cores
 
-_CASE_S = 37.0, 68.0  # what a case may take on 2 cores, and on 16 or more
+_CASE_S = 38.0, 68.0  # what a case may take on 2 cores, and on 16 or more
 _ALL_S = 540.0
 _PAGE_S = 3.0
+_LATE_S = 12.0  # after its planned end, a sweep whose grid we chose tries no more what-ifs
 
 
 def sweep(*, resume: str | Path | None = None, **flags: Any) -> Run | None:
@@ -64,6 +65,8 @@ def _sweep(writer: RunWriter, todo: list[Case]) -> bool:
     ends = writer.began + min(_ALL_S, case_s * len(todo))
     if options.budget:
         ends = writer.deadline = writer.began + max(options.budget - _PAGE_S, options.budget / 2)
+    elif is_default(options):
+        writer.case_deadline = ends + _LATE_S
     broken_datasets: set[str] = set()
     for place, case in enumerate(todo):
         if case.dataset not in broken_datasets:
@@ -72,7 +75,7 @@ def _sweep(writer: RunWriter, todo: list[Case]) -> bool:
             if options.budget:
                 writer.case_deadline = time.monotonic() + share_s
             tuned = _tuned(writer, case)
-            if not (tuned or is_synthetic(case.dataset) or len(options.pipeline) > 1):
+            if not (tuned or len(options.pipeline) > 1):
                 share_s -= min(what_ifs.TRY_S, share_s / 3)
             search = GridSearch(writer, case, tuned, share_s, after_s=left_s - share_s)
             complete &= search.run()

@@ -24,7 +24,7 @@ from ddp_bench.schema.pipelines import PipelineChange
 from ddp_bench.schema.run import Diagnosis, WhatIf
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trace import SpeedUp
-from ddp_bench.schema.trial import Observation, Trial
+from ddp_bench.schema.trial import Trial
 
 if TYPE_CHECKING:
     from ddp_bench.measure.rank import Rank
@@ -83,19 +83,20 @@ def _with_speed_ups(
     refused = spec.stream or spec.saves_state or runner.safety.objection(settings, probe=False)
     if refused or spec.fixed_settings or not rate:
         return diagnosis
-    most_gain, stock = (diagnosis.ceiling_samples_per_s or math.inf) / rate, list[Observation]()
+    most_gain, stock_rate = (diagnosis.ceiling_samples_per_s or math.inf) / rate, 0.0
     for speed_up, sentence in tries.items():
         if not has_time():
             break
         # The machine's speed may have drifted since the pick was measured, by more than the gain.
         seen = [runner.try_speed_up(settings, _WINDOW_S, speed_up)]
-        stock.append(runner.observe(pick.settings, _WINDOW_S))
-        if speed_up != "cache":  # which reads its batches twice
+        stock_rate = stock_rate or runner.observe(pick.settings, _WINDOW_S).samples_per_s
+        # A gain is confirmed, but for the cache's, whose run reads its batches twice.
+        if speed_up != "cache" and seen[0].samples_per_s > WORTH_SAYING * stock_rate:
             seen.append(runner.try_speed_up(settings, _WINDOW_S, speed_up))
-        gain = min(rate_of(seen) / rate_of(stock), most_gain)
+        gain = min(rate_of(seen) / stock_rate, most_gain)
         held = cache.held if cache and speed_up == "cache" else 1.0
         what_ifs = [kept for kept in diagnosis.what_ifs if kept.change != sentence]
-        if min(each.samples_per_s for each in seen) > WORTH_SAYING * rate_of(stock):
+        if min(each.samples_per_s for each in seen) > WORTH_SAYING * stock_rate:
             found = WhatIf(
                 change=sentence if pick.settings.num_workers else f"{sentence[:-1]}, and a worker.",
                 gain=1 / (1 - held + held / gain),

@@ -100,3 +100,17 @@ def test_a_users_pipeline_gets_a_measured_what_if_that_is_no_trial(photos, tmp_p
     assert "PILToTensor" in uint8.code
     assert {trial.variant.pipeline for trial in run.trials} == {None}
     assert run.recommendations[0].samples_per_s in [trial.samples_per_s for trial in run.trials]
+
+
+def with_a_worker(trials):
+    return next(trial for trial in trials if trial.settings.num_workers)
+
+
+def test_reused_memory_is_measured_where_the_loader_is_the_limit(tmp_path, monkeypatch):
+    for module in ("engine.what_ifs", "diagnosis.predictions"):  # so that any result is shown
+        monkeypatch.setattr(f"ddp_bench.{module}.WORTH_SAYING", 0.0)
+    flags = {"gpus": 1, "batch_size": 4, "num_workers": 1, "step_time": 0.001, "out": tmp_path}
+    monkeypatch.setattr("ddp_bench.engine.grid_search.choose", with_a_worker)
+    run = ddp_bench.sweep(dataset="synthetic:cpu=5ms", **flags)
+    reuse = [each.measured for each in run.diagnoses[0].what_ifs if each.cause == "memory"]
+    assert reuse == [True]
