@@ -1,6 +1,7 @@
 """The answer that every report begins with: one sentence, and at most three things to do.
 Nothing here is escaped."""
 
+import re
 from dataclasses import dataclass, replace
 
 from ddp_bench import units
@@ -23,7 +24,11 @@ class Action:
     note: str = ""
     code: str | None = None
     worth: float = 0.0  # to rank by
-    removes: tuple[str, str] | None = None  # a cause, and its line
+
+    @property
+    def cause(self) -> str:
+        """The change, without its figures. A line cannot tell: it may call several transforms."""
+        return re.sub(r"\d+(%|[MG]B)", "", self.change)
 
     def __str__(self) -> str:
         return f"{self.change.removesuffix('.')}: {self.gain}. {self.note}".rstrip()
@@ -112,9 +117,9 @@ def _watched(run: Run) -> Answer:
         verdict = f"{view.label} {waits}{cores} {rate}{gain}."
     actions = [a for each in views for a in _loader_actions(run, each, each is view, total_s)]
     # Loaders of one dataset have the same causes.
-    ranked: dict[object, Action] = {}
+    ranked: dict[str, Action] = {}
     for action in sorted(actions, key=lambda action: -action.worth):
-        ranked.setdefault(action.removes or action.change, action)
+        ranked.setdefault(action.cause, action)
     why = "" if view.keeps_up else next(iter(view.diagnosis.findings), "")
     return Answer(verdict, tuple(ranked.values())[:_MOST_ACTIONS], why, view.keeps_up, view)
 
@@ -158,5 +163,4 @@ def _action(what_if: WhatIf, after: str, before: str) -> Action:
     basis = "measured" if what_if.measured else "predicted"
     worth = 1.0 if what_if.cause == "cores" else what_if.gain
     gain = f"{before}{units.ratio(what_if.gain)}, {basis}{after}"
-    removes = (what_if.cause, what_if.where) if what_if.cause and what_if.where else None
-    return Action(what_if.change, gain, code=what_if.code, worth=worth, removes=removes)
+    return Action(what_if.change, gain, code=what_if.code, worth=worth)
