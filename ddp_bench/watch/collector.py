@@ -15,7 +15,7 @@ from ddp_bench.watch.assessment import assess, trial_of
 from ddp_bench.watch.hangs import HangWatch
 from ddp_bench.watch.loader_record import LoaderRecord
 from ddp_bench.watch.node_usage import NodeUsage
-from ddp_bench.watch.notices import notices, unseen_ranks
+from ddp_bench.watch.notices import labelled, notices, unseen_ranks
 from ddp_bench.watch.other_nodes import OtherNodes
 from ddp_bench.watch.seen_causes import open_wait
 
@@ -89,7 +89,7 @@ class JobCollector:
     def fill(self, run: Run) -> Run:
         """The run with the figures so far, and the latest diagnoses and recommendations."""
         trials: list[Trial] = []
-        warnings: list[Notice] = []
+        warnings: list[tuple[str, Notice]] = []
         histories, diagnoses, picks = [], [], []
         for record in self.loaders():
             record.settle_pauses(final=False)
@@ -105,10 +105,9 @@ class JobCollector:
             histories.append(history := record.history())
             diagnoses += [diagnosis] if diagnosis else []
             picks += [pick] if pick else []
-            if not self.others.whole_is_at:
-                warnings += notices(record, history, pick, self.others, self._final)
-        if self.others.whole_is_at:
-            warnings.append(Notice(kind="part_of_job", message=_PART))
+            said = notices(record, history, pick, self.others, self._final)
+            warnings += ((record.label, notice) for notice in said)
+        part = [Notice(kind="part_of_job", message=_PART)]
         caches = (record.cache for record in self._records.values() if record.cache)
         results = {
             "decoded_cache": max(caches, key=lambda use: use.hits + use.misses, default=None),
@@ -117,7 +116,7 @@ class JobCollector:
             "loaders": tuple(histories),
             "diagnoses": tuple(diagnoses),
             "recommendations": tuple(picks),
-            "warnings": tuple(dict.fromkeys(warnings)),
+            "warnings": tuple(part if self.others.whole_is_at else labelled(warnings)),
             "memory": tuple(self.usage.memory),
         }
         return run.model_copy(update=results)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 
@@ -33,7 +34,9 @@ def test_each_loaders_cause_and_count(tmp_path):
 
     def about(mark):
         name = line(SCRIPT, mark)
-        kinds = {notice.kind for notice in run.warnings if notice.message.startswith(f"{name}:")}
+        kinds = {
+            notice.kind for notice in run.warnings if name in re.split("[,:] ", notice.message)
+        }
         return found.get(name), trials[name], kinds
 
     worked, sampled = about("worked")[0], about("sampled")[0]
