@@ -12,6 +12,7 @@ from ddp_bench.reports.cases import CaseView, case_name, cases_of, is_emulated, 
 from ddp_bench.reports.watched import LoaderView
 from ddp_bench.schema.run import Diagnosis, Recommendation, Run, WhatIf
 from ddp_bench.schema.settings import Settings
+from ddp_bench.schema.synthetic import is_synthetic
 
 _MOST_ACTIONS = 3
 _NO_NEW_CODE = 1.1  # a change of settings comes before one that gains up to so much more
@@ -50,8 +51,11 @@ def answer_of(run: Run) -> Answer:
     if not run.recommendations:
         failed = run.trials and run.complete and not any(t.samples_per_s for t in run.trials)
         return Answer("No trial worked." if failed else "There is no recommendation yet.")
-    # Of the most ranks, as a real job would have, the case in which settings matter most.
-    pick = max(run.recommendations, key=lambda p: (p.world_size, p.gain_over_default or 0.0))
+    # Of the cases most like a real job, the one in which settings matter most.
+    pick = max(
+        run.recommendations,
+        key=lambda p: (not is_synthetic(p.dataset), p.world_size, p.gain_over_default or 0.0),
+    )
     return _measured(run, pick, next((c for c in cases if c.recommendation is pick), None))
 
 
@@ -84,7 +88,9 @@ def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
         gain = f"{units.ratio(over)} PyTorch's defaults" if over else "the fastest setting"
         actions.append(Action(f"Set {arguments}", f"{gain}, measured{mark}"))
     further = [
-        _action(what_if, mark, "a further " * len(actions)) for what_if in _what_ifs(diagnosis)
+        _action(what_if, mark, "a further " * len(actions))
+        for what_if in _what_ifs(diagnosis)
+        if not (what_if.cause == "cpu" and is_synthetic(pick.dataset))  # that code is ours
     ]
     actions += sorted(further, key=lambda action: -action.worth)
     why = diagnosis.findings[0] if diagnosis and diagnosis.findings and not keeps_up else ""

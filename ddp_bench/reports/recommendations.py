@@ -70,7 +70,7 @@ def _gains(pick: Recommendation, trial: Trial | None, trials: list[Trial]) -> tu
         note = " (their rate is predicted)" * pick.start_predicted
         gain = units.ratio(pick.gain_over_start) if pick.gain_over_start > 1.02 else "as fast as"
         parts.append(f"{gain} the job's first settings{note}")
-    elif pick.settings == Settings():
+    elif pick.settings == Settings() and pick.samples_per_s is not None:
         parts.append(_about_defaults(trial))
     elif pick.gain_over_default is not None:
         bound = "up to " if emulated and pick.settings.num_workers else ""
@@ -82,7 +82,7 @@ def _gains(pick: Recommendation, trial: Trial | None, trials: list[Trial]) -> tu
         gain = bound + units.ratio(pick.gain_over_rule)
         same = 0.98 < pick.gain_over_rule < 1.02
         parts.append(f"{'as fast as' if same else gain} the rule min(cores // gpus, 4)")
-    return tuple(parts)
+    return tuple(parts) or ("not measured",)
 
 
 def _about_defaults(trial: Trial | None) -> str:

@@ -1,14 +1,15 @@
-"""The first lines of a watched job's report. The figures are made up."""
+"""The first lines of a report. The figures are made up."""
 
 import pytest
 
+from ddp_bench.reports.answer import answer_of
 from ddp_bench.reports.html import render_html
 from ddp_bench.reports.text import render_brief
 from ddp_bench.schema.history import LoaderHistory, RatePoint
 from ddp_bench.schema.run import Diagnosis, Notice, Recommendation, WhatIf
 from ddp_bench.schema.settings import Settings
 from ddp_bench.schema.trial import Observation, Trial
-from tests.reports.made_runs import EMPTY
+from tests.reports.made_runs import EMPTY, made_run
 
 NOW = Settings.of(4)
 
@@ -86,6 +87,41 @@ def test_validation_leads_where_it_is_what_the_job_waits_for():
     training = loader("train.py:88", "training", 50, (0.02,))
     validation = loader("train.py:90", "validation", 40, (0.8,), gains=(3.0,))
     assert render_brief(job(training, validation)).startswith("train.py:90 waits for data 80%")
+
+
+def test_a_cause_of_two_loaders_is_listed_once_and_two_causes_on_one_line_both_are():
+    def with_changes(each, *changes):
+        found = [
+            WhatIf(change=c, gain=3, measured=False, cause="cpu", where="a.py:9") for c in changes
+        ]
+        return each | {"diagnoses": each["diagnoses"].model_copy(update={"what_ifs": found})}
+
+    training = loader("train.py:88", "training", 50, (0.8,))
+    validation = loader("train.py:90", "validation", 40, (0.8,))
+    run = job(
+        with_changes(training, "Drop Blur, 40%.", "Drop Warp, 30%."),
+        with_changes(validation, "Drop Blur, 70%."),
+    )
+    assert [each.change for each in answer_of(run).actions] == [
+        "Drop Blur, 40%.",
+        "Drop Warp, 30%.",
+    ]
+
+
+def test_a_sweep_leads_with_real_data_on_the_most_ranks():
+    run = made_run(("synthetic", "imagenet-style", "synthetic:cpu=5ms"))
+    assert answer_of(run).verdict.startswith("imagenet-style, 2 ranks:")
+
+
+@pytest.mark.parametrize(("dataset", "advised"), [("synthetic", False), ("data.py:photos", True)])
+def test_nobody_is_told_to_change_our_synthetic_data(dataset, advised):
+    run, change = (
+        made_run([dataset], [1]),
+        WhatIf(change="Cut.", gain=2, measured=False, cause="cpu"),
+    )
+    diagnosis = run.diagnoses[0].model_copy(update={"what_ifs": (change,)})
+    actions = answer_of(run.model_copy(update={"diagnoses": (diagnosis,)})).actions
+    assert ("Cut." in [each.change for each in actions]) == advised
 
 
 @pytest.mark.parametrize("framework", ["Trainer", None])

@@ -26,6 +26,14 @@ def test_the_table_fits_100_columns(gpu):
     assert max(map(len, render_run(run).splitlines())) <= 100
 
 
+def test_settings_that_were_never_measured_are_not_called_the_fastest():
+    (pick,) = made_run(sizes=[1]).recommendations
+    unmeasured = dict.fromkeys(("samples_per_s", "gain_over_default", "gain_over_rule"))
+    pick = pick.model_copy(update={"settings": Settings(), **unmeasured})
+    text = render_run(EMPTY.model_copy(update={"recommendations": (pick,)}))
+    assert "num_workers=0\n  not measured" in text and "faster" not in text
+
+
 def test_trials_are_ranked_and_the_pick_is_marked():
     lines = render_run(made_run(sizes=[1])).splitlines()
     rows = [line for line in lines if line.endswith("  cpu")]
