@@ -1,5 +1,7 @@
-"""An unmodified script for two ranks, of which the second loads more slowly."""
+"""An unmodified script for two ranks, of which the second loads more slowly. Both decode the
+same five images."""
 
+import io
 import json
 import multiprocessing
 import os
@@ -9,6 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from PIL import Image
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 
@@ -18,6 +21,8 @@ class Slow(Dataset):
 
     def __getitem__(self, index):
         time.sleep(0.02 + 0.05 * int(os.environ["RANK"]))
+        Image.new("L", (8, 8), index % 5).save(file := io.BytesIO(), "PNG")
+        assert Image.open(file).getpixel((0, 0)) == index % 5
         return index, os.getpid()
 
 

@@ -16,8 +16,9 @@ from ddp_bench import adaptive
 pytestmark = pytest.mark.slow
 
 
-def test_run_tune_changes_every_rank_and_stores_the_changes(tmp_path):
-    command = ["-m", "ddp_bench", "run", "--tune", "--out", tmp_path, "--", sys.executable]
+def test_run_tune_changes_every_rank_and_gives_them_one_cache(tmp_path):
+    command = ["-m", "ddp_bench", "run", "--tune", "--decoded-cache", "8MB"]
+    command += ["--out", tmp_path, "--", sys.executable]
     command += ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command += ["--nproc-per-node", "2", Path(__file__).with_name("adaptive_job.py"), tmp_path]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
@@ -35,6 +36,8 @@ def test_run_tune_changes_every_rank_and_stores_the_changes(tmp_path):
     run = json.loads(subprocess.run(report, capture_output=True, check=True).stdout)
     assert max(trial["settings"]["num_workers"] for trial in run["trials"]) > 1
     assert run["recommendations"][0]["settings"]["num_workers"] > 1
+    cache = run["decoded_cache"]  # a rank makes 80 of the reads
+    assert cache["images"] < 10 and cache["hits"] > 80
 
 
 class Slow(Dataset):

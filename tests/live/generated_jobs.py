@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import io
 import itertools
 import multiprocessing
 import os
@@ -17,6 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 import psutil
 import torch
+from PIL import Image
 from torch.utils import data
 
 DRAW = {"torch": lambda: torch.rand(()).item(), "random": random.random, "numpy": np.random.normal}
@@ -46,6 +48,7 @@ class Job:
     edits_in_epoch: bool
     signal: str | None
     other_rank_differs_in: str | None
+    decodes: bool  # images, which an edit of the dataset changes
 
 
 def generate(seed, start_method="fork"):
@@ -78,6 +81,7 @@ def generate(seed, start_method="fork"):
         edits_in_epoch=pick([False, True]),
         signal=pick([None, None, "handled", "raises"]),
         other_rank_differs_in=pick([None, *DRAW]),
+        decodes=pick([False, True]),
     )
 
 
@@ -114,7 +118,16 @@ class Samples(data.Dataset):
             "pixels": torch.full((70_000 if job.large else 3,), index, dtype=torch.float32),
             "draws": torch.tensor([DRAW[name]() for name in job.draws], dtype=torch.float64),
         }
+        if job.decodes:
+            sample["pixels"][-1] = decoded(index % 23 + 23 * self.level)
         return sample | {"record": self.records[index]} if job.collate == "records" else sample
+
+
+def decoded(shade):
+    Image.new("L", (8, 8), shade % 256).save(file := io.BytesIO(), "PNG")
+    image = Image.open(file)
+    image.putpixel((0, 0), (image.getpixel((0, 0)) + 1) % 256)  # it is the dataset's own to change
+    return image.getpixel((0, 0))
 
 
 class Collate:

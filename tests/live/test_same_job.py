@@ -7,11 +7,14 @@ import gc
 import multiprocessing
 import os
 import random
+from contextlib import closing
+from functools import partial
 
 import pytest
 from torch.utils.data import DataLoader
 
 from ddp_bench import adaptive
+from ddp_bench.live import decoded_cache
 from ddp_bench.live.tuner import LiveTuner
 from ddp_bench.schema.settings import Settings
 from tests.live import generated_jobs
@@ -35,11 +38,16 @@ def warm():
     list(adaptive(DataLoader([0])))
     gc.collect()
     gc.freeze()  # each later collection would take a tenth of a second
-    yield
-    gc.unfreeze()
 
 
-def switched(monkeypatch, seed):
+@pytest.fixture
+def cache(monkeypatch):
+    monkeypatch.setattr(decoded_cache, "_CACHES", {})
+    with closing(decoded_cache.node_cache(2**23)) as made:
+        yield made
+
+
+def switched(monkeypatch, seed, **arguments):
     """`adaptive`, with random switches in place of the tuner's, and the counts that ran."""
     choose, counts = random.Random(seed), set()
 
@@ -55,15 +63,19 @@ def switched(monkeypatch, seed):
 
     monkeypatch.setattr(LiveTuner, "_before_batch", switch)
     monkeypatch.setattr(LiveTuner, "_on_failure", lambda *_: None)
-    return adaptive, counts
+    return partial(adaptive, **arguments), counts
 
 
 @pytest.mark.parametrize(("start_method", "seed"), JOBS)
-def test_the_job_is_the_same(start_method, seed, monkeypatch, tmp_path):
+def test_the_job_is_the_same(start_method, seed, cache, monkeypatch, tmp_path):
     job = generate(seed, start_method)
     print(job)
     stock = Script(job, None, tmp_path)
-    tuned, again = (Script(job, switched(monkeypatch, run)[0], tmp_path) for run in (seed, ~seed))
+    tuned = Script(job, switched(monkeypatch, seed)[0], tmp_path)
+    cached = {"decoded_cache": cache.header().size_bytes} if job.decodes else {}
+    reads = cache.header().hits
+    again = Script(job, switched(monkeypatch, ~seed, **cached)[0], tmp_path)
+    assert cache.header().hits > reads or not (job.decodes and job.workers)
     assert tuned.seen == stock.seen
     assert again.seen == stock.seen
     assert tuned.left == again.left == (0, 0, set())  # descriptors, threads, processes
