@@ -1,8 +1,15 @@
+import gc
 import multiprocessing
+import os
 import socket
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+ROOT = Path(__file__).parents[1]
+os.environ["OMP_WAIT_POLICY"] = "passive"  # or torch's idle threads spin, beside other tests
 
 # On Python 3.14 a script's fork server imports the script, and so torch. pytest is no such script.
 multiprocessing.set_forkserver_preload(["torch"])
@@ -15,6 +22,17 @@ def end_started_programs():
         running.end_tree(running.STARTED.pop())
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import stays for good, so no garbage collection needs to walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_runtest_teardown():
     end_started_programs()
 
@@ -24,10 +42,11 @@ def pytest_sessionfinish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    """No test reads or writes the user's cache folder."""
+def own_environment(tmp_path_factory):
+    """No test reads or writes the user's cache folder, and programs run this checkout."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PYTHONPATH", f"{ROOT}:{ROOT}/tests/site", prepend=os.pathsep)
         yield
 
 
@@ -56,6 +75,20 @@ def forks():
     multiprocessing.set_start_method("fork", force=True)
     yield
     multiprocessing.set_start_method(chosen, force=True)
+
+
+@pytest.fixture
+def forked_ranks(monkeypatch):
+    """The Python programs that this process starts are forks: see e2e/forking.py."""
+    from tests.e2e.forking import ForkingPopen
+
+    monkeypatch.setattr(subprocess.Popen, "_execute_child", ForkingPopen._execute_child)
+
+
+@pytest.fixture
+def few_workers(monkeypatch):
+    """A dataset that sleeps is best read by dozens, and each takes a tenth of a second to fork."""
+    monkeypatch.setattr("ddp_bench.search.space._FEW_WORKERS", 3)
 
 
 @pytest.fixture

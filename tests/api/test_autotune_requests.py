@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ddp_bench import autotune
-from ddp_bench.engine import autotuning
+from ddp_bench.engine import autotuning, single_reader
 from ddp_bench.engine.answers import as_given
 from ddp_bench.executors import control_group
 from ddp_bench.safety.describe import describe
@@ -39,7 +39,8 @@ def tunings(monkeypatch, tmp_path):
         answer = as_given(request, ranks.size, Notice(kind="test", message="Recorded."))
         return {**answer, "settings": Settings.of(4).model_dump()}, True
 
-    monkeypatch.setattr(autotuning, "tune_live", tune_live)
+    for module in (autotuning, single_reader):  # imported later, it would keep this one for good
+        monkeypatch.setattr(module, "tune_live", tune_live)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     return asked
 

@@ -9,7 +9,7 @@ from PIL import Image
 import ddp_bench
 from ddp_bench.reports.text import render_run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked_ranks")]
 
 JOB = """
 import torch
@@ -22,7 +22,7 @@ from ddp_bench.process.cpu_load import spend_cpu
 class Photos(datasets.ImageFolder):
     def __getitem__(self, index):
         image, label = super().__getitem__(index)
-        spend_cpu(0.02 * image.is_floating_point())  # a gain that no busy machine can hide
+        spend_cpu(0.05 * image.is_floating_point())  # a gain that no busy machine can hide
         return image, label
 
 
@@ -44,6 +44,8 @@ def short_windows(monkeypatch):
     monkeypatch.setattr("ddp_bench.api.sweep._CASE_S", (0.0, 0.0))
     monkeypatch.setattr("ddp_bench.engine.grid_search._WINDOW_S", (0.2, 0.2, 0.2))
     monkeypatch.setattr("ddp_bench.engine.what_ifs._WINDOW_S", 0.2)
+    # The rule's workers may win, and are then limited by their start, for which nothing is tried.
+    monkeypatch.setattr("ddp_bench.engine.grid_search.rule_workers", lambda cores, ranks: 0)
 
 
 @pytest.fixture
@@ -94,6 +96,7 @@ def test_a_users_pipeline_gets_a_measured_what_if_that_is_no_trial(photos, tmp_p
         num_workers=0,
         out=tmp_path / "out",
     )
+    assert [(t.settings.num_workers, t.bottleneck) for t in run.trials] == [(0, "cpu")]
     (uint8,) = (what_if for what_if in run.diagnoses[0].what_ifs if "uint8" in what_if.change)
     assert uint8.measured
     assert uint8.gain > 1

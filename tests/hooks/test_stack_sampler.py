@@ -5,6 +5,7 @@ import gc
 import os
 import select
 import signal
+import threading
 import time
 import zlib
 from collections import Counter
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader
 from ddp_bench.hooks import stack_sampler
 from ddp_bench.hooks.stack_sampler import StackSampler
 from ddp_bench.process.isolate import run_isolated
-from ddp_bench.process.thread_timer import never_interrupts_calls
+from ddp_bench.process.thread_timer import cpu_clock, never_interrupts_calls
 from tests.diagnosis.test_breakdown import Calling
 
 pytestmark = pytest.mark.skipif(not never_interrupts_calls(), reason="an old kernel")
@@ -29,8 +30,11 @@ def line(mark):
 
 
 def for_cpu_s(seconds):
-    until = time.thread_time() + seconds
-    return iter(lambda: time.thread_time() < until, False)
+    """By the scheduler's ticks, as the sampler counts. Reading the exact clock lets a busy machine
+    switch threads between ticks, so a loop on that one is charged too few."""
+    clock = cpu_clock(threading.get_native_id(), in_ticks=True)
+    until = time.clock_gettime(clock) + seconds
+    return iter(lambda: time.clock_gettime(clock) < until, False)
 
 
 def sampled(function, length):

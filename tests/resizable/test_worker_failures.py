@@ -22,6 +22,7 @@ from ddp_bench.resizable import maker, pool
 from ddp_bench.resizable.control import LoaderControl
 from ddp_bench.resizable.iterator import resizable_iterator
 from ddp_bench.schema.settings import Settings
+from tests.e2e.running import until
 
 pytestmark = [
     pytest.mark.slow,
@@ -268,12 +269,14 @@ def test_a_batch_that_cannot_be_pinned_raises_only_if_the_script_asked(workers, 
         list(Switched(DataLoader(Numbers(), 4, num_workers=workers, pin_memory=True)))
 
 
-def test_a_handlers_exception_reaches_a_script_that_has_just_left_its_loop():
-    rank = os.getpid()
+def test_a_handlers_exception_reaches_a_script_that_has_just_left_its_loop(tmp_path):
+    rank, reading, leaving = os.getpid(), tmp_path / "reading", tmp_path / "leaving"
 
     def read(index):
-        if index == 8:  # the script has left by now, and waits for this batch to end
-            time.sleep(0.5)
+        if index == 8:
+            reading.touch()
+            until(leaving.exists)
+            time.sleep(0.2)  # the script now waits for this batch to end
             os.kill(rank, signal.SIGUSR1)
             time.sleep(0.5)
 
@@ -284,7 +287,8 @@ def test_a_handlers_exception_reaches_a_script_that_has_just_left_its_loop():
         with pytest.raises(SystemExit):
             for index, _ in loader:
                 if index == 7:
-                    time.sleep(0.1)
+                    until(reading.exists)
+                    leaving.touch()
                     break
             time.sleep(20)
     finally:
