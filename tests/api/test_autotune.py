@@ -13,7 +13,11 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from ddp_bench import autotune
 from tests.e2e.faults import Items, Picklable, Stream
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("few_workers"),
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+]
 QUICK = {"batch_size": 4, "step_time": 0.01, "cache": False}
 
 

@@ -32,8 +32,8 @@ def test_every_kind_of_image_loads_as_it_looks(tmp_path):
         assert np.asarray(read_rgb(path)) == pytest.approx(128, abs=2), path
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_workers_replace_bad_images_and_the_parent_can_name_them(tmp_path, start):
+@pytest.mark.parametrize(("start", "workers"), [("fork", 2), ("spawn", 1)])
+def test_workers_replace_bad_images_and_the_parent_can_name_them(tmp_path, start, workers):
     for folder in "ab":
         (tmp_path / folder).mkdir()
         Image.effect_noise((200, 200), 50).save(tmp_path / folder / "0.jpg")
@@ -45,7 +45,7 @@ def test_workers_replace_bad_images_and_the_parent_can_name_them(tmp_path, start
     ensure_index(tmp_path)
     (tmp_path / "b/gone.jpg").unlink()
     dataset = ImageFolder(tmp_path)
-    loader = DataLoader(dataset, batch_size=2, num_workers=2, multiprocessing_context=start)
+    loader = DataLoader(dataset, batch_size=2, num_workers=workers, multiprocessing_context=start)
     assert sum(len(labels) for _, labels in loader) == 8
     assert (dataset.classes, dataset[0][1], dataset[3][1]) == (["a", "b"], 0, 1)
     assert {os.path.relpath(path, tmp_path): why for path, why in bad_images(tmp_path)} == {

@@ -16,7 +16,9 @@ from transformers import Trainer, TrainingArguments
 
 from ddp_bench.engine import autotuning
 from ddp_bench.integrations import tune_for_accelerate, tune_for_lightning, tune_trainer
+from ddp_bench.search import space
 
+space._FEW_WORKERS = 2  # forking many takes most of the time
 multiprocessing.set_start_method("fork")  # it has no __main__ guard, which Python 3.14 would need
 folder, seen = Path(sys.argv[1]), {}
 

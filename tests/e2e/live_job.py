@@ -14,6 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker_info
 
 from ddp_bench import audit, autotune
+from ddp_bench.search import space
+
+space._FEW_WORKERS = 2  # forking many takes most of the time
 
 
 class Waiting(Dataset):

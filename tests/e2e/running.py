@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -11,12 +10,13 @@ from pathlib import Path
 
 import psutil
 
+from bench.common.ports import free_port
 from tests.e2e.forking import ForkingPopen
 
 ROOT = Path(__file__).parents[2]
 FAULTS = "tests.e2e.faults"
 PROGRAM = (sys.executable, "-m", "ddp_bench")
-ENVIRONMENT = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 STARTED = []  # conftest.py ends these after each test
 
 
@@ -83,11 +83,6 @@ def torchrun(*arguments, ranks=2, nodes=1, node=0, port=None, **how):
     where = "--master-addr", "127.0.0.1", "--master-port", port or free_port()
     shape = "--nproc-per-node", ranks, "--nnodes", nodes, "--node-rank", node
     return start(sys.executable, "-m", "torch.distributed.run", *where, *shape, *arguments, **how)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def until(condition, seconds=90):

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from ddp_bench import compare
-from tests.e2e.running import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +55,10 @@ def test_a_slower_working_tree_fails_the_gate(project):
     done = subprocess.run(
         [sys.executable, "-m", "ddp_bench", *arguments],
         cwd=project,
-        env={**os.environ, "PYTHONPATH": f"{project}/lib:{ROOT}"},  # as an editable install has it
+        env={
+            **os.environ,
+            "PYTHONPATH": f"{project}/lib:{os.environ['PYTHONPATH']}",
+        },  # as if editable
         capture_output=True,
         text=True,
     )
@@ -75,7 +77,7 @@ def test_a_base_without_the_factory_never_passes(project, monkeypatch):
     assert "no file added.py" in result.reason
 
 
-def test_a_new_version_that_crashes_is_a_regression(tmp_path):
+def test_a_new_version_that_crashes_is_a_regression(tmp_path, forked_ranks):
     (tmp_path / "broken.py").write_text(
         "class Data:\n"
         "    def __len__(self): return 64\n"

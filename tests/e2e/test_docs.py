@@ -9,10 +9,10 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 
 
 @pytest.mark.slow
-def test_the_python_example_runs_as_a_script(tmp_path):
+def test_the_python_example_runs_as_a_script(tmp_path, few_workers):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)
     (script := tmp_path / "example.py").write_text(code)
-    assert finish(start(sys.executable, script))[0]
+    assert finish(start(sys.executable, script, fork=True))[0]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -100,7 +100,7 @@ def shards(folder):
 
 
 @pytest.mark.parametrize("build", [hdf5, table_rows, table_stream, shards])
-def test_workers_are_added_and_no_sample_is_lost_or_repeated(tmp_path, build, forks):
+def test_workers_are_added_and_no_sample_is_lost_or_repeated(tmp_path, build, forks, few_workers):
     data = build(tmp_path)
     found = autotune(data, batch_size=4, step_time=0.005, cache=False)
     assert found["num_workers"] > 1, str(found.report)
@@ -108,7 +108,7 @@ def test_workers_are_added_and_no_sample_is_lost_or_repeated(tmp_path, build, fo
     assert sorted(ids) == list(range(SAMPLES))
 
 
-def test_a_stateful_loader_keeps_its_place(tmp_path):
+def test_a_stateful_loader_keeps_its_place(tmp_path, few_workers):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     loader = StatefulDataLoader(hdf5(tmp_path), batch_size=4, num_workers=1)

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    _, log = finish(start(sys.executable, Path(__file__).with_name("live_job.py"), folder))
+    script = Path(__file__).with_name("live_job.py")
+    _, log = finish(start(sys.executable, script, folder, fork=True))
     return *(json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)), log
 
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from bench.common.ports import free_port
 from ddp_bench.store.runs import runs_in
-from tests.e2e.running import free_port
 from tests.e2e.test_run import JOBS, RUN, environment, launch, stored
 
 pytestmark = pytest.mark.slow
@@ -77,8 +77,8 @@ def test_a_node_that_is_not_under_run_leaves_a_partial_answer(tmp_path):
 
 
 def test_unequal_nodes_are_tuned_as_one_job(tmp_path):
-    first, second = ([*RUN, "--tune", "--", *agent] for agent in agents("300", "no-destroy"))
-    (_, whole), (_, part) = on_nodes(tmp_path, first, ["taskset", "--cpu-list", "0", *second])
+    prefixes = [*RUN, "--tune", "--"], ["taskset", "--cpu-list", "0", *RUN, "--tune", "--"]
+    (_, whole), (_, part) = tasks(tmp_path, prefixes, "300", "no-destroy")
     (pick,) = whole.recommendations
     assert pick.world_size == 2 and pick.settings.num_workers > 1 and not part.recommendations
     assert pick.settings in [trial.settings for trial in part.trials]

@@ -10,9 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from bench.common.ports import free_port
 from ddp_bench.reports.text import render_run
 from ddp_bench.store.runs import load_run, runs_in
-from tests.e2e.running import free_port, until
+from tests.e2e.running import until
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +23,7 @@ RUN = [PYTHON, "-m", "ddp_bench", "run"]
 
 
 def environment(*paths, **more):
-    path = os.pathsep.join(map(str, [*paths, JOBS.parents[2], JOBS]))
+    path = os.pathsep.join(map(str, [*paths, os.environ["PYTHONPATH"], JOBS]))
     return (
         os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"} | more
     )

@@ -107,7 +107,7 @@ def test_strategies_are_compared_and_kept_out_of_the_recommendation(tmp_path):
     assert "accumulation" not in pick["settings"]
 
 
-def test_tune_from_the_shell(tmp_path):
+def test_tune_from_the_shell(tmp_path, few_workers):
     flags = "--gpus", 2, "--batch-size", 4, "--step-time", "5ms", "--prefetch-factor", 3
     run = document("tune", "--dataset", WAITING, *flags, "--out", tmp_path, fork=True)
     (pick,) = run["recommendations"]

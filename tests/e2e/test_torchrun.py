@@ -9,8 +9,9 @@ from functools import partial
 
 import pytest
 
+from bench.common.ports import free_port
 from tests.e2e import running
-from tests.e2e.running import FAULTS, PROGRAM, ROOT, by_workers, finish, free_port, start
+from tests.e2e.running import FAULTS, PROGRAM, ROOT, by_workers, finish, start
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_observation_each")]
 torchrun = partial(running.torchrun, fork=True)

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -51,6 +52,10 @@ def values(kept):
     return torch.as_tensor(kept).unique().tolist()
 
 
+def shared_maps(pid="self"):
+    return [line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "/shm/" in line]
+
+
 def overwritten(keep):
     kept = {number: keep(batch) for number, batch in enumerate(loader()) if number % 3 == 0}
     return [number for number, each in kept.items() if values(each) != [number]]
@@ -61,9 +66,8 @@ def test_a_few_buffers_carry_all_batches(collate):
     files = set()
     for number, batch in enumerate(loader(collate_fn=collate)):
         assert batch.shape == (2, 50_000) and values(batch) == [number]
-        maps = psutil.Process().memory_maps(grouped=False)
         files |= {
-            each.path for each in maps if int(each.addr.split("-")[0], 16) == batch.data_ptr()
+            line.split()[5] for line in shared_maps() if line.startswith(f"{batch.data_ptr():x}-")
         }
     assert 1 < len(files) <= 5
 
@@ -111,7 +115,7 @@ def test_many_epochs_leak_nothing(persistent, count):
     def held():
         gc.collect()
         family = [me := psutil.Process(), *me.children(recursive=True)]
-        maps = sum("torch_" in m.path for each in family for m in each.memory_maps(grouped=False))
+        maps = sum(len(shared_maps(each.pid)) for each in family)
         return sum(each.num_fds() for each in family), maps
 
     epochs = loader(Large(6), persistent_workers=persistent)

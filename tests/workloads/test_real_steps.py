@@ -1,6 +1,4 @@
 import json
-import os
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +13,7 @@ from ddp_bench.workloads.build import build_step
 from ddp_bench.workloads.device import Clock, Spans
 from ddp_bench.workloads.hooks import timed_hook
 from ddp_bench.workloads.images import images_and_labels
+from tests.e2e.running import finish, start
 
 pytestmark = pytest.mark.slow
 IMAGES, LABELS = torch.rand(2, 3, 32, 32), torch.tensor([1, 5000])
@@ -24,16 +23,8 @@ IMAGES, LABELS = torch.rand(2, 3, 32, 32), torch.tensor([1, 5000])
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     script = Path(__file__).with_name("steps_on_ranks.py")
-    env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(script.parents[2])}
-    children = [
-        subprocess.Popen([sys.executable, script, rank, folder], env=os.environ | env)
-        for rank in "01"
-    ]
-    try:
-        assert [child.wait(300) for child in children] == [0, 0]
-    finally:
-        for child in children:
-            child.kill()
+    for child in [start(sys.executable, script, rank, folder, fork=True) for rank in "01"]:
+        finish(child)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in "01"]
 
 
