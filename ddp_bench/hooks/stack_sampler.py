@@ -22,6 +22,7 @@ from types import FrameType
 from ddp_bench import signals
 from ddp_bench.hooks.sites import cacheable_image, on_collection, outside_our_handler, site_of
 from ddp_bench.process.thread_timer import ThreadTimer, cpu_clock, never_interrupts_calls
+from ddp_bench.process.time_slices import wake_promptly
 from ddp_bench.schema.stacks import DECODING, READING, StackTimes
 
 THREAD_NAME = "ddp-stacks"  # followed by a worker's id
@@ -133,6 +134,7 @@ class StackSampler:
         signal.pthread_sigmask(signal.SIG_SETMASK, signals.script_signals() | {_WAKE})
         with suppress(Exception):
             ctypes.CDLL(None).prctl(_SET_NAME, self._name)
+            wake_promptly()  # or it would get a core just as that thread begins to wait
             self._timers.append(ThreadTimer(self._clock, threading.get_native_id(), _WAKE))
             if self.running:
                 self._set_timers()
@@ -200,8 +202,8 @@ class _Waits:
         waited_s, found_s = now - before[0] - (busy_s - before[1]) if before else 0.0, 0.0
         if late_s < _PROMPT_S:
             found_s = pause_s * (time.clock_gettime(self._clock) == cpu_s and self._is_asleep())
-        elif before and late_s > max(sys.getswitchinterval(), busy_s - before[1]):
-            # It had to be asked for the GIL, and used too little CPU time to have worked meanwhile.
+        elif before and late_s > max(sys.getswitchinterval() + _PROMPT_S, busy_s - before[1]):
+            # It kept the GIL when asked for it, and used too little CPU time to have been working.
             # A look near the end of such a wait cannot tell, so this one stands for those too.
             found_s = max(0.0, min(self._unseen_s + waited_s, _MOST_WEIGHT * waited_s))
         self._unseen_s += (waited_s - found_s) * bool(before)

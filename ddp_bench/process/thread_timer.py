@@ -25,10 +25,13 @@ class _Event(ctypes.Structure):
     ]
 
 
+def kernel_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+
+
 def never_interrupts_calls() -> bool:
     """Whether a thread's CPU timer can signal that thread without making a system call fail."""
-    version = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
-    return version >= _SAFE_FROM.get(platform.machine(), (10**6,))
+    return kernel_version() >= _SAFE_FROM.get(platform.machine(), (10**6,))
 
 
 def cpu_clock(thread: int, in_ticks: bool) -> int:

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import re
 import select
 import signal
 import threading
@@ -17,7 +18,8 @@ from torch.utils.data import DataLoader
 from ddp_bench.hooks import stack_sampler
 from ddp_bench.hooks.stack_sampler import StackSampler
 from ddp_bench.process.isolate import run_isolated
-from ddp_bench.process.thread_timer import cpu_clock, never_interrupts_calls
+from ddp_bench.process.thread_timer import cpu_clock, kernel_version, never_interrupts_calls
+from ddp_bench.process.time_slices import wake_promptly
 from tests.diagnosis.test_breakdown import Calling
 
 pytestmark = pytest.mark.skipif(not never_interrupts_calls(), reason="an old kernel")
@@ -74,6 +76,30 @@ def test_python_and_c_get_their_shares_and_waiting_is_kept_apart():
     assert shares == pytest.approx([1 / 3] * 3, abs=0.12)
     assert wait.most_common(1)[0][0] == line("# asleep") and cpu[line("# asleep")] < 0.05
     assert not times.approximate
+
+
+def test_a_wait_with_the_gil_held_is_found_at_its_own_line():
+    libc = ctypes.PyDLL(None)
+
+    def blocks(index):
+        libc.usleep(40_000)  # blocked
+        return sum(number * number for number in range(40_000)) % 7
+
+    times, _ = sampled(blocks, 40)
+    assert by_line(times.wait_s)[line("# blocked")] > 0.8
+
+
+def test_a_thread_that_wakes_promptly_keeps_its_priority():
+    def run():
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        nice = os.nice(3)
+        wake_promptly()
+        slices = re.findall(r"se.slice +: +(\d+)", Path("/proc/self/sched").read_text())
+        return os.nice(0) - nice, os.sched_getscheduler(0), slices
+
+    nicer, policy, slices = run_isolated(run, 60)
+    assert (nicer, policy) == (0, os.SCHED_BATCH)
+    assert slices == ["100000"] or kernel_version() < (6, 12)
 
 
 def test_the_seconds_stay_right_as_the_rate_is_halved(monkeypatch):

@@ -1,0 +1,18 @@
+"""Lets a thread that sleeps most of the time run as soon as it wakes."""
+
+import ctypes
+import os
+import platform
+import struct
+
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
+_SCHED_ATTR, _KEEP_POLICY, _SLICE_NS = struct.Struct("IIQiI3Q"), 8, 100_000
+
+
+def wake_promptly() -> None:
+    """Asks for short time slices for this thread, so that it need not wait for a running one to
+    stop. That takes no privilege and no more CPU time. Kernels before 6.12 ignore it."""
+    nice = os.getpriority(os.PRIO_PROCESS, 0)
+    attributes = _SCHED_ATTR.pack(_SCHED_ATTR.size, 0, _KEEP_POLICY, nice, 0, _SLICE_NS, 0, 0)
+    if number := _SCHED_SETATTR.get(platform.machine()):
+        ctypes.CDLL(None).syscall(number, 0, attributes, 0)
