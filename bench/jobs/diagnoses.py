@@ -1,6 +1,6 @@
 """Does `run` name a planted cause, its line and its gain? Steps sleep for 10 ms.
 
-    python -m bench.jobs.diagnoses [JOB ...]    # about 13 minutes; named jobs are not stored
+    python -m bench.jobs.diagnoses [JOB ...]    # about 15 minutes; named jobs are not stored
 
 Each job runs under `run`. Then it runs alone, in turns: as it is, with the cause mended, and with
 the recommended settings if those are others.

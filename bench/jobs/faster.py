@@ -1,9 +1,10 @@
 """What do reused memory and the decoded cache give an unmodified script, on `imagenet-style`?
 
-    python -m bench.jobs.faster [KIND ...]    # about 10 minutes; named kinds are not stored
+    python -m bench.jobs.faster [KIND ...]    # about 15 minutes; named kinds are not stored
 
 Copies of one script stay alive, and take turns of one epoch. The stock loader has persistent
 workers, and is run at several counts: the best one is the reference. There is no step.
+The targets for `ImageFolder` are close to what noise gives, so it is launched several times.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ import sys
 import tempfile
 from multiprocessing.connection import Listener
 from pathlib import Path
-from statistics import harmonic_mean
+from statistics import fmean, harmonic_mean, stdev
 
 from tabulate import tabulate
 
@@ -39,10 +40,9 @@ KINDS = {
     **dict.fromkeys(("timm", "datasets", "WebDataset", "OpenCV"), ONE_STOCK | TUNED | CACHED),
     "large tensors": NO_WORKERS | STOCK | TUNED,
     "small batches": ONE_STOCK | TUNED,
-    # A first epoch comes once in a launch, so it takes several.
-    **{f"ImageFolder, launch {number}": ONE_STOCK | CACHED for number in (2, 3, 4)},
+    **{f"ImageFolder, launch {number}": ONE_STOCK | TUNED | CACHED for number in range(2, 11)},
 }
-EPOCHS = {"ImageFolder": 7, "large tensors": 6, "small batches": 12}
+EPOCHS = {"large tensors": 6, "small batches": 12}
 
 
 def write_datasets(folder):
@@ -85,7 +85,7 @@ def compared(kind, folder):
             )
             for name, (script, workers, flags) in versions.items()
         }
-        for epoch in range(EPOCHS.get(kind, 2 if "launch" in kind else 4)):
+        for epoch in range(EPOCHS.get(kind, 5)):
             for name in list(jobs)[:: -1 if epoch % 2 else 1]:
                 jobs[name].send(True)
                 rates[name].append(jobs[name].recv())
@@ -104,6 +104,16 @@ def compared(kind, folder):
         }
 
 
+def over_launches(rows):
+    """Of `ImageFolder`: each ratio's mean, and the standard error of that."""
+    rows = [row for row in rows if row["kind"].startswith("ImageFolder")]
+    for version in (*TUNED, *CACHED):
+        for name in ("later epochs", "first epoch"):
+            ratios = [row[name] for row in rows if row["version"] == version]
+            error = stdev(ratios) / len(ratios) ** 0.5
+            yield {"version": version, "of": name, "mean": fmean(ratios), "standard error": error}
+
+
 def main(kinds):
     results.compile_package()
     rows = []
@@ -114,7 +124,8 @@ def main(kinds):
             shown = [row | {"epochs": [round(rate) for rate in row["epochs"]]} for row in found]
             print(tabulate(shown, "keys", floatfmt=".2f"), flush=True)
     if not kinds:
-        results.save("faster", {"step": "none", "versions measured": rows})
+        print(tabulate(summary := list(over_launches(rows)), "keys", floatfmt=".3f"))
+        results.save("faster", {"step": "none", "ImageFolder": summary, "versions measured": rows})
 
 
 if __name__ == "__main__":

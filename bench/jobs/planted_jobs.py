@@ -181,7 +181,7 @@ def garbage(folder, mended):
     records = [{"id": number, "boxes": [[number]]} for number in range(150_000)]
 
     def read(index):
-        if index % 40 == 0:
+        if index % 24 == 0:
             gc.collect()
         return work(python=1) + len(records)
 
@@ -329,6 +329,6 @@ if __name__ == "__main__":
     multiprocessing.set_start_method("fork")
     count_the_rest(fetch._MapDatasetFetcher)
     count_the_rest(fetch._IterableDatasetFetcher)
-    rate = train(JOBS[sys.argv[1]][0](Path(sys.argv[2]), False), 5.0)
+    rate = train(JOBS[sys.argv[1]][0](Path(sys.argv[2]), False), 10.0)
     shares = {line: seconds / sum(SECONDS) for line, seconds in zip(LINES, SECONDS, strict=True)}
     print(json.dumps({"rate": rate, "shares": shares}))
