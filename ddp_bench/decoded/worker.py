@@ -23,7 +23,7 @@ class _CachingWorker:
             with suppress(Exception):  # its images are just decoded
                 self._waiting.pop(module)(self._store)
 
-    def ended(self) -> None:
+    def ended(self, batch: Any) -> None:
         if self._store.hits or self._store.misses:
             with suppress(OSError):
                 self._store.write_counts()

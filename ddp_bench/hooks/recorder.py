@@ -33,7 +33,7 @@ Setup = Callable[[], None]  # it is pickled, and called in each worker before it
 class BatchListener(Protocol):
     def began(self, indices: Any) -> None: ...
 
-    def ended(self) -> None: ...
+    def ended(self, batch: Any) -> None: ...
 
 
 class _Clocks(threading.local):
@@ -96,6 +96,10 @@ def become_worker(worker_id: int) -> None:
     _our_worker = worker_id
 
 
+def in_our_worker() -> bool:
+    return _our_worker is not None
+
+
 def worker_id() -> int | None:
     """None in the training process."""
     info = get_worker_info()
@@ -153,7 +157,7 @@ class Recorder:
         collating = time.thread_time() if shares else math.inf
         batch = self._collate(samples)
         for listener in _LISTENERS.values():
-            listener.ended()
+            listener.ended(batch)
         if time.monotonic() - clocks.asked_at > _STALL_S:
             clocks.all_until = clocks.batch + _AFTER_STALL
         if not timed:

@@ -32,7 +32,7 @@ class _WorkerStacks:
     def began(self, indices: Any) -> None:
         self._indices, self._sampler.since = indices, time.monotonic()
 
-    def ended(self) -> None:
+    def ended(self, batch: Any) -> None:
         sampler, now = self._sampler, time.monotonic()
         sampler.times.batches += not sampler.is_first
         sampler.since, sampler.is_first = 0.0, False

@@ -23,6 +23,7 @@ from ddp_bench.monitor.periods import Period, SettingsValues
 from ddp_bench.resizable.allocator import keep_freed_memory
 from ddp_bench.resizable.control import LoaderControl
 from ddp_bench.resizable.iterator import resizable_iterator
+from ddp_bench.resizable.stock_workers import reuse_buffers
 from ddp_bench.safety.loader_rules import why_own_iterator, why_stock
 from ddp_bench.schema.loader_spec import MARK
 
@@ -110,6 +111,8 @@ def _speed_up_workers(loader: loaders.Loader, monitor: LoaderMonitor) -> None:
     setups, mark = monitor.costs.worker_setups, vars(loader).get(MARK)
     if keep_freed_memory not in setups:
         setups.append(keep_freed_memory)
+        if not mark or mark.max_memory is None:  # no tuner could stop torch's workers keeping them
+            setups.append(reuse_buffers)
     size_bytes = (mark and mark.decoded_cache) or _cache_for_all
     if size_bytes and (cache := node_cache(size_bytes)).setup not in setups:
         setups.append(cache.setup)

@@ -4,13 +4,14 @@ Each use of a buffer goes through a NumPy view of its own, which the tensor's st
 So a weak reference to that view says whether any tensor, view or array still uses the memory.
 """
 
+import ctypes
 import itertools
 import os
 import shutil
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from ddp_bench import _compat
 from ddp_bench.schema.trace import Array
 
 LEAST_BYTES = 2**18  # a smaller tensor is copied with the rest of the answer
+IDLE_S = 1.0  # a worker with nothing to do for so long gives up its buffers
 _MOST_BUFFERS = 128  # beyond these the oldest are left to the script, which evidently keeps them
 _UNUSED_BATCHES = 8  # after which a free buffer is given up
 _FORKS = itertools.count()
@@ -45,7 +47,7 @@ class Buffer:
 
     @property
     def is_free(self) -> bool:
-        return not self.lent and self.view() is None
+        return self.view() is None and not self.lent  # it is lent before its view goes
 
 
 class BufferPool:
@@ -59,6 +61,9 @@ class BufferPool:
 
     def __len__(self) -> int:
         return len(self._buffers)
+
+    def __iter__(self) -> Iterator[Buffer]:
+        return iter(self._buffers.values())
 
     def begin_batch(self, returned: Returned, allowed: bool) -> None:
         self._batch += 1
@@ -89,6 +94,13 @@ class BufferPool:
 
     def holding(self, storage: UntypedStorage) -> Buffer | None:
         return self._buffers.get(storage.data_ptr())
+
+    def copy(self, storage: UntypedStorage) -> UntypedStorage | None:
+        """None if it is in a buffer already, or gets none."""
+        if self.holding(storage) or (memory := self.take(storage.nbytes())) is None:
+            return None
+        ctypes.memmove(memory.data_ptr(), storage.data_ptr(), storage.nbytes())
+        return memory.untyped_storage()
 
     def stack(self, samples: Sequence[Any]) -> Tensor | None:
         """What the default collate function makes of plain tensors, without new shared memory."""
@@ -159,6 +171,19 @@ def _count_fork() -> None:
 
 
 os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
+
+
+def can_be_used() -> bool:
+    return bool(torch.multiprocessing.get_sharing_strategy() == "file_descriptor")
+
+
+def fills_its_storage(tensor: Tensor) -> bool:
+    """Whether it is worth a buffer. A part of a larger tensor, such as the dataset's own, is not:
+    torch moves that to shared memory once, and never copies it again."""
+    if tensor.layout is not torch.strided or not tensor.is_cpu or tensor.is_nested:
+        return False
+    storage = tensor.untyped_storage()
+    return 2 * tensor.nbytes >= storage.nbytes() > LEAST_BYTES and not storage.is_shared()
 
 
 def _is_plain(sample: Any) -> bool:

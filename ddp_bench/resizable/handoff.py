@@ -21,6 +21,7 @@ from torch import UntypedStorage
 
 from ddp_bench import _compat
 from ddp_bench.process.frozen import storage_bytes, storage_of
+from ddp_bench.resizable import buffers
 from ddp_bench.resizable.buffers import LEAST_BYTES, Buffer, BufferPool, Leases
 
 
@@ -36,15 +37,13 @@ def pack(answer: Any, share: bool, pool: BufferPool | None = None) -> Packed:
     pickler: Any = reduction.ForkingPickler(file := io.BytesIO())
     as_torch_does = dict(pickler.dispatch_table)
     large: list[tuple[UntypedStorage, int | None]] = []
-    by_descriptor = torch.multiprocessing.get_sharing_strategy() == "file_descriptor"
-    whole: set[int] = set()  # storages that are not a larger tensor's, such as the dataset's own
+    by_descriptor = buffers.can_be_used()
+    whole: set[int] = set()
     lent: list[tuple[Buffer, UntypedStorage]] = []
 
     def reduce_tensor(tensor: torch.Tensor) -> Any:
-        if tensor.layout is torch.strided and tensor.is_cpu and not tensor.is_nested:
-            storage = tensor.untyped_storage()
-            if 2 * tensor.nbytes >= storage.nbytes() > LEAST_BYTES and not storage.is_shared():
-                whole.add(storage.data_ptr())
+        if buffers.fills_its_storage(tensor):
+            whole.add(tensor.untyped_storage().data_ptr())
         return as_torch_does[torch.Tensor](tensor)
 
     def reduce(storage: UntypedStorage) -> Any:
@@ -54,10 +53,8 @@ def pack(answer: Any, share: bool, pool: BufferPool | None = None) -> Packed:
         if not size or (share and not by_descriptor):
             return as_torch_does[UntypedStorage](storage)
         if pool is not None:
-            copies = storage.data_ptr() in whole and not pool.holding(storage)
-            if copies and (memory := pool.take(size)) is not None:
-                ctypes.memmove(memory.data_ptr(), storage.data_ptr(), size)
-                storage = memory.untyped_storage()
+            if storage.data_ptr() in whole and (copy := pool.copy(storage)) is not None:
+                storage = copy
             if buffer := pool.holding(storage):
                 lent.append((buffer, storage))
                 if not buffer.is_mapped:

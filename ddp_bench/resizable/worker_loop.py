@@ -18,6 +18,7 @@ import torch
 
 from ddp_bench import _compat, signals
 from ddp_bench.hooks import recorder
+from ddp_bench.resizable import buffers
 from ddp_bench.resizable.buffers import BufferPool, Returned
 from ddp_bench.resizable.handoff import Handoff, Packed, pack
 from ddp_bench.resizable.seeds import KEYS_BYTES, RandomPositions, seed_batch
@@ -25,7 +26,6 @@ from ddp_bench.safety.state import DatasetState
 
 _PARENT_CHECK_MS = 1000
 _KEYS_POLL_S = 0.001
-_IDLE_S = 1.0  # a worker with nothing to do for so long gives up its buffers
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def run_worker(
 
 
 def _buffer_pool() -> BufferPool | None:
-    if torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
+    if not buffers.can_be_used():
         return None
     _compat.stack_with((pool := BufferPool()).stack)
     return pool
@@ -129,7 +129,7 @@ def _next_task(
 ) -> bytes:
     if pool:
         try:
-            return tasks.get(timeout=_IDLE_S)
+            return tasks.get(timeout=buffers.IDLE_S)
         except queue.Empty:
             pool.clear()
             answers.put(pack(None, True, pool))
