@@ -14,6 +14,7 @@ _LEAST_HELD = 0.1
 class Room(NamedTuple):
     samples: int | None  # in the dataset
     memory_bytes: int  # free on a node
+    is_cached: bool = False  # the job has a cache, which takes all that it decodes
 
 
 class CacheAdvice(NamedTuple):

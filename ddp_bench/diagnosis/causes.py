@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ddp_bench import units
-from ddp_bench.diagnosis.cache_advice import CacheAdvice, Room, cache_advice
+from ddp_bench.diagnosis.cache_advice import Room, cache_advice
 from ddp_bench.diagnosis.stage_costs import StageCosts, with_fewer_bytes, with_one_tensor
 from ddp_bench.schema.profile import Profile, Resources
 from ddp_bench.schema.run import Breakdown, CauseKind, Stage
@@ -40,7 +40,7 @@ def causes_of(
     if trial.settings.num_workers:
         yield from _unused_workers(trial, profile, resources)
     yield from _sampler(profile, elsewhere.get("sampler"))
-    yield from _stages(trial, profile, breakdown, cache_advice(breakdown, room) if room else None)
+    yield from _stages(trial, profile, breakdown, room)
     if stage := elsewhere.get("wrapper"):
         yield _wrapper(trial, profile, stage)
     if trial.settings.num_workers:
@@ -97,13 +97,15 @@ def _sampler(profile: Profile, stage: Stage | None) -> Iterator[Cause]:
 
 
 def _stages(
-    trial: Trial, profile: Profile, breakdown: Breakdown, cache: CacheAdvice | None
+    trial: Trial, profile: Profile, breakdown: Breakdown, room: Room | None
 ) -> Iterator[Cause]:
+    cache = cache_advice(breakdown, room) if room else None
     costs, groups = StageCosts(profile, breakdown), defaultdict[object, list[Stage]](list)
     for stage in breakdown.stages:
         # Without a crop the later stages would cost more, which the breakdown cannot show.
         stays = stage.name in (OTHER, UNEXPLAINED, COLLATING) or stage.name.endswith("Crop")
-        if not stays and stage not in costs.float_stages:
+        ended = stage.name == DECODING and room and room.is_cached  # with the first epoch
+        if not (stays or ended) and stage not in costs.float_stages:
             groups[_group_of(stage, breakdown)].append(stage)
     ranked = sorted(groups.values(), key=lambda group: -sum(stage.share for stage in group))
     for group in ranked[:_MOST_STAGES]:
@@ -205,7 +207,7 @@ def _handoff(trial: Trial, profile: Profile) -> Cause:
     if profile.batch_bytes / _SLOWEST_COPY > profile.send_s / 20:
         remedy = "Send fewer bytes, such as uint8 for float32, and convert them on the device."
         return Cause("handoff", finding, remedy, with_fewer_bytes(profile))
-    remedy = "Collate into a few large tensors, not many small ones or Python objects."
+    remedy = "Collate into fewer tensors and Python objects, or make the batches larger."
     return Cause("handoff", finding, remedy, with_one_tensor(profile))
 
 

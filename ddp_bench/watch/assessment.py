@@ -104,13 +104,15 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
 
 
 def _room(record: LoaderRecord) -> Room | None:
-    """None where the job has the decoded cache already."""
+    """None where the job has a decoded cache that does not serve all its images."""
     spec, ranks = record.first_facts.spec, record.chosen.ranks.values()
     epochs = max(rank.later_starts + rank.ended_an_epoch for rank in ranks)
     seen = round(sum(rank.samples for rank in ranks) / epochs) if epochs else None
     if batches := record.latest[min(record.latest)].epoch_batches:
         seen = round(batches * sum(rank.samples / rank.batches for rank in ranks))
-    return None if record.cache else Room(seen, spec.place.memory_available)
+    if (cache := record.cache) and (cache.full or not cache.images):
+        return None
+    return Room(seen, spec.place.memory_available, is_cached=cache is not None)
 
 
 def _resources(record: LoaderRecord, tally: SettingTally) -> Resources:

@@ -163,3 +163,10 @@ def test_the_decoded_cache_is_advised_in_the_memory_that_the_files_leave(free_by
     breakdown = stages(decoding=6, RandomResizedCrop=4).model_copy(update={"images": images})
     found = diagnose(trial(10), costs(0.4), FOUR_CORES, 100, breakdown, Room(1000, free_bytes))
     assert gain_of(found, f"--decoded-cache {flag}") == pytest.approx(gain, rel=0.02)
+
+
+def test_a_job_whose_cache_has_room_is_not_told_to_decode_less():
+    breakdown, room = stages(decoding=6, ColorJitter=4), Room(1000, 10**10, is_cached=True)
+    found = diagnose(trial(10), costs(0.4), FOUR_CORES, 100, breakdown, room)
+    assert "ColorJitter" in found.remedies[0] + found.findings[0]
+    assert not [remedy for remedy in found.remedies if "ecod" in remedy]
