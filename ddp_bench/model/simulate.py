@@ -119,18 +119,25 @@ def _step_ends(
     # Receiving takes longer from a worker that is still making the batches in its queue.
     usual = slowdown * np.median(cpu) + np.median(wait)
     before_last = (ahead // workers - 2)[:, None, None] * usual
-    may_be_busy = (before_last >= 0) & (receive_s > 0)
+    busy_s = ((before_last >= 0) & (receive_s > 0)) * profile.receive_busy_s
 
-    made, taken = np.zeros((2, batches + 1, len(candidates), *cpu.shape[1:]))
-    done, each = np.zeros(made.shape[:3]), np.arange(len(candidates))
+    count, making_s = len(candidates), slowdown * cpu[:, None] + wait[:, None]
+    made, taken = np.zeros((2, batches + 1, count, *cpu.shape[1:]))
+    done = np.zeros(made.shape[:3])
+    # Each batch's rows, in these flat views, for its worker's last batch and for what asked for it.
+    all_made, all_taken = (each.reshape(-1, *cpu.shape[1:]) for each in (made, taken))
+    previous, asker = (
+        np.maximum(np.arange(batches + 1)[:, None] - back, 0) * count + np.arange(count)
+        for back in (workers, ahead)
+    )
     for at in range(1, batches + 1):
-        previous = np.maximum(at - workers, 0)
-        asked = taken[np.maximum(at - ahead, 0), each]
-        made[at] = np.maximum(made[previous, each], asked) + slowdown * cpu[at - 1] + wait[at - 1]
+        begins = np.maximum(all_made.take(previous[at], 0), all_taken.take(asker[at], 0))
+        made[at] = begins + making_s[at - 1]
         ready = np.maximum(made[at], done[at - 1, :, :, None])
-        last_begins = np.maximum(taken[previous, each], made[at] + before_last)
-        busy = (ready < last_begins + usual) & may_be_busy
-        taken[at] = ready + receive_s + busy * profile.receive_busy_s
+        taken[at] = ready + receive_s
+        if profile.receive_busy_s:
+            last_begins = np.maximum(all_taken.take(previous[at], 0), made[at] + before_last)
+            taken[at] += (ready < last_begins + usual) * busy_s
         steps = 0 if at % fetched and at < batches else (at - 1) % fetched + 1
         done[at] = taken[at].max(axis=2) + steps * step_s
     return np.asarray(done.mean(axis=2))

@@ -21,7 +21,7 @@ _POLL_S = 1.0
 _SAVING_DUTY = 0.002  # shares of a core, since the job may need them all
 _ASSESSING_DUTY = 0.001
 _LONGEST_UNSAVED_S = 5.0
-_FIRST_ASSESSMENT_S = 15.0  # after the first batches
+_FIRST_ASSESSMENT_S = 60.0  # after the first batches; it takes about 0.1 s of a core
 _EXIT_GRACE_S = 20.0  # after --steps, before the command is sent SIGTERM
 
 
