@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from ddp_bench.schema.profile import Profile
 from ddp_bench.schema.run import Breakdown, Stage
-from ddp_bench.schema.stacks import COLLATING
+from ddp_bench.schema.stacks import COLLATING, GARBAGE
+from ddp_bench.schema.trace import Array
 
 # The share of each stage that goes when images are sent as uint8. ToTensor also copies the
 # pixels out of Pillow, which stays.
@@ -38,10 +41,11 @@ class StageCosts:
         profile = self._profile
         # Beyond the rank's own work, receiving is a wait for the GIL of a worker that computes.
         own_s = min(profile.receive_s, 2 * profile.receive_cpu_s)
+        rare = any(stage.name == GARBAGE and part for stage, part in removed.items())
         return replace(
             profile,
             receive_s=own_s + (profile.receive_s - own_s) * cpu,
-            cpu_s=profile.cpu_s * cpu,
+            cpu_s=_longest_cut(profile.cpu_s, cpu) if rare else profile.cpu_s * cpu,
             slower_cpu_s=profile.slower_cpu_s * cpu,
             side_cpu_s=profile.side_cpu_s * cpu,
             receive_busy_s=profile.receive_busy_s * cpu,
@@ -75,6 +79,13 @@ def with_one_tensor(profile: Profile) -> Profile:
 def _shares(seconds: dict[Stage, float]) -> dict[Stage, float]:
     total_s = sum(seconds.values())
     return {stage: part_s / total_s for stage, part_s in seconds.items()} if total_s > 0 else {}
+
+
+def _longest_cut(seconds: Array, share: float) -> Array:
+    """With that share of the total left, and the rest taken from the longest batches."""
+    levels = np.sort(np.append(seconds, 0.0))
+    totals = levels.cumsum() + levels * np.arange(len(levels))[::-1]
+    return np.asarray(np.minimum(seconds, np.interp(share * totals[-1], totals, levels)))
 
 
 def _quarter(handoff_s: float) -> float:

@@ -115,29 +115,27 @@ def _step_ends(
     step_s = np.array([cost.step_s for cost in costs])[:, None]
     cpu, wait = _draw(profile, batches)
     cpu += profile.send_s
+    making_s = slowdown * cpu[:, None] + wait[:, None]
+    ahead, each = np.minimum(ahead, (batches // workers + 2) * workers), np.arange(len(candidates))
+    made = np.zeros((batches + ahead.max() + 1, *making_s.shape[1:]))
+    for column, (count, asked) in enumerate(zip(workers, ahead, strict=True)):  # the first queue
+        first_s = making_s[np.arange(asked) % batches, column].reshape(-1, count, *cpu.shape[1:])
+        made[1 : asked + 1, column] = first_s.cumsum(axis=0).reshape(-1, *cpu.shape[1:])
 
-    # Receiving takes longer from a worker that is still making the batches in its queue.
-    usual = slowdown * np.median(cpu) + np.median(wait)
-    before_last = (ahead // workers - 2)[:, None, None] * usual
-    busy_s = ((before_last >= 0) & (receive_s > 0)) * profile.receive_busy_s
+    # By batch, rows of these flat views: the one that taking it asks for, and the one before that
+    # in its worker's queue.
+    all_made, all_making_s = (array.reshape(-1, *cpu.shape[1:]) for array in (made, making_s))
+    numbers = np.arange(batches + 1)[:, None] + ahead
+    new, last = numbers * len(each) + each, (numbers - workers) * len(each) + each
+    new_cost = (numbers - 1) % batches * len(each) + each
 
-    count, making_s = len(candidates), slowdown * cpu[:, None] + wait[:, None]
-    made, taken = np.zeros((2, batches + 1, count, *cpu.shape[1:]))
-    done = np.zeros(made.shape[:3])
-    # Each batch's rows, in these flat views, for its worker's last batch and for what asked for it.
-    all_made, all_taken = (each.reshape(-1, *cpu.shape[1:]) for each in (made, taken))
-    previous, asker = (
-        np.maximum(np.arange(batches + 1)[:, None] - back, 0) * count + np.arange(count)
-        for back in (workers, ahead)
-    )
+    busy_s, done = (receive_s > 0) * profile.receive_busy_s, np.zeros(made[: batches + 1].shape[:3])
     for at in range(1, batches + 1):
-        begins = np.maximum(all_made.take(previous[at], 0), all_taken.take(asker[at], 0))
-        made[at] = begins + making_s[at - 1]
         ready = np.maximum(made[at], done[at - 1, :, :, None])
-        taken[at] = ready + receive_s
-        if profile.receive_busy_s:
-            last_begins = np.maximum(all_taken.take(previous[at], 0), made[at] + before_last)
-            taken[at] += (ready < last_begins + usual) * busy_s
+        # Receiving takes longer from a worker, for as long as it is making the rest of its queue.
+        idle_at = all_made.take(last[at], 0)
+        taken = np.minimum(ready + busy_s, np.maximum(ready, idle_at)) + receive_s
+        all_made[new[at]] = np.maximum(idle_at, taken) + all_making_s.take(new_cost[at], 0)
         steps = 0 if at % fetched and at < batches else (at - 1) % fetched + 1
-        done[at] = taken[at].max(axis=2) + steps * step_s
+        done[at] = taken.max(axis=2) + steps * step_s
     return np.asarray(done.mean(axis=2))

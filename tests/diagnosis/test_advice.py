@@ -170,3 +170,12 @@ def test_a_job_whose_cache_has_room_is_not_told_to_decode_less():
     found = diagnose(trial(10), costs(0.4), FOUR_CORES, 100, breakdown, room)
     assert "ColorJitter" in found.remedies[0] + found.findings[0]
     assert not [remedy for remedy in found.remedies if "ecod" in remedy]
+
+
+def test_garbage_collection_is_taken_from_the_longest_batches():
+    spiky = replace(
+        costs(receive_s=1e-6, receive_busy_s=0.03), cpu_s=np.tile([0.009, 0.009, 0.045], 20)
+    )
+    breakdown = stages(**{"garbage collection": 12, "read": 9})
+    found = diagnose(trial(45, workers=1), spiky, FOUR_CORES, None, breakdown)
+    assert gain_of(found, "gc.freeze") == pytest.approx(2.2, rel=0.05)

@@ -46,3 +46,12 @@ def test_no_queue_evens_out_a_cost_that_rises_along_the_epoch():
     )
     assert mixed > 0.92 / 0.03
     assert rising == pytest.approx(1 / np.maximum(0.03, waits / 2).mean(), rel=0.08)
+
+
+def test_a_busy_worker_holds_up_a_batch_only_until_it_has_made_its_queue():
+    resources, one = Resources(8, step_s=0.01), [Settings.of(1, 2)]
+    waits = profile(0.03, receive_s=1e-6, receive_busy_s=1.0)
+    assert predict(waits, resources, one) == pytest.approx(1 / 0.03, rel=0.01)
+    assert predict(replace(waits, cpu_s=waits.cpu_s / 6), resources, one) == pytest.approx(
+        100, rel=0.01
+    )
