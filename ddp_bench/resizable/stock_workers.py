@@ -9,6 +9,7 @@ import itertools
 import threading
 import time
 import weakref
+from collections.abc import Sequence
 from multiprocessing import reduction
 from typing import Any
 
@@ -33,25 +34,24 @@ def reuse_buffers() -> None:
 
 
 class _Lender:
-    """A `recorder.BatchListener`. Only the main thread changes a pool: the queue's thread lends
-    what is in use, and an idle worker's pool is dropped whole."""
+    """A `recorder.BatchListener`. Only the main thread uses the pool. The queue's thread lends
+    buffers that are in use, and an idle worker's pool is dropped whole."""
 
     def __init__(self) -> None:
         self._pool: BufferPool | None = None
+        self._buffers = weakref.WeakKeyDictionary[UntypedStorage, Buffer | None]()
         self._copies = weakref.WeakKeyDictionary[UntypedStorage, UntypedStorage]()
         clock = time.pthread_getcpuclockid(threading.get_ident())
         threading.Thread(target=self._drop_when_idle, args=(clock,), daemon=True).start()
         reduction.register(UntypedStorage, self._reduce)
-        _compat.stack_with(lambda samples: None if (p := self._pool) is None else p.stack(samples))
+        _compat.stack_with(self._stack)
 
     def began(self, indices: Any) -> None:
         if (pool := self._pool) is None:
-            pool = BufferPool()
-        self._pool = None  # an error here leaves the batch to torch
+            pool = self._pool = BufferPool()
         with suppress(OSError):
             unused = (each for each in pool if each.view() is None and each.lent)
             pool.begin_batch(Returned(tuple(b.id for b in unused if not _is_held(b))), True)
-            self._pool = pool
 
     def ended(self, batch: Any) -> None:
         """Copies what the default collate function did not make, as torch would do next."""
@@ -62,17 +62,26 @@ class _Lender:
                 if type(leaf) is Tensor and buffers.fills_its_storage(leaf):
                     self._copies.pop(storage := leaf.untyped_storage(), None)
                     if (copy := pool.copy(storage)) is not None:
-                        self._copies[storage] = copy
+                        self._buffers[copy], self._copies[storage] = pool.holding(copy), copy
+
+    def _stack(self, samples: Sequence[Any]) -> Tensor | None:
+        if (pool := self._pool) is None or (stacked := pool.stack(samples)) is None:
+            return None
+        storage = stacked.untyped_storage()
+        self._buffers[storage] = pool.holding(storage)
+        return stacked
 
     def _reduce(self, storage: UntypedStorage) -> Any:
-        sent, pool = self._copies.pop(storage, storage), self._pool
-        if pool is not None and (buffer := pool.holding(sent)):
-            with suppress(OSError), open(f"/proc/self/fd/{_descriptor(buffer)}", "r+b") as file:
-                fcntl.flock(file, fcntl.LOCK_SH)
-                if _is_held(buffer):  # a sandbox may only pretend to lock
-                    buffer.lent, lent = 1, reduction.DupFd(file.fileno())
-                    return reductions.rebuild_storage_fd, (UntypedStorage, lent, sent.nbytes())
-        return reductions.reduce_storage(storage)
+        sent = self._copies.pop(storage, storage)
+        buffer = self._buffers.get(sent)
+        if not buffer or buffer.storage.data_ptr() != sent.data_ptr():
+            return reductions.reduce_storage(storage)
+        with suppress(OSError), open(f"/proc/self/fd/{_descriptor(buffer)}", "r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            if _is_held(buffer):  # a sandbox may only pretend to lock
+                buffer.lent, lent = 1, reduction.DupFd(file.fileno())
+                return reductions.rebuild_storage_fd, (UntypedStorage, lent, sent.nbytes())
+        return reductions.reduce_storage(sent.clone())  # moving it would strand its NumPy views
 
     def _drop_when_idle(self, clock: int) -> None:
         with suppress(OSError):  # the main thread has ended

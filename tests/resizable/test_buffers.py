@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from ddp_bench import adaptive
 from ddp_bench.live.tuner import LiveTuner
@@ -114,6 +114,16 @@ def test_an_idle_worker_gives_up_its_buffers(data, monkeypatch):
         while buffers_held() > before:
             assert time.monotonic() < deadline
             time.sleep(0.02)
+
+
+def with_views(samples):
+    array = (batch := default_collate(samples)).numpy()
+    return torch.from_numpy(array.reshape(-1)[:70_000]), batch, array
+
+
+def test_a_batch_may_hold_numpy_views_of_itself(data):
+    for number, parts in enumerate(loader(data(), collate_fn=with_views)):
+        assert [values(part) for part in parts] == [[number]] * 3
 
 
 def test_sizes_may_vary(data):
