@@ -106,7 +106,7 @@ def test_a_planted_transform_is_named_first(api, plant, name):
 def test_a_wrapped_image_folder_has_its_stages_and_paths(images, ours):
     compose = transforms.Compose([transforms.RandomResizedCrop(8), transforms.ToTensor()])
     folder = ImageFolder(images) if ours else datasets.ImageFolder(images, compose)
-    dataset = ConcatDataset([Subset(folder, [0, 1]), Subset(folder, [3, 2, 2, 2])])
+    dataset = ConcatDataset([Subset(folder, [0, 1]), Subset(folder, [3] + [2] * 9)])
     breakdown = break_down(DataLoader(dataset, batch_size=2), AMPLE_S)
     assert {"decoding", "RandomResizedCrop"} <= set(names(breakdown))
     assert breakdown.images.cacheable_share > 0 and breakdown.images.decoded_bytes <= 27e6
