@@ -85,7 +85,7 @@ def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
     kept = any(notice.kind == "kept" for notice in run.warnings) and len(run.recommendations) == 1
     if pick.settings != Settings() and not kept:
         over = pick.gain_over_default
-        gain = f"{units.ratio(over)} PyTorch's defaults" if over else "the fastest setting"
+        gain = f"{units.ratio(over)} PyTorch's defaults" if over else "among the fastest"
         actions.append(Action(f"Set {arguments}", f"{gain}, measured{mark}"))
     further = [
         _action(what_if, mark, "a further " * len(actions))
