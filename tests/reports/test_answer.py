@@ -113,6 +113,16 @@ def test_a_sweep_leads_with_real_data_on_the_most_ranks():
     assert answer_of(run).verdict.startswith("imagenet-style, 2 ranks:")
 
 
+@pytest.mark.parametrize(
+    ("gain", "said"), [(2.0, "2.0× PyTorch's defaults"), (None, "among the fastest")]
+)
+def test_a_pick_claims_only_the_gain_that_stood_out_from_the_noise(gain, said):
+    run = made_run(sizes=[1])
+    pick = run.recommendations[0].model_copy(update={"gain_over_default": gain})
+    first = answer_of(run.model_copy(update={"recommendations": (pick,)})).actions[0]
+    assert first.gain == f"{said}, measured, emulated"
+
+
 @pytest.mark.parametrize(("dataset", "advised"), [("synthetic", False), ("data.py:photos", True)])
 def test_nobody_is_told_to_change_our_synthetic_data(dataset, advised):
     run, change = (
