@@ -46,10 +46,10 @@ def harness():
 
 def serve():
     import ddp_bench
-    from ddp_bench.engine.trial_runner import TrialRunner
-    from ddp_bench.executors.local import LocalExecutor
-    from ddp_bench.schema.case import Case, StepSpec
-    from ddp_bench.schema.settings import Settings
+    from ddp_bench.base.records.case import Case, StepSpec
+    from ddp_bench.base.records.settings import Settings
+    from ddp_bench.trials.engine.trial_runner import TrialRunner
+    from ddp_bench.trials.ranks.local import LocalExecutor
 
     assert Path(ddp_bench.__file__).parents[1] == ROOT, ddp_bench.__file__
     case = Case(dataset="free", world_size=1, batch_size=1, step=StepSpec())

@@ -8,12 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ddp_bench.api.adaptive import adaptive
-    from ddp_bench.api.audit import audit
-    from ddp_bench.api.autotune import autotune
-    from ddp_bench.api.compare import compare
-    from ddp_bench.api.metrics import metrics
-    from ddp_bench.api.sweep import sweep
+    from ddp_bench.commands.api.adaptive import adaptive
+    from ddp_bench.commands.api.audit import audit
+    from ddp_bench.commands.api.autotune import autotune
+    from ddp_bench.commands.api.compare import compare
+    from ddp_bench.commands.api.metrics import metrics
+    from ddp_bench.commands.api.sweep import sweep
 
 __all__ = ["adaptive", "audit", "autotune", "compare", "metrics", "sweep"]
 
@@ -21,7 +21,7 @@ __all__ = ["adaptive", "audit", "autotune", "compare", "metrics", "sweep"]
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `--help` and the pytest plugin never pay for torch.
     if name in __all__:
-        return getattr(import_module(f"ddp_bench.api.{name}"), name)
+        return getattr(import_module(f"ddp_bench.commands.api.{name}"), name)
     if name in ("samplers", "integrations"):
         return import_module(f"ddp_bench.{name}")
     raise AttributeError(f"module 'ddp_bench' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-from ddp_bench.cli.main import main
+from ddp_bench.commands.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -17,12 +17,12 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from ddp_bench import _compat
-from ddp_bench.api.autotune import autotune, can_measure, tune_request
-from ddp_bench.data import loaders, wrappers
-from ddp_bench.engine.request import TuningRequest
-from ddp_bench.errors import UserError
-from ddp_bench.schema.run import Notice
+from ddp_bench.base import _compat
+from ddp_bench.base.errors import UserError
+from ddp_bench.base.records.run import Notice
+from ddp_bench.commands.api.autotune import autotune, can_measure, tune_request
+from ddp_bench.loader.inspection import loaders, wrappers
+from ddp_bench.trials.engine.request import TuningRequest
 
 __all__ = ["tune_for_accelerate", "tune_for_lightning", "tune_trainer"]
 
@@ -79,7 +79,7 @@ def tune_trainer(trainer: Any, **arguments: Any) -> dict[str, Any]:
 
 def _limits_of_evaluation(trainer: Any) -> tuple[dict[str, Any], list[Notice]]:
     """A Trainer has one set of arguments for all its loaders, so they must suit each."""
-    from ddp_bench.safety.safe_limits import safe_limits
+    from ddp_bench.loader.safety.safe_limits import safe_limits
 
     data = trainer.eval_dataset
     names = list(data) if isinstance(data, dict) else [] if data is None else [None]

@@ -13,7 +13,7 @@ import pytest
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from ddp_bench.schema.trial import Trial
+    from ddp_bench.base.records.trial import Trial
 
 _MEASURED = pytest.StashKey["list[tuple[str, Trial]]"]()
 _SHORTEST_ROUND_S = 0.5
@@ -44,7 +44,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if measured := config.stash.get(_MEASURED, None):
-        from ddp_bench.reports.comparison import benchmark_table
+        from ddp_bench.results.reports.comparison import benchmark_table
 
         terminalreporter.section("loader benchmarks", sep="-")
         terminalreporter.write_line(benchmark_table(measured))
@@ -52,8 +52,8 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
 
 def _measure(request: pytest.FixtureRequest, benchmark: Any, data: Any, **arguments: Any) -> Trial:
     __tracebackhide__ = True
-    from ddp_bench.errors import JobFailure, UserError
-    from ddp_bench.regression.fixture_runner import extra_info, open_fixture_runner
+    from ddp_bench.base.errors import JobFailure, UserError
+    from ddp_bench.checks.compare.fixture_runner import extra_info, open_fixture_runner
 
     plugins = request.config.pluginmanager.get_plugins()
     conftests = [each for each in plugins if getattr(each, "__name__", "").endswith("conftest")]

@@ -88,11 +88,11 @@ def forked_ranks(monkeypatch):
 @pytest.fixture
 def few_workers(monkeypatch):
     """A dataset that sleeps is best read by dozens, and each takes a tenth of a second to fork."""
-    monkeypatch.setattr("ddp_bench.search.space._FEW_WORKERS", 3)
+    monkeypatch.setattr("ddp_bench.analysis.search.space._FEW_WORKERS", 3)
 
 
 @pytest.fixture
 def one_observation_each(monkeypatch):
     """Further ones only sharpen the figures. Forked programs see this."""
-    monkeypatch.setattr("ddp_bench.search.race.MOST_OBSERVATIONS", 1)
-    monkeypatch.setattr("ddp_bench.engine.what_ifs._WINDOW_S", 0.2)
+    monkeypatch.setattr("ddp_bench.analysis.search.race.MOST_OBSERVATIONS", 1)
+    monkeypatch.setattr("ddp_bench.trials.engine.what_ifs._WINDOW_S", 0.2)

@@ -14,16 +14,16 @@ import typer
 from pydantic import BaseModel
 
 import ddp_bench
-from ddp_bench.cli.app import app
-from ddp_bench.cli.main import run
-from ddp_bench.schema.audit import Audit, Kind
-from ddp_bench.schema.comparison import Comparison, Verdict
-from ddp_bench.schema.options import Options
-from ddp_bench.schema.run import Run
-from ddp_bench.store import cache
-from ddp_bench.store.runs import load_run
+from ddp_bench.base.records.audit import Audit, Kind
+from ddp_bench.base.records.comparison import Comparison, Verdict
+from ddp_bench.base.records.options import Options
+from ddp_bench.base.records.run import Run
+from ddp_bench.commands.cli.app import app
+from ddp_bench.commands.cli.main import run
+from ddp_bench.results.store import cache
+from ddp_bench.results.store.runs import load_run
 
-STORED = Path(__file__).parent / "store/format-1"
+STORED = Path(__file__).parent / "results/store/format-1"
 H100 = STORED / "h100-default-sweep.json"
 TUNED = STORED / "tuned-run.json"
 

@@ -4,7 +4,7 @@ import compileall
 import json
 from pathlib import Path
 
-from ddp_bench.telemetry.machine import this_machine, this_software
+from ddp_bench.base.telemetry.machine import this_machine, this_software
 
 
 def compile_package():

@@ -16,7 +16,7 @@ import ddp_bench
 from bench.gpu_check.jobs import JOBS, REHEARSAL, training_step
 from bench.gpu_check.plain import DEVICE, only_rank, queue_then_pass, steady_pass
 from bench.gpu_check.verdicts import setting_key
-from ddp_bench.telemetry.limits import usable_cores
+from ddp_bench.base.telemetry.limits import usable_cores
 
 SWEEP_S, AUTOTUNE_S, RETUNING_S = (60, 30, 0.5) if REHEARSAL else (60, 40, 10)
 PASSES = 1 if REHEARSAL else 2

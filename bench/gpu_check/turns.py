@@ -13,8 +13,8 @@ import numpy as np
 
 import ddp_bench
 from bench.gpu_check.jobs import JOBS, REHEARSAL
-from ddp_bench.engine.trial_runner import TrialRunner
-from ddp_bench.telemetry.limits import usable_cores
+from ddp_bench.base.telemetry.limits import usable_cores
+from ddp_bench.trials.engine.trial_runner import TrialRunner
 
 SWEEPS, SWEEP_S, PLAIN_S = (1, 60, 0.1) if REHEARSAL else (2, 40, 4.0)
 WORKERS = [1] if REHEARSAL else sorted({max(1, int(usable_cores() * s)) for s in (0.5, 0.9)})

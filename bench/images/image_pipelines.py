@@ -25,14 +25,14 @@ from tabulate import tabulate
 
 import ddp_bench
 from bench.common import results
-from ddp_bench.datasets.imagenet_style import ensure_images
-from ddp_bench.datasets.resized_sample import ensure_resized
-from ddp_bench.engine.evaluator import Evaluator
-from ddp_bench.engine.pipelines import result_of
-from ddp_bench.engine.trial_runner import TrialRunner
-from ddp_bench.engine.trials import TrialSet
-from ddp_bench.executors.local import LocalExecutor
-from ddp_bench.schema.case import Case, Variant
+from ddp_bench.base.records.case import Case, Variant
+from ddp_bench.trials.datasets.imagenet_style import ensure_images
+from ddp_bench.trials.datasets.resized_sample import ensure_resized
+from ddp_bench.trials.engine.evaluator import Evaluator
+from ddp_bench.trials.engine.pipelines import result_of
+from ddp_bench.trials.engine.trial_runner import TrialRunner
+from ddp_bench.trials.engine.trials import TrialSet
+from ddp_bench.trials.ranks.local import LocalExecutor
 
 PIPELINES = ("pillow", "uint8", "tensor", "resized", "spdl")
 BATCH_SIZE, WINDOW_S = 32, 1.2
@@ -59,7 +59,7 @@ def plain_pipeline(name, settings):
     from torch.utils.data import DataLoader
     from torchvision.datasets import ImageFolder
 
-    from ddp_bench.datasets.pipelines import pillow, spdl_threads, tensor, uint8
+    from ddp_bench.trials.datasets.pipelines import pillow, spdl_threads, tensor, uint8
 
     module = {"pillow": pillow, "uint8": uint8}.get(name, tensor)
     dataset = ImageFolder(ensure_images(), module.transform, loader=module.load)

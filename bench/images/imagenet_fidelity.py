@@ -14,7 +14,7 @@ import numpy as np
 import PIL
 from PIL import Image
 
-from ddp_bench.datasets.imagenet_style import ensure_images
+from ddp_bench.trials.datasets.imagenet_style import ensure_images
 
 PERCENTILES = [1, 10, 25, 50, 75, 90, 99]
 REAL_PERCENTILES = {

@@ -23,7 +23,7 @@ from tabulate import tabulate
 from bench.common import results
 from bench.jobs import planted_jobs
 from bench.jobs.planted_jobs import JOBS, LINES
-from ddp_bench.store.runs import load_run, runs_in
+from ddp_bench.results.store.runs import load_run, runs_in
 
 SCRIPT = Path(planted_jobs.__file__)
 WHERE = {

@@ -19,8 +19,8 @@ from statistics import fmean, harmonic_mean, stdev
 from tabulate import tabulate
 
 from bench.common import results
-from ddp_bench.datasets.imagenet_style import ensure_images
-from ddp_bench.store.runs import load_run, runs_in
+from ddp_bench.results.store.runs import load_run, runs_in
+from ddp_bench.trials.datasets.imagenet_style import ensure_images
 
 SCRIPT = Path(__file__).with_name("faster_job.py")
 WORKERS, TUNE = os.cpu_count(), ("--tune",)

@@ -86,7 +86,7 @@ def small_batches(folder, **settings):
 
 def rewritten(name, folder, **settings):
     """Our own pipelines, which change the pixels. Only these import ddp_bench."""
-    from ddp_bench.datasets.pipelines import spdl_threads, tensor
+    from ddp_bench.trials.datasets.pipelines import spdl_threads, tensor
 
     data = datasets.ImageFolder(folder / "images", tensor.transform, loader=tensor.load)
     if name == "tensor":

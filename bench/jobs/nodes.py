@@ -19,10 +19,10 @@ import torch.distributed as dist
 
 from bench.common import results
 from bench.common.ports import free_port
-from ddp_bench.monitor import messages, relay
-from ddp_bench.process.injection import command_environment
-from ddp_bench.store.runs import load_run, runs_in
-from ddp_bench.watch.collector import JobCollector
+from ddp_bench.base.process.injection import command_environment
+from ddp_bench.job.collector.collector import JobCollector
+from ddp_bench.job.in_rank import messages, relay
+from ddp_bench.results.store.runs import load_run, runs_in
 
 SCRIPT = Path(__file__).parents[2] / "tests/e2e/watched/nodes.py"
 RUN = [sys.executable, "-m", "ddp_bench", "run", "--"]

@@ -15,8 +15,8 @@ from tabulate import tabulate
 
 from bench.common.results import compile_package, save
 from bench.jobs.watched_job import KINDS
-from ddp_bench.schema.settings import Settings
-from ddp_bench.store.runs import read_run, runs_in
+from ddp_bench.base.records.settings import Settings
+from ddp_bench.results.store.runs import read_run, runs_in
 
 HERE = Path(__file__).resolve().parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

@@ -17,12 +17,12 @@ from tabulate import tabulate
 from bench.common import results
 from bench.common.plain_loop import epochs
 from bench.common.zoo import BUSY_PIPELINES, PIPELINES, SLOW_STARTS
-from ddp_bench.engine.evaluator import Evaluator
-from ddp_bench.engine.trial_runner import TrialRunner
-from ddp_bench.engine.trials import TrialSet
-from ddp_bench.executors.local import LocalExecutor
-from ddp_bench.schema.case import Case, StepSpec
-from ddp_bench.schema.settings import Settings
+from ddp_bench.base.records.case import Case, StepSpec
+from ddp_bench.base.records.settings import Settings
+from ddp_bench.trials.engine.evaluator import Evaluator
+from ddp_bench.trials.engine.trial_runner import TrialRunner
+from ddp_bench.trials.engine.trials import TrialSet
+from ddp_bench.trials.ranks.local import LocalExecutor
 
 # A pipeline, the batches in its epoch, and the settings: workers, prefetch, persistence.
 _CASES = {

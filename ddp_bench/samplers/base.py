@@ -10,7 +10,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
-from ddp_bench.errors import UserError
+from ddp_bench.base.errors import UserError
 
 T = TypeVar("T")
 CHUNK = 1 << 16

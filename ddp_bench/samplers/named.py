@@ -4,13 +4,13 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, IterableDataset, Subset
 
-from ddp_bench.errors import UserError
+from ddp_bench.base.errors import UserError
+from ddp_bench.base.records.case import SamplerName
 from ddp_bench.samplers.base import per_sample
 from ddp_bench.samplers.blocks import DistributedBlockSampler
 from ddp_bench.samplers.buckets import DistributedBucketSampler
 from ddp_bench.samplers.exact import DistributedExactSampler
 from ddp_bench.samplers.weighted import DistributedWeightedSampler
-from ddp_bench.schema.case import SamplerName
 
 
 def sampler_arguments(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ddp_bench.errors import UserError
+from ddp_bench.base.errors import UserError
 from ddp_bench.samplers.base import RankSampler, as_ints, per_sample, positive
 
 

@@ -18,14 +18,14 @@ import traceback
 
 import torch
 
-from ddp_bench import _compat
+from ddp_bench.base import _compat
 
 PRELOADED = (
     "torch._dynamo",  # by the first DDP wrap
     "torch.distributed.run",
-    "ddp_bench.api.sweep",
-    "ddp_bench.executors.process_group",
-    "ddp_bench.reports.html",
+    "ddp_bench.commands.api.sweep",
+    "ddp_bench.trials.ranks.process_group",
+    "ddp_bench.results.reports.html",
 )
 EXECUTE = subprocess.Popen._execute_child
 

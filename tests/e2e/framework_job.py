@@ -14,9 +14,9 @@ from accelerate import Accelerator
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 from transformers import Trainer, TrainingArguments
 
-from ddp_bench.engine import autotuning
+from ddp_bench.analysis.search import space
 from ddp_bench.integrations import tune_for_accelerate, tune_for_lightning, tune_trainer
-from ddp_bench.search import space
+from ddp_bench.trials.engine import autotuning
 
 space._FEW_WORKERS = 2  # forking many takes most of the time
 multiprocessing.set_start_method("fork")  # it has no __main__ guard, which Python 3.14 would need

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker_info
 
 from ddp_bench import audit, autotune
-from ddp_bench.search import space
+from ddp_bench.analysis.search import space
 
 space._FEW_WORKERS = 2  # forking many takes most of the time
 

@@ -10,15 +10,15 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from ddp_bench.process.thread_timer import never_interrupts_calls
+from ddp_bench.base.process.thread_timer import never_interrupts_calls
 from tests.e2e.test_run import JOBS, PYTHON, RUN, environment, launch, line, stored
 
 pytestmark = pytest.mark.slow
 
 SCRIPT = "causes.py"
 IMPATIENT = (
-    "from ddp_bench.watch import hangs; hangs.HANG_S, hangs._HANG_FACTOR = 8, 1; "
-    "from ddp_bench.cli.main import main; main()"
+    "from ddp_bench.job.collector import hangs; hangs.HANG_S, hangs._HANG_FACTOR = 8, 1; "
+    "from ddp_bench.commands.cli.main import main; main()"
 )
 
 

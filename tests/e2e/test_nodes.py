@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bench.common.ports import free_port
-from ddp_bench.store.runs import runs_in
+from ddp_bench.results.store.runs import runs_in
 from tests.e2e.test_run import JOBS, RUN, environment, launch, stored
 
 pytestmark = pytest.mark.slow

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from bench.common.ports import free_port
-from ddp_bench.reports.text import render_run
-from ddp_bench.store.runs import load_run, runs_in
+from ddp_bench.results.reports.text import render_run
+from ddp_bench.results.store.runs import load_run, runs_in
 from tests.e2e.running import until
 
 pytestmark = pytest.mark.slow

@@ -141,7 +141,9 @@ def test_a_full_disk_keeps_the_trials_before_it(tmp_path):
 def test_200_trials_leave_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setenv("NOTES", str(notes := tmp_path / "notes"))
     # The notes are of each worker's parent, which for a what-if is not the rank.
-    monkeypatch.setattr("ddp_bench.engine.what_ifs.try_changes", lambda diagnosis, *_: diagnosis)
+    monkeypatch.setattr(
+        "ddp_bench.trials.engine.what_ifs.try_changes", lambda diagnosis, *_: diagnosis
+    )
     here = psutil.Process()
     before = here.num_fds(), set(here.children())
     run = ddp_bench.sweep(

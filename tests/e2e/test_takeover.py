@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from ddp_bench import audit
-from ddp_bench.cli.main import run
-from ddp_bench.errors import UserError
+from ddp_bench.base.errors import UserError
+from ddp_bench.commands.cli.main import run
 from tests.e2e.running import ENVIRONMENT, program, until
 from tests.e2e.test_compare_live import git
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import ddp_bench
-from ddp_bench.reports.text import render_run
+from ddp_bench.results.reports.text import render_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked_ranks")]
 
@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 from torchvision import datasets, transforms
 
-from ddp_bench.process.cpu_load import spend_cpu
+from ddp_bench.base.process.cpu_load import spend_cpu
 
 
 class Photos(datasets.ImageFolder):
@@ -41,11 +41,11 @@ def step(device):
 
 @pytest.fixture(autouse=True)
 def short_windows(monkeypatch):
-    monkeypatch.setattr("ddp_bench.api.sweep._CASE_S", (0.0, 0.0))
-    monkeypatch.setattr("ddp_bench.engine.grid_search._WINDOW_S", (0.2, 0.2, 0.2))
-    monkeypatch.setattr("ddp_bench.engine.what_ifs._WINDOW_S", 0.2)
+    monkeypatch.setattr("ddp_bench.commands.api.sweep._CASE_S", (0.0, 0.0))
+    monkeypatch.setattr("ddp_bench.trials.engine.grid_search._WINDOW_S", (0.2, 0.2, 0.2))
+    monkeypatch.setattr("ddp_bench.trials.engine.what_ifs._WINDOW_S", 0.2)
     # The rule's workers may win, and are then limited by their start, for which nothing is tried.
-    monkeypatch.setattr("ddp_bench.engine.grid_search.rule_workers", lambda cores, ranks: 0)
+    monkeypatch.setattr("ddp_bench.trials.engine.grid_search.rule_workers", lambda cores, ranks: 0)
 
 
 @pytest.fixture
@@ -110,10 +110,10 @@ def with_a_worker(trials):
 
 
 def test_reused_memory_is_measured_where_the_loader_is_the_limit(tmp_path, monkeypatch):
-    for module in ("engine.what_ifs", "diagnosis.predictions"):  # so that any result is shown
+    for module in ("trials.engine.what_ifs", "analysis.diagnosis.predictions"):  # shows any result
         monkeypatch.setattr(f"ddp_bench.{module}.WORTH_SAYING", 0.0)
     flags = {"gpus": 1, "batch_size": 4, "num_workers": 1, "step_time": 0.001, "out": tmp_path}
-    monkeypatch.setattr("ddp_bench.engine.grid_search.choose", with_a_worker)
+    monkeypatch.setattr("ddp_bench.trials.engine.grid_search.choose", with_a_worker)
     run = ddp_bench.sweep(dataset="synthetic:cpu=5ms", **flags)
     reuse = [each.measured for each in run.diagnoses[0].what_ifs if each.cause == "memory"]
     assert reuse == [True]

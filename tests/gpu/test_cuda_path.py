@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
-from ddp_bench import _compat, adaptive
-from ddp_bench.data.loaders import with_settings
-from ddp_bench.schema.case import Case, StepSpec, Variant
-from ddp_bench.schema.settings import Settings
-from ddp_bench.telemetry.gpus import visible_gpus
-from ddp_bench.workloads.build import build_step
-from ddp_bench.workloads.restore import preserved, preserved_random_state
+from ddp_bench import adaptive
+from ddp_bench.base import _compat
+from ddp_bench.base.records.case import Case, StepSpec, Variant
+from ddp_bench.base.records.settings import Settings
+from ddp_bench.base.telemetry.gpus import visible_gpus
+from ddp_bench.loader.inspection.loaders import with_settings
+from ddp_bench.trials.steps.build import build_step
+from ddp_bench.trials.steps.restore import preserved, preserved_random_state
 
 GPUS = torch.cuda.device_count()
 pytestmark = pytest.mark.skipif(not GPUS, reason="needs a CUDA GPU")

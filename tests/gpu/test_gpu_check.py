@@ -110,8 +110,10 @@ def test_it_catches_each_of_autotunes_six_answers(share, claimed, plain, caught)
 @pytest.mark.usefixtures("one_observation_each", "few_workers")
 def test_a_rehearsal_reaches_every_comparison(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, jobs.__name__)  # so that the forks import the tiny job
-    monkeypatch.setattr("ddp_bench.engine.what_ifs.try_changes", lambda diagnosis, *_: diagnosis)
-    monkeypatch.setattr("ddp_bench.engine.grid_search._WINDOW_S", (0.2, 0.2, 0.2))
+    monkeypatch.setattr(
+        "ddp_bench.trials.engine.what_ifs.try_changes", lambda diagnosis, *_: diagnosis
+    )
+    monkeypatch.setattr("ddp_bench.trials.engine.grid_search._WINDOW_S", (0.2, 0.2, 0.2))
     check = start(sys.executable, ROOT / "scripts/gpu_check", "--rehearse", tmp_path, fork=True)
     out, err = finish(check, status=None)  # whether so short a run agrees is left to chance
     lines = dict(

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from ddp_bench.errors import UserError
+from ddp_bench.base.errors import UserError
 from ddp_bench.samplers import (
     DistributedBlockSampler,
     DistributedBucketSampler,

@@ -1,0 +1,92 @@
+"""A diagnosis in plain sentences. It is advice: nothing here changes the user's pipeline."""
+
+from ddp_bench.analysis.diagnosis import findings, predictions
+from ddp_bench.analysis.diagnosis.cache_advice import Room
+from ddp_bench.analysis.diagnosis.causes import Cause, causes_of, is_wrapper_time
+from ddp_bench.analysis.diagnosis.predictions import WORTH_SAYING, with_what_ifs
+from ddp_bench.base.records.profile import Profile, Resources
+from ddp_bench.base.records.run import Breakdown, CauseKind, Diagnosis, WhatIf
+from ddp_bench.base.records.trial import Bottleneck, Trial
+
+_CLEAR_GAIN = 1.2  # the gain from which a cause outside the dataset is worth naming
+_IN_THE_MAKING: set[CauseKind] = {"cpu", "decoding", "io", "stalls", "gc", "collate"}
+_KINDS: dict[Bottleneck, set[CauseKind]] = {
+    "cpu": _IN_THE_MAKING,
+    "io": _IN_THE_MAKING,
+    "stalls": _IN_THE_MAKING,
+    "handoff": {"handoff", "wrapper"},
+    "sampler": {"sampler"},
+    "epoch_start": {"start", "stop"},
+    "straggler": {"straggler"},
+}
+
+
+def diagnose(
+    trial: Trial,
+    profile: Profile | None,
+    resources: Resources,
+    ceiling: float | None,
+    breakdown: Breakdown,
+    room: Room | None = None,
+) -> Diagnosis:
+    """`ceiling` is the step's samples/s with no loader running, where that was measured. All the
+    what-ifs here are predicted: `engine.what_ifs` adds the measured ones."""
+    at_ceiling = bool(ceiling and ceiling < WORTH_SAYING * (trial.samples_per_s or 0.0))
+    limit = "step" if at_ceiling else trial.bottleneck
+    context = (
+        *findings.loss(trial, ceiling),
+        *findings.slowed_step(trial, resources),
+        *findings.idle_device(trial, resources),
+    )
+    diagnosis = Diagnosis(
+        dataset=trial.dataset,
+        world_size=trial.world_size,
+        loader=trial.loader,
+        bottleneck=trial.bottleneck,
+        ceiling_samples_per_s=ceiling,
+        breakdown=breakdown,
+        findings=(*findings.limit(trial, limit, profile), *context),
+    )
+    if not (profile and limit and trial.samples_per_s):
+        return diagnosis
+    predictor = predictions.Predictor(trial, profile, resources, ceiling)
+    cores = predictions.cores_per_gpu(profile.all_cpu_s, resources)
+    more: dict[str, object] = {
+        "predicted_cores_per_gpu": cores,
+        "predicted_samples_per_s_by_cores": predictor.rates_by_cores,
+    }
+    if limit == "step":
+        return diagnosis.model_copy(update=more)
+
+    found = [
+        (c, predictor.without(c)) for c in causes_of(trial, profile, resources, breakdown, room)
+    ]
+    main = _main_cause(found, limit)
+    if limit == "handoff" and is_wrapper_time(trial, profile, breakdown):
+        waits = any(stage.waits for stage in breakdown.elsewhere if stage.part == "wrapper")
+        more["bottleneck"], limit = "io" if waits else "cpu", None
+    said = (
+        *([main.finding] if main else ()),
+        *findings.limit(trial, limit, profile),
+        *findings.unexplained(trial, predictor.explained),
+        *context,
+        *findings.costliest_stages(breakdown),
+        *findings.missing_cores(cores if limit == "cpu" else None, resources),
+    )
+    more |= {"findings": said, "cause": main and main.kind, "where": main and main.where}
+    what_ifs = [
+        what_if
+        for cause, what_if in found
+        if cause is main or cause.kind in _IN_THE_MAKING or what_if.gain >= _CLEAR_GAIN
+    ]
+    what_ifs += predictor.what_ifs(breakdown)
+    return with_what_ifs(diagnosis.model_copy(update=more), what_ifs)
+
+
+def _main_cause(found: list[tuple[Cause, WhatIf]], limit: Bottleneck) -> Cause | None:
+    for cause, what_if in found:
+        if cause.kind in ("idle_workers", "affinity") and what_if.gain >= _CLEAR_GAIN:
+            return cause
+    fitting = [pair for pair in found if pair[0].kind in _KINDS[limit]]
+    best = max(fitting, key=lambda pair: pair[1].gain, default=None)
+    return best[0] if best and best[1].gain >= WORTH_SAYING else None

@@ -1,0 +1,92 @@
+"""A loader's profile as it would be without some stages of the breakdown."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ddp_bench.base.records.profile import Profile
+from ddp_bench.base.records.run import Breakdown, Stage
+from ddp_bench.base.records.stacks import COLLATING, GARBAGE
+from ddp_bench.base.records.trace import Array
+
+# The share of each stage that goes when images are sent as uint8. ToTensor also copies the
+# pixels out of Pillow, which stays.
+_FLOAT_STAGES = {"ToTensor": 0.75, "ToDtype": 1.0, "ConvertImageDtype": 1.0, "Normalize": 1.0}
+_HANDOFF = "send_s", "receive_s", "receive_busy_s", "receive_cpu_s", "pin_s"
+_SMALLEST_HANDOFF_S = 5e-4  # what a batch of any size costs to pass on
+
+
+class StageCosts:
+    """Each stage's share of a batch's CPU time, and of its waiting. Only the breakdown's
+    proportions are used, and the profile gives the amounts."""
+
+    def __init__(self, profile: Profile, breakdown: Breakdown) -> None:
+        self._profile = profile
+        cpu_s = {stage: stage.cpu_s for stage in breakdown.stages}
+        self.wait = _shares({stage: stage.seconds_per_sample - cpu_s[stage] for stage in cpu_s})
+        # The default collate function writes to shared memory, which a profile counts as sending.
+        for stage, share in _shares(cpu_s).items():
+            sends = share * profile.mean_cpu_s <= 2 * profile.send_s * (1 - share)
+            if stage.name == COLLATING and (sends or share > 0.9):
+                del cpu_s[stage]
+        self.cpu = _shares(cpu_s)
+
+    def without(self, removed: Mapping[Stage, float]) -> Profile:
+        """`removed` is the share of each stage that goes."""
+        cpu, wait = (
+            max(0.0, 1 - sum(shares.get(stage, 0.0) * part for stage, part in removed.items()))
+            for shares in (self.cpu, self.wait)
+        )
+        profile = self._profile
+        # Beyond the rank's own work, receiving is a wait for the GIL of a worker that computes.
+        own_s = min(profile.receive_s, 2 * profile.receive_cpu_s)
+        rare = any(stage.name == GARBAGE and part for stage, part in removed.items())
+        return replace(
+            profile,
+            receive_s=own_s + (profile.receive_s - own_s) * cpu,
+            cpu_s=_longest_cut(profile.cpu_s, cpu) if rare else profile.cpu_s * cpu,
+            slower_cpu_s=profile.slower_cpu_s * cpu,
+            side_cpu_s=profile.side_cpu_s * cpu,
+            receive_busy_s=profile.receive_busy_s * cpu,
+            wait_s=profile.wait_s * wait,
+            slower_wait_s=profile.slower_wait_s * wait,
+        )
+
+    @property
+    def float_stages(self) -> list[Stage]:
+        """The torchvision transforms that turn uint8 images into normalized floats."""
+        found = [stage for stage in self.cpu if stage.name in _FLOAT_STAGES]
+        return found if any(stage.name != "Normalize" for stage in found) else []
+
+    def sent_as_uint8(self) -> Profile:
+        """Without those transforms, and with a quarter of the bytes to collate, send and pin."""
+        parts = _FLOAT_STAGES | {COLLATING: 0.75}
+        return with_fewer_bytes(self.without({s: parts.get(s.name, 0.0) for s in self.cpu}))
+
+
+def with_fewer_bytes(profile: Profile) -> Profile:
+    """With a quarter of them to send, receive and pin."""
+    return replace(profile, **{name: _quarter(getattr(profile, name)) for name in _HANDOFF})  # type: ignore[arg-type]
+
+
+def with_one_tensor(profile: Profile) -> Profile:
+    """With the handoff of a batch that is one small tensor."""
+    least = {name: min(getattr(profile, name), _SMALLEST_HANDOFF_S) for name in _HANDOFF}
+    return replace(profile, **least)  # type: ignore[arg-type]
+
+
+def _shares(seconds: dict[Stage, float]) -> dict[Stage, float]:
+    total_s = sum(seconds.values())
+    return {stage: part_s / total_s for stage, part_s in seconds.items()} if total_s > 0 else {}
+
+
+def _longest_cut(seconds: Array, share: float) -> Array:
+    """With that share of the total left, and the rest taken from the longest batches."""
+    levels = np.sort(np.append(seconds, 0.0))
+    totals = levels.cumsum() + levels * np.arange(len(levels))[::-1]
+    return np.asarray(np.minimum(seconds, np.interp(share * totals[-1], totals, levels)))
+
+
+def _quarter(handoff_s: float) -> float:
+    return handoff_s - 0.75 * max(0.0, handoff_s - _SMALLEST_HANDOFF_S)

@@ -1,0 +1,78 @@
+"""From sampled stacks to the stages of a `Breakdown`."""
+
+from collections.abc import Iterator
+
+from ddp_bench.base.records.run import Images, Stage
+from ddp_bench.base.records.stacks import DECODING, OTHER, UNEXPLAINED, Site, StackTimes
+
+_MAKING = ("dataset", "collate")
+_MOST_STAGES = 24
+_LEAST_S = 0.1  # of samples, to divide a batch's time by
+_MOST_SCALE = 1.4  # samples that cover less of the time leave the rest unexplained
+
+
+def making_stages(times: StackTimes, cpu_s: float, wait_s: float, samples: float) -> list[Stage]:
+    """The costliest first. The clocks give a batch's `cpu_s` and `wait_s`, and the stacks only
+    divide each of them up."""
+    sampled = [
+        {site: seconds for site, seconds in found.items() if site.part in _MAKING}
+        for found in (times.cpu_s, times.wait_s)
+    ]
+    if not times.batches or sum(sum(found.values()) for found in sampled) < _LEAST_S:
+        return []
+    cpu, wait = (
+        _scaled(found, times.batches, exact_s)
+        for found, exact_s in zip(sampled, (cpu_s, wait_s), strict=True)
+    )
+    wall = {site: cpu.get(site, 0.0) + wait.get(site, 0.0) for site in cpu | wait}
+    ranked = sorted(filter(wall.get, wall), key=lambda site: -wall[site])
+    groups = [(site, [site]) for site in ranked[:_MOST_STAGES]]
+    if rest := ranked[_MOST_STAGES:]:
+        groups.append((Site("dataset", OTHER), rest))
+    stages = (
+        Stage(
+            **site._asdict(),
+            seconds_per_sample=sum(wall[each] for each in sites) / samples,
+            cpu_seconds_per_sample=sum(cpu.get(each, 0.0) for each in sites) / samples,
+            share=sum(wall[each] for each in sites) / (cpu_s + wait_s),
+        )
+        for site, sites in groups
+    )
+    return sorted(stages, key=lambda stage: -stage.share)
+
+
+def other_stages(times: StackTimes, samples: float) -> Iterator[Stage]:
+    """The costliest site in the sampler, in a wrapper and in a first batch, with its share of that
+    part's time."""
+    for part in ("sampler", "wrapper", "start"):
+        sites = [site for site in {**times.cpu_s, **times.wait_s} if site.part == part]
+        wall = {site: times.cpu_s.get(site, 0.0) + times.wait_s.get(site, 0.0) for site in sites}
+        if sum(wall.values()) >= _LEAST_S:
+            site, count = max(wall, key=wall.__getitem__), max(1, times.batches) * samples
+            yield Stage(
+                **site._asdict(),
+                seconds_per_sample=wall[site] / count,
+                cpu_seconds_per_sample=times.cpu_s.get(site, 0.0) / count,
+                share=wall[site] / sum(wall.values()),
+            )
+
+
+def images_of(times: StackTimes) -> Images | None:
+    cacheable_s, sized_s, per_byte, encoded = times.images
+    decoding = (
+        s for site, s in times.cpu_s.items() if site.name == DECODING and site.part in _MAKING
+    )
+    if cacheable_s < _LEAST_S / 2:
+        return None
+    return Images(
+        cacheable_share=cacheable_s / max(cacheable_s, sum(decoding)),
+        decoded_bytes=round(sized_s / per_byte) if per_byte else None,
+        encoded_bytes=round(encoded / per_byte) if per_byte else None,
+    )
+
+
+def _scaled(sampled_s: dict[Site, float], batches: int, exact_s: float) -> dict[Site, float]:
+    total_s = sum(sampled_s.values()) / batches
+    explained_s = min(exact_s, _MOST_SCALE * total_s)
+    scaled = {site: s / batches * explained_s / total_s for site, s in sampled_s.items() if s}
+    return scaled | {Site("dataset", UNEXPLAINED): exact_s - explained_s}

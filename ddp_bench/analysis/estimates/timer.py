@@ -1,0 +1,55 @@
+"""The step timer. Our loop and the user's own feed it in the same way."""
+
+import time
+from array import array
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ddp_bench.base.records.trace import Array
+
+
+class StepTimes(NamedTuple):
+    """Seconds from `StepTimer.origin`, with one entry for each finished step."""
+
+    arrived_s: Array  # the batch was in hand
+    stepped_s: Array  # the step returned, and the loop asked for the next batch
+
+
+class StepTimer:
+    """Create it just before `iter(loader)`, and call `arrived` and `stepped` around each step."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self.origin = clock, clock()
+        self._arrived, self._stepped = array("d"), array("d")
+
+    def elapsed_s(self) -> float:
+        return self._clock() - self.origin
+
+    def arrived(self) -> float:
+        self._arrived.append(now := self._clock() - self.origin)
+        return now
+
+    def stepped(self) -> float:
+        self._stepped.append(now := self._clock() - self.origin)
+        return now
+
+    def finished_s(self) -> tuple[float, float]:
+        """When the latest step ended, and the time in all the steps that have not been taken."""
+        stepped = self._stepped[:]
+        return stepped[-1] if stepped else 0.0, sum(stepped) - sum(self._arrived[: len(stepped)])
+
+    def take(self) -> StepTimes:
+        """Removes the finished steps and returns them, so that a long job's memory stays flat."""
+        count = len(self._stepped)
+        times = StepTimes(np.array(self._arrived[:count]), np.array(self._stepped[:count]))
+        del self._arrived[:count], self._stepped[:count]
+        return times
+
+
+def wait_histogram(waits_s: Array) -> Counter[int]:
+    """In the bins of `Observation.wait_histogram`."""
+    bins = np.rint(20 * np.log10(np.maximum(waits_s * 1e6, 1.0))).astype(int)
+    return Counter(bins.ravel().tolist())

@@ -1,0 +1,149 @@
+"""Drives the search inside a running job. It knows nothing of processes or clocks.
+
+The job is tuned in rounds. In a round, `Search` proposes settings, and each is kept or taken back
+by the job's rate. Between rounds nothing is changed until the job itself changes.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from ddp_bench.analysis.search.online_reading import (
+    JobReading,
+    is_better,
+    is_cheaper,
+    is_other_job,
+    merged,
+)
+from ddp_bench.analysis.search.online_round import Round, seconds_needed
+from ddp_bench.analysis.search.space import Space
+from ddp_bench.base.records.settings import Settings
+
+MOST_CHANGES = 5  # in a round, taking back included
+_LONGEST_TRIAL_S = 2.0  # and two readings
+_RATE_CHANGE, _WAIT_CHANGE, _COST_CHANGE = 0.05, 0.02, 0.25  # that begin a new round
+_ANCHOR_READINGS = 8
+_MOST_CAUTION, _CAUTION_HALF_LIFE_S = 16.0, 120.0
+_RETRY_AFTER_FAILURE_S = 300.0
+
+
+@dataclass(frozen=True)
+class Decision:
+    settings: Settings
+    reason: str
+
+
+class OnlineSearch:
+    """Show it each `JobReading` of the job, and make the change that it returns."""
+
+    def __init__(self) -> None:
+        self.settled = False  # between rounds
+        self.best: JobReading | None = None  # of the setting that the round has kept
+        self._round: Round | None = None
+        self._readings: list[JobReading] = []
+        self._usual: JobReading | None = None  # the first readings after a round
+        self._usual_batch_s = 0.0
+        self._changes = self._unusual = self._failures = 0
+        self._caution = 1.0  # a factor on the changes that begin a round
+        self._cap: Settings | None = None  # the most that may be asked for, after a failure
+        self._retry_in_s = math.inf
+        self._gave_back_at = self._reverted_at = 0.0  # the typical batch time then
+
+    def observe(self, reading: JobReading, space: Space) -> Decision | None:
+        self._retry_in_s -= reading.seconds
+        if self._retry_in_s < 0:
+            self._cap, self._retry_in_s = None, math.inf
+            self._begin_round()
+        if self._readings and self._readings[-1].settings != reading.settings:
+            self._readings = []
+        if self.settled:
+            self._watch(reading)
+            return None
+        if self.best and self.best.settings.num_workers and is_other_job(reading, self.best):
+            self._begin_round()
+        self._readings.append(reading)
+        return self._tune(merged(self._readings), _capped(space, self._cap) if self._cap else space)
+
+    def failed(self, settings: Settings, fallback: Settings) -> None:
+        """The job has gone back to `fallback`. Half as many workers are tried, once."""
+        self._failures += 1
+        half = settings.num_workers // 2 if self._failures == 1 else 0
+        smaller = settings.model_copy(update={"num_workers": half})
+        self._cap = smaller if half > fallback.num_workers else fallback
+        self._retry_in_s = _RETRY_AFTER_FAILURE_S * 2 ** (self._failures - 1)
+        self._begin_round()
+
+    def _begin_round(self) -> None:
+        self.settled, self.best, self._round = False, None, None
+        self._readings, self._changes, self._unusual = [], 0, 0
+        self._usual, self._usual_batch_s = None, 0.0
+
+    def _tune(self, now: JobReading, space: Space) -> Decision | None:
+        verdict = ""
+        if self.best and self.best.settings != now.settings:
+            final = now.seconds >= _LONGEST_TRIAL_S and len(self._readings) > 1
+            if (better := is_better(now, self.best, final)) is None:
+                return None
+            if better:
+                self._note_kept(now, self.best)
+            else:
+                verdict = f"{now.settings} ran at {now.rate / self.best.rate:.2f} times the rate"
+                self._caution = min(_MOST_CAUTION, 2 * self._caution)
+        if not verdict:
+            self.best = now
+            if now.seconds < seconds_needed(now):
+                return None
+        assert self.best
+        self._round = self._round or Round(space)
+        self._round.tell(now, self.best)
+        may_give_back = not _similar(self.best.typical_batch_s, self._reverted_at)
+        room = self._changes + 2 <= MOST_CHANGES  # for a trial, and for taking it back
+        if room and (proposal := self._round.propose(self.best, space, may_give_back)):
+            settings, reason = proposal
+            return self._change(settings, f"{verdict}; {reason}" if verdict else reason)
+        if not (room or self._round.taken_back) and now.wait > _RATE_CHANGE < now.headroom:
+            self._begin_round()  # every change so far has helped, and the job still waits
+            return None
+        self.settled, self._readings = True, []
+        return self._change(self.best.settings, f"taken back: {verdict}") if verdict else None
+
+    def _change(self, settings: Settings, reason: str) -> Decision:
+        self._changes, self._readings = self._changes + 1, []
+        return Decision(settings, reason)
+
+    def _note_kept(self, new: JobReading, old: JobReading) -> None:
+        """Workers that were given back and then missed are not given back again."""
+        if is_cheaper(new.settings, old.settings):
+            self._gave_back_at = new.typical_batch_s
+        elif _similar(new.typical_batch_s, self._gave_back_at):
+            self._reverted_at = new.typical_batch_s
+
+    def _watch(self, reading: JobReading) -> None:
+        """Begins a round after two unusual readings in a row, or one that is far off."""
+        self._caution = max(1.0, self._caution / 2 ** (reading.seconds / _CAUTION_HALF_LIFE_S))
+        anchor = self._usual or self.best
+        assert anchor
+        noise = 3 * math.hypot(anchor.error, min(reading.error, 3 * anchor.error))
+        distance = max(
+            abs(math.log(reading.rate / anchor.rate)) / max(_RATE_CHANGE * self._caution, noise),
+            (reading.wait - anchor.wait) / max(_WAIT_CHANGE * self._caution, anchor.wait / 2),
+        )
+        self._unusual = self._unusual + 1 if distance > 1 else 0
+        self._usual_batch_s = self._usual_batch_s or reading.typical_batch_s
+        other_costs = reading.profile and not _similar(reading.typical_batch_s, self._usual_batch_s)
+        if self._unusual > 1 or distance > 4 or (other_costs and self._usual_batch_s):
+            self._begin_round()
+        elif not self._unusual and len(self._readings) < _ANCHOR_READINGS:
+            self._readings.append(replace(reading, profile=None))
+            self._usual = merged(self._readings) if len(self._readings) > 1 else None
+
+
+def _capped(space: Space, cap: Settings) -> Space:
+    def allows(settings: Settings) -> bool:
+        fits = settings.num_workers <= cap.num_workers
+        return fits and settings.queued_batches <= cap.queued_batches and space.allows(settings)
+
+    return replace(space, allows=allows, pin=space.pin and cap.pin_memory)
+
+
+def _similar(batch_s: float, other_s: float) -> bool:
+    return bool(other_s) and abs(batch_s - other_s) < _COST_CHANGE * max(batch_s, other_s) + 2e-4

@@ -1,0 +1,92 @@
+"""Ending a child process with its workers, also when its parent is killed."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from ddp_bench.base import _compat
+
+_SET_PARENT_DEATH_SIGNAL = 1
+_SOCKET_FOLDER_BYTES = 80  # a socket's whole path has 108 at most
+
+
+def die_with(lifeline: int) -> None:
+    """Makes this process the leader of a group that ends when the pipe's other end is closed,
+    as it is by `kill -9` of the parent. The kernel sends the signal, so it works even in a
+    process that hangs with the GIL held."""
+    with contextlib.suppress(PermissionError):
+        os.setpgid(0, 0)
+    os.set_inheritable(lifeline, False)
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+
+    def wait() -> None:  # for a parent that is already gone, and for sandboxes without O_ASYNC
+        with contextlib.suppress(OSError):
+            os.read(lifeline, 1)
+            os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=wait, daemon=True).start()
+    with contextlib.suppress(OSError):  # if memory runs out, take us and not the user's job
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def die_with_parent() -> None:
+    """The kernel kills this process when the thread that started it ends."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+class KillForksOnExit:
+    """Until it is closed, each process that this one forks dies with it. For a rank of `torchrun`,
+    whose process group is not ours to end. A worker's own check misses it while a read hangs."""
+
+    def __init__(self) -> None:
+        self._prctl: Any = ctypes.CDLL(None).prctl
+        os.register_at_fork(after_in_child=self._in_child)
+
+    def _in_child(self) -> None:
+        if self._prctl:
+            self._prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+            self.close()  # what a worker forks is left to the dataset
+
+    def close(self) -> None:
+        self._prctl = None
+
+
+def keep_temporaries_in(folder: Path) -> None:
+    """Puts workers' sockets in a folder that we remove, as a killed worker leaves its behind."""
+    if len(os.fsencode(folder)) < _SOCKET_FOLDER_BYTES:
+        _compat.set_multiprocessing_tempdir(folder)
+
+
+def exit_code(pid: int) -> int | None:
+    """Leaves the child unreaped, so that its id cannot pass to a stranger before `reap`."""
+    try:
+        found = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return 0
+    if found is None:
+        return None
+    return found.si_status if found.si_code == os.CLD_EXITED else -found.si_status
+
+
+def kill(pid: int) -> None:
+    """Kills an unreaped child of ours and its process group."""
+    for send in (os.kill, os.killpg):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            send(pid, signal.SIGKILL)
+
+
+def reap(pid: int, patience_s: float = 2.0) -> None:
+    """Waits for a killed child, but not for one that is stuck on a dead network mount."""
+    deadline = time.monotonic() + patience_s
+    with contextlib.suppress(ChildProcessError):
+        while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline:
+            time.sleep(0.002)

@@ -1,0 +1,61 @@
+"""Two versions of a pipeline, side by side: the document that `compare --json` prints."""
+
+from typing import Literal
+
+from ddp_bench.base.records.base import Record
+
+Verdict = Literal["improved", "regressed", "equivalent", "inconclusive", "incomparable"]
+Metric = Literal["samples_per_s", "calls_per_s", "cpu_s_per_sample", "peak_memory_bytes"]
+METRICS: tuple[Metric, ...] = ("samples_per_s", "cpu_s_per_sample", "peak_memory_bytes")
+
+
+class Reading(Record):
+    """What one observation of one version contributes."""
+
+    samples_per_s: float
+    cpu_s_per_sample: float | None = None
+    peak_memory_bytes: float | None = None
+
+
+class Pair(Record):
+    """One observation of each version, back to back."""
+
+    base: Reading
+    new: Reading
+
+
+class Change(Record):
+    metric: Metric
+    base: float
+    new: float
+    ratio: float  # new over base
+    interval: tuple[float, float] | None  # None: too few observations
+    margin: float  # the share by which it may worsen
+    verdict: Verdict
+
+
+class CaseComparison(Record):
+    name: str
+    verdict: Verdict
+    reason: str | None = None
+    changes: tuple[Change, ...] = ()  # the rate first, then the costs
+    more_seconds: float | None = None  # that an inconclusive case would need, roughly
+    pairs: tuple[Pair, ...] = ()  # of a live comparison
+
+
+class Comparison(Record):
+    """The verdict, ratio, interval and reason are those of the worst case."""
+
+    format: int = 1
+    base: str
+    new: str
+    verdict: Verdict
+    ratio: float | None = None  # new samples/s over base
+    interval: tuple[float, float] | None = None
+    reason: str | None = None
+    more_seconds: float | None = None  # for all inconclusive cases together
+    margin: float
+    passed: bool  # whether a CI job should go on
+    seconds: float | None = None
+    cases: tuple[CaseComparison, ...] = ()
+    notes: tuple[str, ...] = ()

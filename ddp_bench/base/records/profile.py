@@ -1,0 +1,126 @@
+"""What a batch costs, and what a loader's start costs: all that a prediction needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from ddp_bench.base.records.trace import Array
+
+
+@dataclass(frozen=True)
+class Resources:
+    """The cores, the epoch and the step: what decides a rate besides the loader's own costs."""
+
+    cores: float  # for each rank, on the tightest node
+    sharing: int = 1  # ranks that draw on the same cores there
+    epoch_batches: int | None = None
+    step_s: float = 0.0  # with no loader running
+    step_cpu_s: float = 0.0  # the host's work in a step, over all its threads
+    device_s: float | None = None  # the device's own work in a step, where that was measured
+    full_load_cost: float = 1.0  # CPU time with all cores busy, over that with half of them
+    fetch_batches: int = 1  # that the loop fetches together before it steps through them
+    active_workers: int | None = None  # that get work, where a stream leaves others idle
+    worker_cores: float | None = None  # for each rank, where its workers are bound to fewer
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The measured costs of a loader, in seconds for one batch unless said otherwise."""
+
+    workers: int  # with which it was measured
+    cpu_s: Array  # of each batch seen, as the quickest rank would have made it
+    wait_s: Array  # neither running nor waiting for a core
+    slower_cpu_s: Array  # what each rank takes on top
+    slower_wait_s: Array
+    queued_s: float = 0.0  # waiting for a core, which is no part of the costs above
+    side_cpu_s: float = 0.0  # in other threads
+    pool_share: float = 0.0  # of the making's CPU time, spent in thread pools
+    send_s: float = 0.0  # the worker's CPU, to put it in shared memory and pass it on
+    receive_s: float = 0.0  # in the training process, between two steps
+    receive_busy_s: float = 0.0  # on top, from a worker that is busy: it needs the GIL to answer
+    receive_cpu_s: float = 0.0
+    pin_s: float = 0.0  # the pin thread's CPU time, to receive it and copy it to pinned memory
+    batch_bytes: float = 0.0
+    draw_s: float = 0.0  # in the sampler, which runs in the training process
+    sampler_s: float = 0.0  # once an epoch
+    fork_s: float = 0.0  # these four: once an epoch for each worker, unless they persist
+    boot_cpu_s: float = 0.0
+    boot_wait_s: float = 0.0
+    stop_s: float = 0.0
+    core_load: float = 0.0  # the share of the cores that was busy while it was measured
+    drifts: bool = False  # the cost differs between parts of the epoch
+
+    @property
+    def mean_cpu_s(self) -> float:
+        return float(self.cpu_s.mean() + self.slower_cpu_s.mean())
+
+    @property
+    def typical_wait_s(self) -> float:
+        return float(np.median(self.wait_s) + self.slower_wait_s.mean())
+
+    @property
+    def making_s(self) -> float:
+        """The time to make a batch on the slowest rank, with a core to itself."""
+        slower = (self.slower_cpu_s + self.slower_wait_s).max()
+        return float(self.cpu_s.mean() + self.wait_s.mean() + slower + self.send_s)
+
+    @property
+    def all_cpu_s(self) -> float:
+        return self.mean_cpu_s + self.side_cpu_s + self.send_s + self.receive_cpu_s + self.pin_s
+
+    def with_handoff(self) -> "Profile":
+        """Until workers have run, the handoff is taken to be that of a few small tensors."""
+        if self.workers:
+            return self
+        return replace(self, workers=1, send_s=5e-4, receive_s=5e-4, receive_cpu_s=5e-4)
+
+    def without_storage(self) -> "Profile":
+        """A copy in which batches wait for nothing but their stalls.
+
+        A worker also seems to wait when another of its threads holds the GIL and has no core. So
+        the wait counts as storage only where it is longer than the worker's own wait for a core.
+        """
+        if self.typical_wait_s <= self.queued_s:
+            return self
+        stalls_s = self.wait_s - self.without_stalls().wait_s
+        return replace(self, wait_s=stalls_s, slower_wait_s=0 * self.slower_wait_s)
+
+    def without_stalls(self) -> "Profile":
+        """A copy with no stalls, which are batches that take over twice the usual time."""
+        if self.drifts:
+            return self
+        usual_cpu, usual_wait = np.quantile(self.cpu_s, 0.3), np.quantile(self.wait_s, 0.3)
+        excess = max(usual_cpu + usual_wait, 1e-3)
+        return replace(
+            self,
+            cpu_s=np.where(self.cpu_s > usual_cpu + excess, usual_cpu, self.cpu_s),
+            wait_s=np.where(self.wait_s > usual_wait + excess, usual_wait, self.wait_s),
+        )
+
+
+def pooled(profiles: Sequence[Profile]) -> Profile:
+    """Several runs' costs as one profile. Each cost comes from the runs that could show it."""
+    main = [profile for profile in profiles if profile.workers] or list(profiles)
+    pinned = [profile for profile in main if profile.pin_s]
+    unpinned = [profile for profile in main if not profile.pin_s]
+    started = [profile for profile in main if profile.fork_s]
+    sources = {
+        "pin_s": pinned,
+        **dict.fromkeys(("receive_s", "receive_busy_s"), unpinned),
+        "receive_cpu_s": pinned,  # or it would count twice in all_cpu_s
+        **dict.fromkeys(("fork_s", "boot_cpu_s", "boot_wait_s", "stop_s"), started),
+    }
+    values: dict[str, Any] = {
+        "workers": max(profile.workers for profile in main),
+        "cpu_s": np.concatenate([profile.cpu_s for profile in main]),
+        "wait_s": np.concatenate([profile.wait_s for profile in profiles]),
+        "drifts": any(profile.drifts for profile in profiles),
+    }
+    for name in (field.name for field in fields(Profile) if field.name not in values):
+        source = sources.get(name) or main
+        weights = [len(profile.cpu_s) for profile in source]
+        seen = [getattr(profile, name) for profile in source]
+        values[name] = np.average(seen, axis=0, weights=weights)
+    return Profile(**values)

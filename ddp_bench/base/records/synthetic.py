@@ -1,0 +1,48 @@
+"""The recipe in `synthetic:cpu=1ms,wait=5ms,...`."""
+
+import re
+
+from ddp_bench.base.errors import UserError
+from ddp_bench.base.records.base import Record
+from ddp_bench.base.records.parsing import nearest, parse_seconds
+
+
+class Recipe(Record):
+    samples: int = 100_000
+    shape: tuple[int, ...] = (3, 224, 224)
+    cpu: float = 0.0005  # seconds of work for each sample
+    wait: float = 0.0  # seconds asleep for each sample
+    stall: float = 0.0  # seconds asleep for one sample in `stall_every`
+    stall_every: int = 500
+    length: tuple[int, int] | None = None  # sequences of these lengths, in place of `shape`
+
+
+def is_synthetic(name: str) -> bool:
+    return name.partition(":")[0] == "synthetic"
+
+
+def parse_recipe(name: str) -> Recipe:
+    given = {}
+    for part in filter(str.strip, name.partition(":")[2].split(",")):
+        key, _, text = (word.strip() for word in part.partition("="))
+        key = key.replace("-", "_")
+        if key not in Recipe.model_fields:
+            raise UserError(f"synthetic has no option {key!r}: {nearest(key, Recipe.model_fields)}")
+        try:
+            given[key] = _value(key, text)
+        except ValueError:
+            example = "cpu=1ms,wait=5ms,stall=300ms,stall_every=500,shape=3x64x64,length=16-512"
+            raise UserError(
+                f"synthetic cannot read {part.strip()!r}: write options as in {example}."
+            ) from None
+    return Recipe.model_validate(given)
+
+
+def _value(key: str, text: str) -> float | tuple[int, ...]:
+    if key in ("cpu", "wait", "stall"):
+        return 0.0 if re.fullmatch(r"0+(\.0*)?\s*(us|ms|s)?", text) else parse_seconds(text)
+    numbers = tuple(int(word) for word in re.split("-" if key == "length" else "[x×]", text))
+    wanted = {"shape": len(numbers), "length": 2}.get(key, 1)
+    if len(numbers) != wanted or min(numbers) < 1 or (key == "length" and numbers[0] > numbers[1]):
+        raise ValueError(text)
+    return numbers if key in ("shape", "length") else numbers[0]

@@ -1,0 +1,100 @@
+"""One setting of one case, and what was measured of it. None means not measured."""
+
+from typing import Literal
+
+from ddp_bench.base.records.base import Record
+from ddp_bench.base.records.case import PageCache, Variant
+from ddp_bench.base.records.settings import Settings
+
+Status = Literal["ok", "failed", "timeout", "skipped", "unsafe"]
+Bottleneck = Literal[
+    "step", "cpu", "io", "stalls", "handoff", "sampler", "epoch_start", "straggler"
+]
+
+
+class Observation(Record):
+    """One fresh run of a loader on all ranks at once."""
+
+    # What ran: a whole epoch, or the start of one and a steady part.
+    whole: bool
+    batches: int  # on each rank
+    samples: int  # on all ranks
+    seconds: float
+    steady_batch_s: float  # time per batch once the loader is under way
+    start_s: float  # until every rank has its first batch
+    cpu_s: float  # of all ranks and workers
+
+    # The same, extended to the real epoch. Of a stream of unknown length: the steady part alone.
+    epoch_samples: float
+    epoch_s: float
+    wait_s: tuple[float, ...]  # by rank
+    step_s: float  # in the step, not counting the wait for other ranks
+    busy_s: float | None = None  # the device's own work, measured or emulated
+
+    unsettled: float | None = None  # the share by which a batch's cost may have gone on falling
+    wait_histogram: dict[int, int] = {}  # batches by round(20 * log10(wait in microseconds))
+    loader_load: float | None = None  # the share of the workers' time spent making batches
+    other_cores: float | None = None  # used by other programs, on the busiest node
+    pss_bytes: int | None = None
+    shm_bytes: int | None = None
+    gpu_memory_bytes: int | None = None
+    nvml_utilization: float | None = None
+    all_reduce_s: float | None = None  # per batch
+
+    @property
+    def samples_per_s(self) -> float:
+        return self.epoch_samples / self.epoch_s
+
+
+class Percentiles(Record):
+    p50: float
+    p90: float
+    p99: float
+
+
+class RankTimeline(Record):
+    """An epoch's first batches, in seconds from its start. A rank waits from the end of one
+    step to the arrival of the next batch."""
+
+    arrived_s: tuple[float, ...]
+    stepped_s: tuple[float, ...]
+
+
+class Trial(Record):
+    dataset: str
+    loader: str | None = None  # in a watched job: where it was built, such as train.py:88
+    world_size: int
+    batch_size: int | None  # per GPU; None where the loader has no fixed one
+    step: str
+    variant: Variant = Variant()
+    role: Literal["candidate", "baseline"] = "candidate"
+    settings: Settings
+    page_cache: PageCache = "warm"
+
+    status: Status = "ok"
+    reason: str | None = None
+    detail: str | None = None  # the traceback, or every process's stack after a hang
+    finished: bool = False  # False: interrupted, and `--resume` would observe it further
+
+    samples_per_s: float | None = None
+    interval: tuple[float, float] | None = None  # 95%
+    data_wait: float | None = None  # share of time, the mean of the ranks
+    data_wait_by_rank: tuple[float, ...] | None = None
+    epoch_start_s: float | None = None
+    batch_wait_s: Percentiles | None = None
+    cpu_cores: float | None = None  # kept busy by all ranks and workers
+    loader_load: float | None = None
+    step_s: float | None = None  # the mean, not counting the wait for other ranks
+    ceiling_share: float | None = None  # the rate over that of the step with no loader running
+    gpu_utilization: float | None = None
+    utilization_source: Literal["cuda-events", "emulated"] | None = None
+    nvml_utilization: float | None = None
+    peak_memory_bytes: int | None = None
+    peak_shm_bytes: int | None = None
+    gpu_memory_bytes: int | None = None
+    all_reduce_s: float | None = None  # per batch
+    bottleneck: Bottleneck | None = None
+    straggler_rank: int | None = None
+
+    observations: tuple[Observation, ...] = ()
+    timeline: tuple[RankTimeline, ...] = ()

@@ -1,0 +1,41 @@
+"""Finding and reading this process's control groups, version 1 or 2."""
+
+from functools import cache
+from pathlib import Path, PurePosixPath
+
+from ddp_bench.base.signals import suppress
+
+PROC_SELF = Path("/proc/self")
+
+
+@cache
+def folders(controller: str) -> tuple[Path, ...]:
+    """Our group's folder and its ancestors', since a limit on any of them binds us."""
+    groups = {}  # by controller; version 2 has the empty name
+    for line in read(PROC_SELF / "cgroup").splitlines():
+        _, names, group = line.split(":", 2)
+        groups.update(dict.fromkeys(names.split(","), PurePosixPath(group)))
+
+    name = controller if controller in groups else ""
+    found = []
+    for line in read(PROC_SELF / "mountinfo").splitlines():
+        fields = line.split()
+        root, mount, kind, options = fields[3], Path(fields[4]), fields[-3], fields[-1].split(",")
+        if name in groups and (kind == "cgroup" and name in options if name else kind == "cgroup2"):
+            # A container's mount starts at its own group, whatever path the host knows it by.
+            inside = groups[name].is_relative_to(root) and ".." not in groups[name].parts
+            below = groups[name].relative_to(root) if inside else PurePosixPath()
+            found += [mount / part for part in (below, *below.parents)]
+    return tuple(found)
+
+
+def number(*paths: Path) -> int | None:
+    """The number in the first file that has one. "max" and -1, for no limit, are none."""
+    texts = (read(path).strip() for path in paths)
+    return next((int(text) for text in texts if text.isdigit()), None)
+
+
+def read(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text(errors="replace")
+    return ""

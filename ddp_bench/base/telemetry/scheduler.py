@@ -1,0 +1,19 @@
+"""What the kernel's scheduler has counted for a thread of this process."""
+
+import threading
+from typing import NamedTuple
+
+from ddp_bench.base.signals import suppress
+
+
+class SchedulerSeconds(NamedTuple):
+    running_s: float = 0.0
+    queued_s: float = 0.0  # ready to run, with no core free
+
+
+def scheduler_seconds(native_id: int | None = None) -> SchedulerSeconds:
+    """Of this thread by default. Zeros if the thread has ended, or the kernel does not count."""
+    path = f"/proc/self/task/{native_id or threading.get_native_id()}/schedstat"
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        return SchedulerSeconds(*(int(field) / 1e9 for field in file.read().split()[:2]))
+    return SchedulerSeconds()

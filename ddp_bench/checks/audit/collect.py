@@ -1,0 +1,214 @@
+"""Gathers one rank's evidence. Every read is made in a disposable child process, so each starts
+from the same state, and the caller's dataset and generators are untouched."""
+
+import gc
+import random
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from multiprocessing import get_context
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader
+
+from ddp_bench.base import _compat
+from ddp_bench.base.errors import JobFailure
+from ddp_bench.base.process.isolate import run_isolated
+from ddp_bench.base.records.audit import Kind, Unchecked
+from ddp_bench.checks.audit import read_samples, read_stream
+from ddp_bench.checks.audit.conditions import read_batches, unshare_counters
+from ddp_bench.checks.audit.evidence import Pass, RankEvidence, Stream, unchecked
+from ddp_bench.checks.audit.generators import seed_globals
+from ddp_bench.checks.audit.judge_content import needs_shares
+from ddp_bench.checks.audit.read_indices import read_draws
+from ddp_bench.checks.audit.read_stream import Limit
+from ddp_bench.loader.inspection import loaders, wrappers
+from ddp_bench.loader.inspection.attributes import stale_epoch
+from ddp_bench.loader.inspection.loaders import Loader
+from ddp_bench.loader.safety.probe import probe
+
+T = TypeVar("T")
+
+MAX_READS = 12  # child processes, one after another
+_MOST_SAMPLES, _MOST_S = 100_000, 10.0
+_GLIMPSE = Limit(samples=256, seconds=1.0)
+_FIRST_BATCHES = Limit(samples=0, seconds=0.0)
+_SAMPLE_KINDS: tuple[Kind, ...] = ("same_augmentation", "nondeterministic", "imbalance")
+_SPLIT_KINDS: tuple[Kind, ...] = ("overlap", "padding", "missing", "uneven_steps")
+_STREAM_KINDS: tuple[Kind, ...] = ("same_order", "worker_duplicates", "idle_workers")
+_ALL_STREAM_KINDS = (*_SPLIT_KINDS, *_STREAM_KINDS, *_SAMPLE_KINDS)
+_UNREADABLE = "the data could not be read."
+_FORK_ERROR = re.compile(r"\bfork|CUDA")
+
+
+class EvidenceCollector:
+    """Its methods do not raise when the loader does, since the other ranks wait for an answer."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        timeout_s: float,  # for each read
+        *,
+        wrapper: Any = None,  # what the user passed, if `loader` was found inside it
+        tick: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._loader, self._timeout_s, self._tick = wrappers.restartable(loader), timeout_s, tick
+        self._limit = Limit(_MOST_SAMPLES, min(_MOST_S, timeout_s / 3))
+        self._gaps: list[Unchecked] = []
+        self._unreadable: str | None = None
+        self._read_failed = False
+        # Accelerate gives every rank's shuffle one seed as each epoch starts, and adds no more.
+        self._shared_generator = getattr(wrapper, "synchronized_generator", None)
+        outer = type(loader if wrapper is None else wrapper)
+        stock = outer.__iter__ is DataLoader.__iter__ or "accelerate." in outer.__module__
+        if not stock:
+            reason = f"what {outer.__name__}.__iter__ adds to the loader was not run."
+            self._gaps += unchecked(reason, *_SPLIT_KINDS)
+
+    def collect(self) -> RankEvidence:
+        loader = self._loader
+        evidence = RankEvidence(
+            dataset=type(loader.dataset).__name__,
+            num_workers=loader.num_workers,
+            out_of_order=loader.num_workers > 1 and not getattr(loader, "in_order", True),
+        )
+        try:
+            evidence = (self._stream if loaders.is_stream(loader) else self._indexed)(evidence)
+        except JobFailure as failure:  # of the sampler, or part of the way through a stream
+            if not loaders.is_stream(loader) or not self._job_failure(self._limit):
+                return replace(evidence, failure=failure.reason)
+            self._gaps += unchecked(_UNREADABLE, *_ALL_STREAM_KINDS)
+        if self._read_failed:  # the fault may be the job's, or lie in how the audit reads
+            self._job_failure(self._limit)
+        stale = loader.persistent_workers and self._attempt(
+            lambda copy: stale_epoch(copy.dataset), "stale_epoch"
+        )
+        gaps, unreadable = tuple(self._gaps), self._unreadable
+        return replace(evidence, stale_epoch=bool(stale), unchecked=gaps, unreadable=unreadable)
+
+    def gather(
+        self, gather: Callable[[RankEvidence], list[RankEvidence]], single_reader: bool = False
+    ) -> list[RankEvidence]:
+        """Every rank's evidence. All ranks call this together."""
+        mine = replace(self.collect(), single_reader=single_reader)
+        ranks = gather(mine)
+        return gather(self.with_share(mine)) if needs_shares(ranks) else ranks
+
+    def with_share(self, evidence: RankEvidence) -> RankEvidence:
+        """The second round, for map-style datasets that differ between the ranks."""
+        assert evidence.draws is not None
+        read = partial(read_samples.read_share, draws=evidence.draws, seconds=self._limit.seconds)
+        share = self._attempt(read, "overlap")
+        return replace(evidence, share=share, unchecked=tuple(self._gaps))
+
+    def _indexed(self, evidence: RankEvidence) -> RankEvidence:
+        draws = self._run(read_draws)
+        evidence = replace(evidence, draws=draws)
+        if not len(draws.indices):
+            self._gaps += unchecked("a rank has no samples.", *_SAMPLE_KINDS)
+            return evidence
+        if not self._can_read(*_SAMPLE_KINDS):
+            return evidence
+        rereads = self._attempt(partial(read_samples.read_repeatedly, draws=draws), *_SAMPLE_KINDS)
+        if rereads is None:
+            return evidence
+        seeded = self._twice(partial(read_samples.read_steps, steps=len(draws.batch_sizes)))
+        return replace(evidence, rereads=rereads, seeded=seeded)
+
+    def _stream(self, evidence: RankEvidence) -> RankEvidence:
+        if not self._can_read(*_ALL_STREAM_KINDS):
+            return evidence
+        workers = self._loader.num_workers
+
+        def glimpse(copy: Loader, epoch: int = 0) -> Pass:
+            return read_stream.read_stream(copy, workers, _GLIMPSE, epoch).natural
+
+        stream = self._run(partial(read_stream.read_stream, workers=workers, limit=self._limit))
+        seeded = self._twice(glimpse)
+        # The seed changes too, because an order that follows the global seed is not stuck.
+        later = self._attempt(partial(glimpse, epoch=1), "overlap", "same_order", seed=2)
+        stream = replace(stream, next_epoch=later)
+        if workers > 1 and stream.complete:
+            read_alone = partial(read_stream.read_stream, workers=1, limit=self._limit)
+            if (alone := self._attempt(read_alone, "worker_duplicates")) and alone.complete:
+                stream = replace(stream, one_worker_size=len(alone.workers))
+        if any(stream.generators.values()):
+            stream = self._with_randomness(stream)
+        return replace(evidence, stream=stream, seeded=seeded)
+
+    def _with_randomness(self, stream: Stream) -> Stream:
+        whole = self._attempt(partial(read_stream.read_frozen, limit=self._limit), "overlap")
+        read_upset = partial(read_stream.read_frozen, limit=_GLIMPSE, upset=1 / 3)
+        again = self._attempt(read_upset, "overlap", seed=2)
+        epochs = self._attempt(read_stream.read_epoch_generators, "same_augmentation")
+        frozen = (whole, again) if whole and again else None
+        return replace(stream, frozen=frozen, epoch_generators=epochs)
+
+    def _can_read(self, *kinds: Kind) -> bool:
+        """Whether a child process can read the data, without harming the caller's. If not, `kinds`
+        go under "not checked"."""
+        self._tick()
+        facts, loader = probe(self._loader), self._loader
+        if facts.handles:
+            reason = (
+                f"reading would disturb {facts.handles[0]}; open it on first use in each process."
+            )
+        elif facts.fork_problem and not loader.num_workers:
+            reason = f"the audit reads in a fork. {facts.fork_problem}"
+        else:
+            if facts.fork_problem:  # the job has it too, if its workers are forked
+                context = get_context(loaders.start_method(loader))
+                self._loader = loaders.altered(loader, **{_compat.LOADER_CONTEXT: context})
+            if not (failure := self._job_failure(_FIRST_BATCHES)):
+                return True
+            reason = _UNREADABLE if self._unreadable else f"the audit reads in a fork: {failure}"
+            if self._unreadable and facts.fork_problem and not loaders.asks_for_spawn(self._loader):
+                self._unreadable = facts.fork_problem
+        self._gaps += unchecked(reason, *kinds, "unreadable")
+        return False
+
+    def _job_failure(self, limit: Limit) -> str | None:
+        """How reading batches as the job does fails. It counts against the job, unless the cause
+        is a fork that the job does not make."""
+        try:
+            self._run(partial(read_batches, samples=limit.samples, seconds=limit.seconds))
+        except JobFailure as failure:
+            if self._loader.num_workers or not _FORK_ERROR.search(failure.reason):
+                self._unreadable = failure.reason
+            return failure.reason
+        return None
+
+    def _twice(self, read: Callable[[Loader], Pass]) -> tuple[Pass, Pass] | None:
+        kinds: tuple[Kind, ...] = ("nondeterministic", "imbalance")
+        first = self._attempt(read, *kinds, seed=1)
+        second = first and self._attempt(read, *kinds, seed=1)
+        return (first, second) if first and second else None
+
+    def _attempt(
+        self, read: Callable[[Loader], T], *kinds: Kind, seed: int | None = None
+    ) -> T | None:
+        """If the read fails, `kinds` go under "not checked"."""
+        try:
+            return self._run(read, seed)
+        except JobFailure as failure:
+            self._read_failed = True
+            self._gaps += unchecked(f"reading samples failed: {failure.reason}", *kinds)
+            return None
+
+    def _run(self, read: Callable[[Loader], T], seed: int | None = None) -> T:
+        state = random.getstate()
+
+        def task() -> T:
+            random.setstate(state)  # Python reseeds it in a forked child
+            if seed is not None:
+                seed_globals(seed)
+            if self._shared_generator is not None:
+                self._shared_generator.manual_seed(seed or 0)
+            unshare_counters(self._loader)
+            answer = read(self._loader)
+            gc.collect()  # ends the workers, and removes the semaphores of spawned ones
+            return answer
+
+        self._tick()
+        return run_isolated(task, self._timeout_s)

@@ -1,0 +1,84 @@
+"""Turns samples into rows of digests, one for each field, so that they can be compared."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ddp_bench.checks.audit.evidence import Ints
+from ddp_bench.loader.inspection.digest import digest
+
+MAX_FIELDS = 16
+_MAX_ROWS = 512  # a longer first dimension is more likely a sequence than a batch
+
+
+def fields_of(sample: Any) -> list[Any]:
+    """The parts of a sample, with nested dicts and tuples flattened."""
+    parts = _flattened(sample, depth=3)
+    if len(parts) > MAX_FIELDS:
+        parts[MAX_FIELDS - 1 :] = [parts[MAX_FIELDS - 1 :]]
+    return parts
+
+
+def rows_of(item: Any) -> list[list[int]]:
+    """The fingerprints of the samples in an item, if it is a batch that the dataset made."""
+    columns = fields_of(item)
+    if isinstance(item, list) and len(columns) == 1 and len(item) <= _MAX_ROWS:
+        return [fingerprint(sample) for sample in item]
+    lengths = [_length(column) for column in columns]
+    if not (length := next(filter(None, lengths), 0)) or length > _MAX_ROWS:
+        return []
+    if any(
+        hasattr(c, "shape") and n not in (0, length) for c, n in zip(columns, lengths, strict=True)
+    ):
+        return []
+    batched = [column for column, size in zip(columns, lengths, strict=True) if size == length]
+    return [[short_digest(value) for value in row] for row in zip(*batched, strict=True)]
+
+
+def samples_in(item: Any) -> int:
+    """The length that all its fields have, if it is a batch that the dataset made. Otherwise 1."""
+    lengths = set(map(_length, fields_of(item)))
+    return max(*lengths, 1) if len(lengths) == 1 else 1
+
+
+def short_digest(item: Any) -> int:
+    return int.from_bytes(digest(item)[:8], "little", signed=True)
+
+
+def fingerprint(sample: Any) -> list[int]:
+    return [short_digest(field) for field in fields_of(sample)]
+
+
+def as_table(fingerprints: Sequence[list[int]]) -> Ints:
+    width = max(map(len, fingerprints), default=1)
+    rows = [row + [0] * (width - len(row)) for row in fingerprints]
+    return np.array(rows, dtype=np.int64).reshape(len(rows), width)
+
+
+def _flattened(item: Any, depth: int) -> list[Any]:
+    if isinstance(item, Mapping):
+        parts = list(item.values())
+    elif dataclasses.is_dataclass(item):
+        parts = [getattr(item, field.name) for field in dataclasses.fields(item)]
+    elif isinstance(item, tuple) or (isinstance(item, list) and _is_record(item)):
+        parts = list(item)
+    else:
+        return [item]
+    if not depth or not parts:
+        return [item]
+    return [field for part in parts for field in _flattened(part, depth - 1)]
+
+
+def _is_record(items: list[Any]) -> bool:
+    """Whether a list holds fields, as `[image, label]` does, and not a sequence of like things."""
+    kinds = {
+        (type(item), getattr(item, "dtype", None), getattr(item, "ndim", None))
+        for item in items[: MAX_FIELDS + 1]
+    }
+    return len(items) <= MAX_FIELDS and len(kinds) > 1
+
+
+def _length(column: Any) -> int:
+    return len(column) if isinstance(column, list) or getattr(column, "ndim", None) else 0

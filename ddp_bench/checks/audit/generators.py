@@ -1,0 +1,64 @@
+"""Finds, inspects and resets the random generators that a dataset draws from."""
+
+import gc
+import random
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ddp_bench.checks.audit.evidence import LOCAL
+from ddp_bench.loader.inspection.digest import digest
+from ddp_bench.loader.inspection.generators import generator_states, is_generator, own_generators
+from ddp_bench.loader.inspection.references import attributes, reachable
+
+FROZEN_SEED = 7_919_003  # one that no user's code starts from
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def dataset_generators(dataset: Any) -> dict[str, Any]:
+    """Those that the dataset refers to, by name."""
+    return dict(own_generators(reachable([("dataset", dataset)])))
+
+
+def local_generators() -> dict[str, Any]:
+    """Those in the variables of a running Python generator, such as a stream's `__iter__`."""
+    found: dict[str, Any] = {}
+    for running in gc.get_objects():  # few: a fork freezes those that it inherits
+        if type(running) is types.GeneratorType and running.gi_frame is not None:
+            for name, value in running.gi_frame.f_locals.items():
+                for part in filter(is_generator, [value, *attributes(value).values()]):
+                    if all(part is not known for known in found.values()):
+                        label = f"{LOCAL}{name} in {running.__qualname__}"
+                        found[label + "'" * sum(key.startswith(label) for key in found)] = part
+    return found
+
+
+def states_of(generators: dict[str, Any]) -> dict[str, bytes]:
+    """A digest of each one's state, and of the global generators'."""
+    return {
+        "torch's global generator": digest(torch.get_rng_state()),
+        "NumPy's global generator": digest(np.random.get_state()),
+        "Python's global generator": digest(hash(random.getstate()[1])),
+        **generator_states(list(generators.items())),
+    }
+
+
+def freeze(generators: Iterable[Any], seed: int = FROZEN_SEED) -> None:
+    """Resets them and the global generators. Done before every sample, it turns a random
+    augmentation into a fixed one, so that two reads of a sample are equal."""
+    seed_globals(seed)
+    for generator in generators:
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(seed)
+        else:
+            generator.seed(seed)

@@ -1,0 +1,186 @@
+"""How a map-style dataset is split between ranks, from the indices alone."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ddp_bench.base.records.audit import Finding
+from ddp_bench.checks.audit.evidence import (
+    Draws,
+    Ints,
+    RankEvidence,
+    Verdicts,
+    differing,
+    unchecked,
+)
+from ddp_bench.checks.audit.judge_content import datasets_differ, judge_shares
+
+SHARD = (
+    "Give the loader a DistributedSampler with the same seed on every rank, over the same data; "
+    "a sampler that draws with replacement needs another seed on each."
+)
+EXACT = "Harmless in training. To evaluate, use ddp_bench.samplers.DistributedExactSampler."
+
+
+def judge_indices(ranks: Sequence[RankEvidence]) -> Verdicts:
+    draws = [rank.draws for rank in ranks if rank.draws]
+    yield from _same_order(draws)
+    first = draws[0]
+    if first.repeats_across_ranks:
+        yield from unchecked("the sampler repeats samples by design.", "overlap", "missing")
+        return
+    subsets = [draw.subset for draw in draws if draw.subset is not None]
+    wanted = np.arange(first.dataset_size or 0) if all(d.positional for d in draws) else None
+    differ = len(ranks) > 1 and datasets_differ(ranks)
+    if len(subsets) == len(draws) and any(not np.array_equal(subsets[0], s) for s in subsets):
+        # Each rank has its own Subset, so only the underlying dataset's indices can be compared.
+        draws = [_underlying(draw, subset) for draw, subset in zip(draws, subsets, strict=True)]
+        verdicts = list(_split(draws, np.unique(np.concatenate(subsets))))
+        yield from verdicts
+        if not any(verdict.kind == "overlap" for verdict in verdicts):
+            found = judge_shares(ranks, sampler_splits=False) if differ else ()
+            yield from (v for v in found if isinstance(v, Finding) and v.severity == "error")
+    elif differ:
+        yield from judge_shares(ranks, sampler_splits=_sampler_splits(draws))
+        if _sampler_splits(draws) and len({draw.dataset_size for draw in draws}) == 1:
+            yield from _split(draws, wanted)
+    else:
+        if differ is None and wanted is not None:
+            reason = "it could not be shown that an index means the same sample on every rank."
+            yield from unchecked(reason, "overlap", "missing")
+        yield from _split(draws, wanted)
+
+
+def _underlying(draw: Draws, subset: Ints) -> Draws:
+    later = None if draw.next_epoch is None else subset[draw.next_epoch]
+    return replace(draw, indices=subset[draw.indices], next_epoch=later)
+
+
+def _sampler_splits(draws: list[Draws]) -> bool:
+    """Whether the ranks take only part of their indices, as under a DistributedSampler."""
+    if any(len(draw.indices) + draw.unit <= (draw.dataset_size or 0) for draw in draws):
+        return True
+    return sum(len(draw.indices) for draw in draws) < (draws[0].dataset_size or 0) + len(draws)
+
+
+def _split(draws: list[Draws], wanted: Ints | None) -> Verdicts:
+    first, complete = draws[0], all(draw.complete for draw in draws)
+    shares = [draw.indices for draw in draws]
+    if not complete:  # keep one epoch's worth
+        shares = [share[: max((first.dataset_size or 0) // len(draws), 1)] for share in shares]
+    ids, counts = np.unique(np.concatenate(shares), return_counts=True)
+    repeats = int(counts.sum()) - len(ids)
+    own_repeats = sum(len(share) - len(np.unique(share)) for share in shares)
+    absent = ids[:0] if wanted is None else np.setdiff1d(wanted, ids, assume_unique=True)
+    rounding = len(draws) * (first.unit if first.drop_last else 1)
+    padded = (
+        not first.resamples
+        and len(set(map(len, shares))) == 1
+        and len(absent) < (rounding if first.drop_last else 1)
+        and (repeats < len(draws) or _fills_units(shares, first.unit, repeats))
+    )
+    resamples = first.resamples or not complete or (own_repeats > 0 and not padded)
+
+    if resamples:
+        yield from _same_draws(shares)
+    elif repeats and padded:
+        yield Finding(
+            kind="padding",
+            severity="warning",
+            count=repeats,
+            message=f"Repeats that even out the ranks ({repeats:,}) count again in a metric.",
+            example=_readers(int(ids[counts > 1][0]), shares, first),
+            remedy=EXACT,
+        )
+    elif repeats:
+        shared = ids[counts > 1]
+        yield Finding(
+            kind="overlap",
+            severity="error",
+            count=len(shared),
+            message=f"{len(shared):,} of {len(ids):,} samples go to more than one rank.",
+            example=_readers(int(shared[0]), shares, first),
+            remedy=SHARD,
+        )
+
+    if wanted is None:
+        yield from unchecked("the sampler's keys are not positions in the dataset.", "missing")
+    elif len(absent) and resamples:
+        yield from unchecked("the sampler draws with replacement, or never ends.", "missing")
+    elif len(absent):
+        yield _missing(draws, absent, len(wanted), rounding, overlaps=repeats > 0 and not padded)
+
+
+def _fills_units(shares: list[Ints], unit: int, repeats: int) -> bool:
+    """Whether the repeats are just those that fill the last batch or block on every rank."""
+    total = sum(map(len, shares))
+    return repeats < len(shares) * unit and len(shares[0]) % unit == 0 and 2 * repeats < total
+
+
+def _readers(index: int, shares: list[Ints], draw: Draws) -> str:
+    ranks = [str(n) for n, share in enumerate(shares) for _ in np.flatnonzero(share == index)]
+    sample = f"index {index}" if draw.positional else "one key"
+    return f"{sample} is read by ranks {', '.join(ranks[:8])}{' and more' * (len(ranks) > 8)}"
+
+
+def _same_draws(shares: list[Ints]) -> Verdicts:
+    """Independent draws collide now and then, but never all the way."""
+    starts: dict[bytes, int] = {}
+    for rank, share in enumerate(shares):
+        twin = starts.setdefault(share[:64].tobytes(), rank)
+        distinct = len(np.unique(share))
+        if twin != rank and distinct >= 4 and not len(differing(share, shares[twin])):
+            yield Finding(
+                kind="overlap",
+                severity="error",
+                count=distinct,
+                message=f"Ranks draw the same {distinct:,} samples, in the same order.",
+                example=f"ranks {twin} and {rank} both start with {share[:4].tolist()}",
+                remedy=SHARD,
+            )
+            return
+
+
+def _missing(draws: list[Draws], absent: Ints, size: int, rounding: int, overlaps: bool) -> Finding:
+    later = np.concatenate([d.indices if d.next_epoch is None else d.next_epoch for d in draws])
+    rotates = bool(np.isin(absent, later).any())
+    even = len({len(draw.indices) for draw in draws}) == 1
+    if len(absent) < rounding and (even or draws[0].drop_last):
+        intended, remedy = True, f"They are dropped to keep the batches even. {EXACT}"
+    elif draws[0].picks_subset or (rotates and not overlaps):
+        intended, remedy = True, "Nothing, if an epoch is meant to use only part of the dataset."
+    else:
+        intended, remedy = False, "Shard by the job's real rank and size, with one seed for all."
+    return Finding(
+        kind="missing",
+        severity="warning" if intended else "error",
+        count=len(absent),
+        message=f"{len(absent):,} of {size:,} samples reach no rank in an epoch.",
+        example=f"index {absent[0]}",
+        remedy=remedy,
+    )
+
+
+def _same_order(draws: list[Draws]) -> Verdicts:
+    first = draws[0]
+    if first.shuffle is False or any(draw.next_epoch is not None for draw in draws):
+        return
+    if not first.positional and not first.shuffle:
+        yield from unchecked("the sampler does not say whether it shuffles.", "same_order")
+        return
+    rises = [np.diff(draw.indices) for draw in draws]
+    turns = [min((rise < 0).sum(), (rise > 0).sum()) for rise in rises]
+    if max(turns) < 2:  # in sequence, give or take the padding: it is not meant to be shuffled
+        return
+    count = sum(len(draw.indices) for draw in draws)
+    yield Finding(
+        kind="same_order",
+        severity="error" if first.has_set_epoch or first.shuffle else "warning",
+        count=count,
+        message=f"All {count:,} samples come in the same order in every epoch, "
+        + ("despite set_epoch." if first.has_set_epoch else "and the sampler has no set_epoch."),
+        example=f"rank 0 always starts with {first.indices[:4].tolist()}",
+        remedy="To train, seed the shuffle from the epoch, and have every wrapping sampler pass "
+        "set_epoch on.",
+    )

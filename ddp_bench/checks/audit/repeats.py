@@ -1,0 +1,91 @@
+"""Tells streams that share samples from data in which equal values are simply common."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddp_bench.checks.audit.evidence import Ints, differing
+
+OWN_REPEATS = 0.1  # a stream that repeats itself more has values that identify no sample
+MIN_DISTINCT, MIN_DISTINCT_IF_ENDLESS = 4, 16
+MIN_LOCKSTEP = 16
+CHANCE_PAIRS = 8
+
+
+@dataclass(frozen=True)
+class Repeats:
+    count: int  # appearances of a value in a stream after the first stream that has it
+    distinct: int
+    own: int  # repeats within streams
+    beyond_chance: bool
+    certain: bool  # too many, or too orderly, to be duplicates in the data
+    pair: tuple[int, int]  # two streams that share a value
+
+
+def identities(fields: Ints) -> Ints:
+    """One number for each row of digests."""
+    identity: Ints = (fields * (2 * np.arange(fields.shape[1]) + 1)).sum(axis=1)
+    return identity
+
+
+def alike(streams: Sequence[Ints]) -> bool:
+    return all(len(stream) and not len(differing(streams[0], stream)) for stream in streams)
+
+
+def is_identifying(values: Ints) -> bool:
+    """Whether the values are distinct enough to stand for samples."""
+    return len(np.unique(values)) >= max(MIN_DISTINCT, (1 - OWN_REPEATS) * len(values))
+
+
+def find_lockstep(streams: Sequence[Ints], distinct_too: bool) -> Repeats | None:
+    """Streams that are equal all along, in an irregular order: they draw with replacement from one
+    seed. Sorted or cyclic labels are equal all along too, and are not counted. With `distinct_too`,
+    streams of distinct values count as well."""
+    first_with: dict[bytes, int] = {}
+    for number, stream in enumerate(streams):
+        twin = first_with.setdefault(stream[:MIN_LOCKSTEP].tobytes(), number)
+        if twin == number or len(stream) < MIN_LOCKSTEP or len(differing(stream, streams[twin])):
+            continue
+        distinct, steps = len(np.unique(stream)), np.column_stack([stream[:-1], stream[1:]])
+        changes = len(np.unique(steps[steps[:, 0] != steps[:, 1]], axis=0))
+        if changes >= distinct + 4 or (distinct_too and is_identifying(stream)):
+            count = sum(len(other) for other in streams if alike([stream, other])) - len(stream)
+            return Repeats(count, distinct, len(stream) - distinct, True, True, (twin, number))
+    return None
+
+
+def find_repeats(streams: Sequence[Ints], complete: bool) -> Repeats | None:
+    """None if the values are too alike to stand for samples."""
+    if not complete:
+        streams = [_first_lap(stream) for stream in streams]
+    sets = [np.unique(stream) for stream in streams]
+    values, counts = np.unique(np.concatenate(sets), return_counts=True)
+    total = sum(map(len, streams))
+    own, count = total - int(counts.sum()), int(counts.sum()) - len(values)
+    enough = MIN_DISTINCT if complete else MIN_DISTINCT_IF_ENDLESS
+    if count and (own > OWN_REPEATS * total or len(values) < enough):
+        return None
+    # Were equal values scattered at random, each other stream would share about as many with a
+    # stream as that has within itself.
+    pairs = int((counts * (counts - 1) // 2).sum())
+    chance = (sum(len(s) > 0 for s in sets) - 1) * (2 * own + min(CHANCE_PAIRS, total / 4))
+    holders = [n for n, s in enumerate(sets) if count and values[counts.argmax()] in s] or [0, 0]
+    # Endless streams that each reshuffle all the data are a way of sampling, and start apart.
+    starts = [stream[:MIN_DISTINCT].tobytes() for stream in streams if len(stream)]
+    return Repeats(
+        count=count,
+        distinct=len(values),
+        own=own,
+        beyond_chance=count > 0 and pairs > chance,
+        certain=count >= 0.15 * total if complete else len(set(starts)) < len(starts),
+        pair=(holders[0], holders[1]),
+    )
+
+
+def _first_lap(stream: Ints) -> Ints:
+    """The part before an endless stream starts to repeat itself."""
+    repeat = np.ones(len(stream), dtype=bool)
+    repeat[np.unique(stream, return_index=True)[1]] = False
+    fresh = np.flatnonzero(repeat.cumsum() <= OWN_REPEATS * np.arange(len(stream)))
+    return stream[: fresh[-1] + 1] if len(fresh) else stream

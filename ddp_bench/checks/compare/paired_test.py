@@ -1,0 +1,100 @@
+"""A sequential paired test: alternates two versions until it is known whether one is slower."""
+
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from statistics import fmean, median
+
+from ddp_bench.base.records.comparison import METRICS, CaseComparison, Pair, Reading
+from ddp_bench.checks.compare.ratios import paired_ratio
+from ddp_bench.checks.compare.verdicts import RISK, MetricRatio, judge
+
+_DEADLINE_SHARE = 0.4  # of the risk, kept for the look at the deadline
+_FIRST_LOOK = 6  # pairs
+_LARGE_SLOWDOWN = 0.25  # measuring goes on past the deadline until this is ruled out
+_LAST_OVERTIME_LOOK = 56  # pairs
+
+
+def alternate(
+    name: str,
+    base: Callable[[], Reading],
+    new: Callable[[], Reading],
+    *,
+    margin: float,
+    deadline: float,
+    risk: float = RISK,
+    clock: Callable[[], float] = time.monotonic,
+    rng: random.Random | None = None,
+) -> CaseComparison:
+    """Measures pairs until the verdict is certain, or another pair would pass the deadline. An
+    inconclusive result passes the gate, so it runs over while a large slowdown is still possible.
+
+    Stopping as soon as the data look good would invalidate the interval. So they are looked at
+    only at counts fixed beforehand and at the deadline, and the looks' risks add up to `risk`.
+    """
+    pairs: list[Pair] = []
+    started, looks, overtime = clock(), _looks(), False
+    look_at, share = next(looks)
+    for base_first in _orders(rng or random.Random()):
+        first, second = (base(), new()) if base_first else (new(), base())
+        pairs.append(Pair(base=first, new=second) if base_first else Pair(base=second, new=first))
+        spent_s = clock() - started
+        look_share = 0.0
+        if len(pairs) == look_at:
+            look_share = share
+            look_at, share = next(looks)
+        time_is_up = clock() + spent_s / len(pairs) > deadline
+        if time_is_up and not overtime and len(pairs) >= _FIRST_LOOK:
+            look_share, overtime = look_share + _DEADLINE_SHARE, True
+        if not look_share:
+            continue
+        case = _look(name, pairs, margin, risk * look_share, spent_s, final=overtime)
+        may_give_up = _rules_out_large_slowdown(case) or len(pairs) >= _LAST_OVERTIME_LOOK
+        if case.verdict != "inconclusive" or (overtime and may_give_up):
+            break
+    return case
+
+
+def _rules_out_large_slowdown(case: CaseComparison) -> bool:
+    interval = case.changes[0].interval
+    return interval is not None and interval[0] >= 1 - _LARGE_SLOWDOWN
+
+
+def _looks() -> Iterator[tuple[int, float]]:
+    """After 6, 8, 12, 18, 26, ... pairs, each with its share of the risk."""
+    pairs = _FIRST_LOOK
+    for index in count():
+        yield pairs, (1 - _DEADLINE_SHARE) * 0.25 * 0.75**index
+        pairs += pairs // 4 * 2
+
+
+def _orders(rng: random.Random) -> Iterator[bool]:
+    """Whether the base goes first. ABBA or BAAB at random, so drift and periodic load cancel."""
+    while True:
+        base_first = rng.random() < 0.5
+        yield from (base_first, not base_first)
+
+
+def _look(
+    name: str, pairs: Sequence[Pair], margin: float, risk: float, spent_s: float, *, final: bool
+) -> CaseComparison:
+    evidence = {}
+    for metric in METRICS:
+        both = [(getattr(pair.base, metric), getattr(pair.new, metric)) for pair in pairs]
+        if measured := [values for values in both if all(values)]:
+            base, new = zip(*measured, strict=True)
+            evidence[metric] = MetricRatio(median(base), median(new), paired_ratio(base, new))
+    case = judge(name, evidence, margin, risk, final=final, measured_s=spent_s)
+    case = case.model_copy(update={"pairs": tuple(pairs)})
+
+    # Trimming would also drop a stall that only the new version has, now and then.
+    overall = fmean(1 / pair.base.samples_per_s for pair in pairs) / fmean(
+        1 / pair.new.samples_per_s for pair in pairs
+    )
+    if case.verdict in ("equivalent", "improved") and overall < 1 - margin:
+        reason = f"a few slow observations make the new version {1 - overall:.0%} slower in all"
+        return case.model_copy(
+            update={"verdict": "inconclusive", "reason": reason, "more_seconds": spent_s}
+        )
+    return case

@@ -1,0 +1,146 @@
+"""Did the input pipeline get slower?"""
+
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ddp_bench.base.errors import UserError
+from ddp_bench.base.records import parsing
+from ddp_bench.base.records.comparison import CaseComparison, Comparison
+from ddp_bench.base.records.options import parse_options
+from ddp_bench.base.records.progress import Listener
+from ddp_bench.checks.compare import compare_live, compare_stored
+from ddp_bench.checks.compare.verdicts import worst
+from ddp_bench.trials.ranks.command_spec import Command
+
+_ONE_VALUE = ("batch_size", "num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
+_SET_BY_COMMAND = {"gpus", "batch_size", "global_batch_size"}
+
+
+def compare(
+    *targets: str | os.PathLike[str],
+    dataset: str | Sequence[str] = (),
+    command: str | Sequence[str] | None = None,
+    loader: str | None = None,
+    base_ref: str | None = None,
+    gpus: int | str | Iterable[int] | None = None,
+    margin: float | str = 0.05,
+    strict: bool = False,
+    budget: float | str | None = None,
+    timeout: float | str | None = None,
+    batch_size: int | None = None,
+    global_batch_size: int | None = None,
+    num_workers: int | None = None,
+    prefetch_factor: int | None = None,
+    persistent_workers: bool | None = None,
+    pin_memory: bool | None = None,
+    model: str | None = None,
+    step: str | None = None,
+    step_time: float | str | None = None,
+    step_cpu: float | str | None = None,
+    emulate: str | None = None,
+) -> Comparison:
+    """Compares two pipelines or two stored runs, the base first; or each pipeline named with
+    itself as it is at the commit `base_ref`.
+
+        assert compare("data.py:train_loader", base_ref="main").passed
+        assert compare(command=["python", "train.py"], base_ref="main").passed
+
+    A `command` runs until it asks its training loader for a batch, and that loader is measured;
+    `loader` names it, as "train.py:88", where that is unclear.
+
+    A DataLoader runs with its own settings, except those given here. With no step, the loader
+    is only drained. `budget` is the seconds to spend on measuring, by default 50 for each case.
+    """
+    flags = {
+        "gpus": gpus,
+        "budget": budget,
+        "timeout": timeout,
+        "batch_size": batch_size,
+        "global_batch_size": global_batch_size,
+        "num_workers": num_workers,
+        "prefetch_factor": prefetch_factor,
+        "persistent_workers": persistent_workers,
+        "pin_memory": pin_memory,
+        "model": model,
+        "step": step,
+        "step_time": step_time,
+        "step_cpu": step_cpu,
+        "emulate": emulate,
+    }
+    named = [*targets, *parsing.as_list(dataset, "dataset")]
+    launch = Command.of(command, loader)
+    return run_compare(named, flags, launch, base_ref=base_ref, margin=margin, strict=strict)
+
+
+def run_compare(
+    targets: Sequence[object],
+    flags: Mapping[str, Any],
+    command: Command | None = None,
+    *,
+    base_ref: str | None,
+    margin: object,
+    strict: bool,
+    listener: Listener | None = None,
+) -> Comparison:
+    started = time.monotonic()
+    names = [parsing.parse_path(target, "What to compare") for target in targets]
+    share = parsing.parse_share(margin, "--margin")
+    if not 0 < share < 1:
+        raise parsing.refusal("--margin", margin, "give a share above 0 and below 100%, such as 5%")
+    options = parse_options(flags)
+    for key in _ONE_VALUE:
+        if len(getattr(options, key)) > 1:
+            flag = parsing.flag_name(key)
+            raise UserError(f"compare takes one value for {flag}: run once for each.")
+    are_stored = [compare_stored.is_stored(name) for name in names]
+
+    if command:
+        if base_ref is None or names:
+            raise UserError(
+                "compare runs a command in the working tree and in a commit, and takes nothing "
+                "else to compare: for example, compare --base-ref main -- python train.py."
+            )
+        for key in sorted(options.model_fields_set & _SET_BY_COMMAND):
+            raise UserError(f"The command sets its own {parsing.flag_name(key)}: leave it out.")
+        base, new = base_ref, "working tree"
+        cases, notes = compare_live.against_commit([command], base_ref, options, share, listener)
+    elif base_ref is not None and names and not any(are_stored):
+        base, new = base_ref, "working tree"
+        cases, notes = compare_live.against_commit(names, base_ref, options, share, listener)
+    elif base_ref is not None or len(names) != 2:
+        raise UserError(
+            "compare needs two pipelines, two stored runs, or a pipeline and --base-ref: "
+            "for example, compare data.py:train_loader --base-ref main."
+        )
+    elif any(are_stored):
+        base, new = names
+        for key in sorted(options.model_fields_set - {"budget", "timeout"}):
+            raise UserError(f"{parsing.flag_name(key)} cannot change a stored run: leave it out.")
+        cases, notes = compare_stored.compare_files(base, new, share)
+    else:
+        base, new = names
+        cases, notes = compare_live.against_each_other(base, new, options, share, listener)
+
+    deciding = worst(cases)
+    rate = deciding.changes[0] if deciding.changes else None
+    passing = {"improved", "equivalent"} if strict else {"improved", "equivalent", "inconclusive"}
+    return Comparison(
+        base=base,
+        new=new,
+        verdict=deciding.verdict,
+        ratio=rate.ratio if rate else None,
+        interval=rate.interval if rate else None,
+        reason=deciding.reason,
+        more_seconds=_more_seconds(cases),
+        margin=share,
+        passed=deciding.verdict in passing,
+        seconds=time.monotonic() - started,
+        cases=tuple(cases),
+        notes=tuple(dict.fromkeys(notes)),
+    )
+
+
+def _more_seconds(cases: Sequence[CaseComparison]) -> float | None:
+    return sum(case.more_seconds or 0 for case in cases) or None

@@ -1,0 +1,29 @@
+"""What each process of a user's command runs once it has imported torch. See `process.injection`.
+
+Every mode imports only what it needs, since each rank and each spawned worker pays for that.
+"""
+
+import os
+from types import FrameType
+
+from ddp_bench.base.process.injection import Mode
+from ddp_bench.loader.hooks import interception
+
+
+def start(mode: Mode) -> None:
+    if mode == "take over":
+        from ddp_bench.trials.ranks import takeover
+
+        takeover.start()
+        return
+    from ddp_bench.job.in_rank.watcher import start_watching
+
+    start_watching()
+    if mode == "tune":
+        interception.listen(lambda loader, start: start(), _tune)
+
+
+def _tune(loader: interception.Loader, frame: FrameType) -> None:
+    from ddp_bench.job.tuner.attach import tune_every_loader
+
+    tune_every_loader(int(os.environ.get("DDP_BENCH_DECODED_CACHE") or 0) or None)

@@ -1,0 +1,107 @@
+"""`ddp-bench run`: watches the loaders of an unmodified command.
+
+The command is started first, and all that is slow to import is imported while it starts.
+"""
+
+import contextlib
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ddp_bench.base.errors import UserError
+from ddp_bench.base.process.foreground import foreground
+from ddp_bench.base.process.injection import command_environment
+from ddp_bench.base.records.secrets import masked
+
+if TYPE_CHECKING:
+    from ddp_bench.base.records.run import Run
+
+_LOG = logging.getLogger(__name__)
+
+
+def watch_command(
+    command: Sequence[str],
+    *,
+    out: Path,
+    tune: bool,
+    steps: int | None,
+    decoded_cache: int | None,
+    tensorboard: Path | None,
+    say: Callable[[str], None],
+    show: Callable[["Run"], None],
+) -> int:
+    """Runs the command, shows the run and stores it. Returns the command's exit status, which is
+    negative for a signal. No fault of ours, once the command has started, changes that status."""
+    _check_writable(out, "--out")
+    if tensorboard:
+        _check_writable(tensorboard, "--tensorboard")
+        if not find_spec("tensorboard"):
+            raise UserError(
+                "--tensorboard needs TensorBoard: pip install 'ddp-bench[tensorboard]'."
+            )
+    if decoded_cache is not None:
+        from ddp_bench.loader.decoded.node import check_size
+
+        if not tune:
+            raise UserError("--decoded-cache changes how batches are made: add --tune.")
+        check_size(decoded_cache, "--decoded-cache")
+    with tempfile.TemporaryDirectory(prefix="ddp-bench-run-", ignore_cleanup_errors=True) as name:
+        folder, origin = Path(name), time.monotonic()
+        environment = command_environment("tune" if tune else "watch", folder)
+        environment |= {"DDP_BENCH_PID": str(os.getpid()), "DDP_BENCH_STEPS": str(steps or "")}
+        environment["DDP_BENCH_OUT"] = str(out.absolute())
+        environment["DDP_BENCH_DECODED_CACHE"] = str(decoded_cache or "")
+        options: dict[str, object] = {"tune": tune, "steps": steps, "decoded_cache": decoded_cache}
+        options["command"] = masked(command)
+        follower = None
+        with foreground(command, environment) as child:
+            try:
+                from ddp_bench.job.collector.following import JobFollower
+
+                follower = JobFollower(folder, origin, out, options, say, tensorboard)
+                follower.follow(child, lambda path: say(f"ddp-bench: watching; storing in {path}"))
+            except Exception as error:
+                follower = None
+                _report(error, "stopped watching", say)
+                with contextlib.suppress(OSError):
+                    (folder / "closed").touch()
+        if follower is None:
+            return child.returncode
+        try:
+            from ddp_bench.results.reports.watched import part_of_job
+
+            run = follower.conclude()
+            if where := follower.collector.others.whole_is_at:
+                say(f"ddp-bench: {part_of_job(run)} The whole job's figures are on {where}.")
+            else:
+                show(run)
+            if host := follower.collector.slow_host():
+                say(host)
+            if run.trials:
+                stored = follower.save(run)
+                from ddp_bench.results.reports.html import render_html
+
+                stored.save_page(render_html([run]))
+                say(f"Details and plots: {stored.path / 'report.html'}")
+        except Exception as error:
+            _report(error, "could not finish its report", say)
+        return 0 if follower.collector.steps_reached_at else child.returncode
+
+
+def _check_writable(out: Path, flag: str) -> None:
+    existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise UserError(
+            f"Cannot store results in {out}: {existing} is not a folder that can be written. "
+            f"Name another with {flag}."
+        )
+
+
+def _report(error: Exception, what: str, say: Callable[[str], None]) -> None:
+    _LOG.debug("The fault was:", exc_info=error)
+    say(f"ddp-bench: {what} ({type(error).__name__}: {error}). The command is not affected.")

@@ -1,0 +1,90 @@
+"""`sweep`: measure a grid of settings, and recommend one for each GPU count."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from ddp_bench.analysis.search.grid import is_default
+from ddp_bench.base.records.case import Case
+from ddp_bench.base.records.options import Options, split_flags
+from ddp_bench.base.records.progress import Listener
+from ddp_bench.base.records.run import Notice, Run
+from ddp_bench.base.records.trial import Trial
+from ddp_bench.base.telemetry.limits import usable_cores
+from ddp_bench.commands.api.runs import options_to_resume
+from ddp_bench.trials.engine import cases, what_ifs
+from ddp_bench.trials.engine.grid_search import GridSearch
+from ddp_bench.trials.engine.run_writer import RunWriter, recording
+from ddp_bench.trials.ranks.launcher import open_launcher
+
+_CASE_S = 38.0, 68.0  # what a case may take on 2 cores, and on 16 or more
+_ALL_S = 540.0
+_PAGE_S = 3.0
+_LATE_S = 12.0  # after its planned end, a sweep whose grid we chose tries no more what-ifs
+
+
+def sweep(*, resume: str | Path | None = None, **flags: Any) -> Run | None:
+    """Measures a grid of settings, stores the run under `out`, and returns it.
+
+    The arguments are the flags of `python -m ddp_bench sweep`, with underscores; an axis takes a
+    list or one value. Under `torchrun`, call it on every rank: all but rank 0 get None.
+    Raises `ValueError` for bad input.
+    """
+    options, out = split_flags(flags)
+    return run_sweep(options, out=out, resume=resume)
+
+
+def run_sweep(
+    options: Options,
+    *,
+    out: str | Path = "results",
+    resume: str | Path | None = None,
+    listener: Listener | None = None,
+) -> Run | None:
+    with open_launcher() as launcher:
+        if launcher is None:
+            return None
+        if resume is not None:
+            options = options_to_resume(resume, options)
+        todo = cases.plan(options, launcher)
+        with recording("sweep", options, launcher, out, resume, listener) as writer:
+            if not writer.run.complete:
+                writer.store(complete=_sweep(writer, todo))
+            launcher.end_job()
+            writer.write_page()
+            return writer.run
+
+
+def _sweep(writer: RunWriter, todo: list[Case]) -> bool:
+    """Measures each case in its share of the time. Returns whether all of them were finished."""
+    options, complete = writer.options, True
+    if True in options.pin_memory and not cases.use_cuda(options):
+        message = "pin_memory was not measured: it needs a GPU and a step that is not emulated."
+        writer.warn([Notice(kind="pin_memory", message=message)])
+    case_s = _CASE_S[0] + (_CASE_S[1] - _CASE_S[0]) * min(1.0, max(0.0, usable_cores() - 2) / 14)
+    ends = writer.began + min(_ALL_S, case_s * len(todo))
+    if options.budget:
+        ends = writer.deadline = writer.began + max(options.budget - _PAGE_S, options.budget / 2)
+    elif is_default(options):
+        writer.case_deadline = ends + _LATE_S
+    broken_datasets: set[str] = set()
+    for place, case in enumerate(todo):
+        if case.dataset not in broken_datasets:
+            left_s = max(0.0, ends - time.monotonic())
+            share_s = left_s / (len(todo) - place)
+            if options.budget:
+                writer.case_deadline = time.monotonic() + share_s
+            tuned = _tuned(writer, case)
+            if not (tuned or len(options.pipeline) > 1):
+                share_s -= min(what_ifs.TRY_S, share_s / 3)
+            search = GridSearch(writer, case, tuned, share_s, after_s=left_s - share_s)
+            complete &= search.run()
+            if search.fatal_error and not case.variant.asked():
+                broken_datasets.add(case.dataset)
+    return complete
+
+
+def _tuned(writer: RunWriter, case: Case) -> Trial | None:
+    """The pick of an earlier variant with the case's pipeline. None gives the case its own grid."""
+    pick = writer.first_pick(case, same_pipeline=True)
+    return pick if pick and pick.variant != case.variant else None

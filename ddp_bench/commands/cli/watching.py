@@ -1,0 +1,90 @@
+"""`run`, which watches the user's own command. Its stdout and exit status are the command's.
+
+The job's start waits for whatever is imported here, and typer would add a quarter of a second.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ddp_bench.base.errors import UserError
+from ddp_bench.base.records.parsing import parse_bytes, parse_path
+from ddp_bench.commands.cli.streams import say
+
+if TYPE_CHECKING:
+    from ddp_bench.base.records.run import Run
+
+
+def plain_flags(arguments: list[str]) -> dict[str, Any] | None:
+    """The arguments of `watch`, from a line of the usual form. Any other is left to typer."""
+    if arguments[:1] != ["run"] or "--" not in arguments:
+        return None
+    words, flags = arguments[1:], dict[str, Any]()
+    while True:
+        match words:
+            case ["--", *command]:
+                return {"command": command, **flags}
+            case ["--tune", *words]:
+                flags["tune"] = True
+            case ["--out" | "--decoded-cache" | "--tensorboard" as flag, value, *words]:
+                flags[flag[2:].replace("-", "_")] = value
+            case ["--steps", steps, *words] if steps.isdecimal() and int(steps):
+                flags["steps"] = int(steps)
+            case _:
+                return None
+
+
+def watch(
+    command: list[str],
+    tune: bool = False,
+    steps: int | None = None,
+    out: str | None = None,
+    decoded_cache: str | None = None,
+    tensorboard: str | None = None,
+) -> int:
+    from ddp_bench.commands.api.run import watch_command
+
+    if not command:
+        raise UserError("Give the command to watch after --, such as: run -- python train.py")
+    folder = Path(parse_path(out or "results", "--out")).expanduser()
+    cache = None if decoded_cache is None else parse_bytes(decoded_cache, "--decoded-cache")
+    logs = (
+        None if tensorboard is None else Path(parse_path(tensorboard, "--tensorboard")).expanduser()
+    )
+    status = watch_command(
+        command,
+        out=folder,
+        tune=tune,
+        steps=steps,
+        decoded_cache=cache,
+        tensorboard=logs,
+        say=say,
+        show=_show,
+    )
+    if status < 0:
+        _die_of(-status)
+    return status if status >= 0 else 128 - status
+
+
+def _show(run: "Run") -> None:
+    from ddp_bench.results.reports.text import render_brief
+
+    if not run.trials:
+        notice = run.warnings[0]
+        say(f"ddp-bench: {'saw no loader. ' * (notice.kind == 'no_loader')}{notice.message}")
+        return
+    with contextlib.suppress(OSError):
+        print(f"\n{render_brief(run)}", file=sys.stderr, flush=True)
+
+
+def _die_of(number: int) -> None:
+    """Ends as the command did, since a shell treats a signal differently from a status."""
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+        signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)

@@ -1,0 +1,74 @@
+"""Runs at the start of every Python process under a command that ddp-bench launched.
+
+It waits for `import torch`, and then calls our entry point. Until then it uses the standard
+library only, since this Python may not be the one that has ddp_bench.
+"""
+
+# mypy: ignore-errors
+# It has no annotations, so that any Python on the user's PATH can run it.
+import os
+import sys
+
+
+class _AfterTorchImport:
+    """An import finder that finds nothing itself, and calls the entry point once torch is in."""
+
+    def find_spec(self, name, path=None, target=None):
+        if name != "torch":
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        specs = (f.find_spec(name, path, target) for f in others if hasattr(f, "find_spec"))
+        spec = next(filter(None, specs), None)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            execute = spec.loader.exec_module
+
+            def exec_module(module):
+                del spec.loader.exec_module
+                execute(module)
+                sys.meta_path.remove(self)
+                _call_entry_point()
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def _call_entry_point():
+    folder = os.environ.get("DDP_BENCH_FOLDER", "")
+    if not os.path.isdir(folder):  # the command has ended, or this is another node
+        return
+    try:
+        from ddp_bench.commands.api.injected import start
+
+        start(os.environ["DDP_BENCH_MODE"])
+        note = ""
+    except Exception as error:
+        note = f"{sys.executable} could not load ddp_bench ({type(error).__name__}: {error})"
+    try:
+        with open(os.path.join(folder, f"{os.getpid()}.torch"), "w") as file:
+            file.write(note)
+    except OSError:
+        pass
+
+
+def _run_shadowed_sitecustomize():
+    """Imports the sitecustomize that Python would have found without this folder."""
+    here = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    this = sys.modules.pop("sitecustomize")
+    try:
+        import sitecustomize  # noqa: F401
+    except ImportError as error:
+        if error.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", this)
+
+
+sys.meta_path.insert(0, _AfterTorchImport())
+_run_shadowed_sitecustomize()
+
+_START_SCRIPT = os.path.join(os.environ.get("DDP_BENCH_FOLDER", os.devnull), "at_start.py")
+if os.path.isfile(_START_SCRIPT):  # `compare` points the imports at one version of the project
+    import runpy
+
+    runpy.run_path(_START_SCRIPT)

@@ -1,0 +1,216 @@
+"""From a watched loader's record to its trials, its diagnosis and the settings to use."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
+
+from ddp_bench.analysis.diagnosis.advice import diagnose
+from ddp_bench.analysis.diagnosis.bottleneck import with_bottleneck
+from ddp_bench.analysis.diagnosis.cache_advice import Room
+from ddp_bench.analysis.diagnosis.findings import CORE_WAIT_WORTH_SAYING, slowed_step
+from ddp_bench.analysis.diagnosis.predictions import WORTH_SAYING, with_what_ifs
+from ddp_bench.analysis.estimates.summary import summarize
+from ddp_bench.analysis.search.pick import TOLERANCE
+from ddp_bench.analysis.search.space import Space, best_guess
+from ddp_bench.analysis.simulation.simulate import predict
+from ddp_bench.base import units
+from ddp_bench.base.records.profile import Profile, Resources
+from ddp_bench.base.records.run import Diagnosis, Recommendation, WhatIf
+from ddp_bench.base.records.settings import Settings
+from ddp_bench.base.records.trial import Trial
+from ddp_bench.base.telemetry.sharing import cores_per_rank
+from ddp_bench.job.collector.loader_record import LEAST_BATCHES, LoaderRecord
+from ddp_bench.job.collector.seen_causes import breakdown_of, with_hang, with_worker_limits
+from ddp_bench.job.collector.slow_rank import slow_rank
+from ddp_bench.job.collector.tally import SettingTally
+from ddp_bench.job.in_rank.periods import profile_of_periods, resources_of
+
+_LEAST_BASELINE = 32  # batches at the job's own settings, to measure a gain against
+
+
+class _Model(NamedTuple):
+    profile: Profile
+    resources: Resources
+    most_gain: float  # with no wait for data or for a core
+    keeps_up: bool
+
+    def gain(self, now: Settings, then: Settings) -> float:
+        then_rate = predict(self.profile.with_handoff(), self.resources, [then])[0]
+        return min(
+            self.most_gain, float(then_rate / predict(self.profile, self.resources, [now])[0])
+        )
+
+
+def trial_of(record: LoaderRecord, tally: SettingTally) -> Trial:
+    facts, world_size = record.first_facts, len(record.latest)
+    observation = tally.observation(world_size)
+    trial = Trial(
+        dataset=facts.dataset,
+        loader=record.name,
+        world_size=world_size,
+        batch_size=facts.batch_size,
+        step="training" if record.trains else "validation",
+        settings=tally.settings,
+        finished=True,
+    )
+    trial = summarize(trial, [observation])
+    figures = {
+        "epoch_start_s": observation.start_s or None,
+        "data_wait_by_rank": trial.data_wait_by_rank if len(tally.ranks) == world_size else None,
+    }
+    return trial.model_copy(update=figures)
+
+
+def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | None, int | None]:
+    """The diagnosis of the latest setting, the recommendation, and the straggler's rank."""
+    tally = record.chosen
+    if tally.batches < LEAST_BATCHES:
+        return None, None, None
+    profile, resources = profile_of_periods(tally.by_rank), _resources(record, tally)
+    trial = with_bottleneck(trial_of(record, tally), profile, resources)
+    if trial.straggler_rank is not None:
+        straggler = tally.profiled_ranks[trial.straggler_rank]
+        trial = trial.model_copy(update={"straggler_rank": straggler})
+    if slow := slow_rank(record, trial, resources):
+        trial = trial.model_copy(update={"straggler_rank": slow[0]})
+    breakdown = breakdown_of(tally, [slow[0]] if slow else list(tally.ranks))
+    diagnosis = diagnose(trial, profile, resources, None, breakdown, _room(record))
+    # That finding compares with a measured ceiling. Here the run-queue delay is what was measured.
+    replaced = list(slowed_step(trial, resources))
+    if slow and diagnosis.cause == "straggler":
+        replaced.append(diagnosis.findings[0])
+    findings = (
+        *([slow[1]] if slow else ()),
+        *(text for text in diagnosis.findings if text not in replaced),
+        *_slowed_step(tally),
+    )
+    diagnosis = diagnosis.model_copy(update={"loader": record.name, "findings": findings})
+    most_gain = 1 / trial.ceiling_share if trial.ceiling_share else math.inf
+    model = _Model(profile, resources, most_gain, trial.bottleneck == "step") if profile else None
+    pick = _recommend(record, tally, model)
+    by_hand = (
+        WhatIf(
+            change=f"Set {each.settings} {each.condition}.",
+            gain=min(each.gain, most_gain),
+            measured=False,
+            cause="settings",
+        )
+        for each in (record.advice.by_hand if record.advice else ())
+        if each.condition and diagnosis.bottleneck != "step"
+    )
+    diagnosis = with_what_ifs(diagnosis, [*by_hand, *diagnosis.what_ifs])
+    return with_hang(diagnosis, record), pick, trial.straggler_rank
+
+
+def _room(record: LoaderRecord) -> Room | None:
+    """None where the job has a decoded cache that does not serve all its images."""
+    spec, ranks = record.first_facts.spec, record.chosen.ranks.values()
+    epochs = max(rank.later_starts + rank.ended_an_epoch for rank in ranks)
+    seen = round(sum(rank.samples for rank in ranks) / epochs) if epochs else None
+    if batches := record.latest[min(record.latest)].epoch_batches:
+        seen = round(batches * sum(rank.samples / rank.batches for rank in ranks))
+    if (cache := record.cache) and (cache.full or not cache.images):
+        return None
+    return Room(seen, spec.place.memory_available, is_cached=cache is not None)
+
+
+def _resources(record: LoaderRecord, tally: SettingTally) -> Resources:
+    cores, sharing = cores_per_rank([facts.spec.place for facts in record.facts.values()])
+    resources = resources_of(tally.by_rank, cores, sharing)
+    rank = tally.ranks[min(tally.ranks)]
+    if rank.later_starts and rank.latest_start and len(record.tallies) == 1:
+        # A loop may leave each epoch early, and a stream has no length.
+        seen = round(rank.latest_start.first_batch / rank.later_starts)
+        resources = replace(resources, epoch_batches=max(1, seen))
+    return with_worker_limits(resources, record, tally)
+
+
+def _recommend(
+    record: LoaderRecord, tally: SettingTally, model: _Model | None
+) -> Recommendation | None:
+    """What --tune found, or else the setting that is predicted to be best."""
+    by_hand = {each.settings: each.gain for each in record.advice.by_hand} if record.advice else {}
+    if record.advice and record.advice.settings in by_hand:
+        settings = record.advice.settings
+    elif record.advice or record.changes:
+        settings = tally.settings
+    elif model:
+        settings = _predicted_best(record, tally, model)
+    else:
+        return None
+    trial, predicted = trial_of(record, tally), settings != tally.settings
+    rate = trial.samples_per_s
+    if predicted:
+        gain = model and min(
+            model.most_gain, by_hand.get(settings) or model.gain(tally.settings, settings)
+        )
+        rate = rate * gain if rate and gain else None
+    initial, start_rate, start_predicted = record.first_facts.values.settings(), None, False
+    if settings != initial:
+        start = record.tallies.get(initial)
+        start_rate = trial_of(record, start).samples_per_s if start else None
+        if start and start is not tally and _mean_step_s(start) < _mean_step_s(tally) / 10:
+            start, start_rate = None, None  # its batches were only skipped, as on a resume
+        brief = start is not tally and (not start or start.batches < _LEAST_BASELINE)
+        if brief and model and trial.samples_per_s:
+            # The first batches also bear the tuner's own start, which would flatter the gain.
+            expected = trial.samples_per_s * model.gain(tally.settings, initial)
+            start_predicted = expected > (start_rate or 0.0)
+            start_rate = max(expected, start_rate or 0.0)
+        elif brief:
+            start_rate = None
+    return Recommendation(
+        dataset=trial.dataset,
+        loader=record.name,
+        world_size=trial.world_size,
+        batch_size=trial.batch_size,
+        step=trial.step,
+        settings=settings,
+        samples_per_s=rate or None,
+        gain_over_start=rate / start_rate if rate and start_rate else None,
+        start_predicted=start_predicted,
+        predicted=predicted,
+    )
+
+
+def _mean_step_s(tally: SettingTally) -> float:
+    return min(rank.step_s / rank.batches for rank in tally.ranks.values())
+
+
+def _predicted_best(record: LoaderRecord, tally: SettingTally, model: _Model) -> Settings:
+    profile, resources = model.profile, model.resources
+    now, places = tally.settings, [facts.spec.place for facts in record.facts.values()]
+    on_a_node = max(Counter(place.host for place in places).values())
+    all_ranks_bytes = tally.by_rank[0][-1].batch_bytes * on_a_node
+    room_bytes = min(min(place.shm_available, place.memory_available) for place in places) / 2
+
+    policy = record.policy
+
+    def allows(settings: Settings) -> bool:
+        batches = settings.queued_batches
+        fits = batches <= now.queued_batches or batches * all_ranks_bytes <= room_bytes
+        return fits and not policy.objection(settings)
+
+    pin = now.pin_memory or record.first_facts.gpu_uuid is not None
+    best = best_guess(
+        Space(resources.cores, pin=pin, allows=allows), profile.with_handoff(), resources
+    )
+    if best is None:
+        return now
+    gain, limited = model.gain(now, best), resources.active_workers or resources.worker_cores
+    frees_workers = best.num_workers < now.num_workers * 0.7 and gain > 1 - TOLERANCE / 2
+    helps = gain >= WORTH_SAYING and not model.keeps_up
+    return best if helps or (frees_workers and not limited) else now
+
+
+def _slowed_step(tally: SettingTally) -> list[str]:
+    ranks = tally.ranks.values()
+    share = sum(rank.queued_s for rank in ranks) / sum(rank.step_s for rank in ranks)
+    if share < CORE_WAIT_WORTH_SAYING:
+        return []
+    rivals = "The workers, or other programs," if tally.settings.num_workers else "Other processes"
+    return [
+        f"{rivals} are slowing the step: its threads wait for a core for "
+        f"{units.share(min(share, 1.0))} of its time."
+    ]

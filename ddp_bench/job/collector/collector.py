@@ -1,0 +1,143 @@
+"""Runs in `ddp-bench run` itself: gathers what the job's processes report, and makes a `Run`."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from ddp_bench.base.records.run import Diagnosis, Notice, Recommendation, Run
+from ddp_bench.base.records.trial import Trial
+from ddp_bench.job.collector.assessment import assess, trial_of
+from ddp_bench.job.collector.hangs import HangWatch
+from ddp_bench.job.collector.loader_record import LoaderRecord
+from ddp_bench.job.collector.node_usage import NodeUsage
+from ddp_bench.job.collector.notices import labelled, notices, unseen_ranks
+from ddp_bench.job.collector.other_nodes import OtherNodes
+from ddp_bench.job.collector.seen_causes import open_wait
+from ddp_bench.job.in_rank import messages
+from ddp_bench.job.in_rank.periods import Period
+
+_Assessment = tuple[Diagnosis | None, Recommendation | None, int | None]
+_BETWEEN_PERIODS_S = 5.0
+_PART = (
+    "This is one node's part of a larger job. The run that was stored on the node of rank 0 has "
+    "every rank's figures, and the recommendation."
+)
+
+
+class JobCollector:
+    """Reads the messages in `folder`. `origin` is the `time.monotonic()` of the command's start."""
+
+    def __init__(
+        self, folder: Path, origin: float, say: Callable[[str], None] = lambda text: None
+    ) -> None:
+        self._folder, self._origin = folder, origin
+        self._records: dict[str, LoaderRecord] = {}
+        self._assessments: dict[str, _Assessment] = {}
+        self._pids: set[int] = set()
+        self._gpus: set[str] = set()  # on this node
+        self.usage, self.others = NodeUsage(origin), OtherNodes(folder)
+        self.hangs = HangWatch(folder, say)
+        self._final = False
+        self.steps_reached_at: float | None = None
+
+    def poll(self) -> bool:
+        """Reads the new messages. Returns whether there were any periods."""
+        active: dict[str, LoaderRecord] = {}
+        for message in messages.receive(self._folder):
+            record = self._record(message.loader)
+            if isinstance(message.content, messages.StepsReached):
+                self.steps_reached_at = self.steps_reached_at or time.monotonic()
+            elif isinstance(message.content, Period):
+                active[record.name] = record
+            self._pids.add(message.pid)
+            record.add(message.pid, message.content)
+            if isinstance(message.content, messages.LoaderFacts) and message.content.gpu_uuid:
+                self._gpus.add(message.content.gpu_uuid)
+        lately = time.monotonic() - _BETWEEN_PERIODS_S
+        in_use = [record for record in self.loaders() if record.heard_at > lately]
+        self.usage.sample(in_use, self._pids, self._gpus)
+        self.hangs.poll(self._records)
+        active |= {record.name: record for record in self.loaders() if open_wait(record)}
+        for rank, process, loaders in self.others.news():
+            for name, note in loaders.items():
+                active[name] = self._record(name)
+                active[name].add_note(rank, process, note)
+        return bool(active)
+
+    def wait_for_ranks(self, timeout_s: float) -> None:
+        """Under Lightning, the command's own process may end just before the other ranks."""
+        deadline = time.monotonic() + timeout_s
+        for pid in self._pids:
+            with contextlib.suppress(psutil.Error):
+                rank = psutil.Process(pid)
+                while rank.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.02)
+
+    def assess(self, final: bool = False) -> None:
+        """Renews the diagnoses and recommendations, which takes far longer than the figures."""
+        self._final = final
+        for record in self.loaders():
+            record.settle_pauses(final)
+            found = (None, None, None) if self.others.whole_is_at else assess(record)
+            # The time in the step may be a wait for ranks that we know nothing of.
+            unsure = found[0] and found[0].bottleneck == "step" and self._is_partial(record)
+            self._assessments[record.name] = (None, None, None) if unsure else found
+
+    def fill(self, run: Run) -> Run:
+        """The run with the figures so far, and the latest diagnoses and recommendations."""
+        trials: list[Trial] = []
+        warnings: list[tuple[str, Notice]] = []
+        histories, diagnoses, picks = [], [], []
+        for record in self.loaders():
+            record.settle_pauses(final=False)
+            diagnosis, pick, straggler = self._assessments.get(record.name, (None, None, None))
+            for tally in record.tallies.values():
+                trial = trial_of(record, tally)
+                if diagnosis and tally is record.chosen:
+                    found = {"bottleneck": diagnosis.bottleneck, "straggler_rank": straggler}
+                    trial = trial.model_copy(update=found)
+                if self._is_partial(record):
+                    trial = trial.model_copy(update={"step_s": None})
+                trials.append(trial)
+            histories.append(history := record.history())
+            diagnoses += [diagnosis] if diagnosis else []
+            picks += [pick] if pick else []
+            said = notices(record, history, pick, self.others, self._final)
+            warnings += ((record.label, notice) for notice in said)
+        part = [Notice(kind="part_of_job", message=_PART)]
+        caches = (record.cache for record in self._records.values() if record.cache)
+        results = {
+            "decoded_cache": max(caches, key=lambda use: use.hits + use.misses, default=None),
+            "seconds": time.monotonic() - self._origin,
+            "trials": tuple(trials),
+            "loaders": tuple(histories),
+            "diagnoses": tuple(diagnoses),
+            "recommendations": tuple(picks),
+            "warnings": tuple(part if self.others.whole_is_at else labelled(warnings)),
+            "memory": tuple(self.usage.memory),
+        }
+        return run.model_copy(update=results)
+
+    def slow_host(self) -> str | None:
+        """A line that names the slow rank's host. A stored run holds no host names."""
+        for record in self.loaders():
+            rank = self._assessments.get(record.name, (None, None, None))[2]
+            if rank is not None and len(set(record.nodes.values())) > 1:
+                return f"Node {record.nodes[rank]} is {record.facts[rank].spec.place.host}."
+        return None
+
+    def _is_partial(self, record: LoaderRecord) -> bool:
+        return record.trains and bool(unseen_ranks(record, self.others))
+
+    def _record(self, name: str) -> LoaderRecord:
+        if name not in self._records:
+            self._records[name] = LoaderRecord(name, self._origin)
+        return self._records[name]
+
+    def loaders(self) -> list[LoaderRecord]:
+        """Those that gave batches, the training ones first."""
+        used = (record for record in self._records.values() if record.latest)
+        return sorted(used, key=lambda record: not record.trains)

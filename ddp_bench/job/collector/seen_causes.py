@@ -1,0 +1,99 @@
+"""What a watched job showed besides its times: its stacks, its unused workers, and a hang."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ddp_bench.analysis.diagnosis.predictions import with_what_ifs
+from ddp_bench.analysis.diagnosis.stages import images_of, making_stages, other_stages
+from ddp_bench.base import units
+from ddp_bench.base.records.profile import Resources
+from ddp_bench.base.records.run import Breakdown, Diagnosis, WhatIf
+from ddp_bench.base.records.stacks import StackTimes
+from ddp_bench.job.collector.loader_record import LoaderRecord
+from ddp_bench.job.collector.tally import SettingTally
+
+_UNUSUAL_WAIT, _LEAST_HANG_S = 5, 5.0  # times the longest wait that did end; and seconds
+_MAIN_CAUSE = 0.1  # of the time
+
+
+class OpenWait(NamedTuple):
+    """A wait for a batch that never came."""
+
+    seconds: float
+    sentence: str
+    where: str | None
+
+
+def breakdown_of(tally: SettingTally, ranks: Sequence[int]) -> Breakdown:
+    """Of these ranks together."""
+    own, making, in_rank = [tally.ranks[rank] for rank in ranks], StackTimes(), StackTimes()
+    for rank in own:
+        making.add(rank.worker_stacks if tally.settings.num_workers else rank.rank_stacks)
+        in_rank.add(rank.rank_stacks)
+    recorded, cpu_s, wait_s = np.sum([rank.made for rank in own], axis=0).tolist()
+    samples = sum(rank.samples for rank in own) / sum(rank.batches for rank in own)
+    elsewhere = {
+        stage.part: stage for times in (in_rank, making) for stage in other_stages(times, samples)
+    }
+    stages = making_stages(making, cpu_s / recorded, wait_s / recorded, samples) if recorded else ()
+    return Breakdown(
+        stages=tuple(stages),
+        elsewhere=tuple(elsewhere.values()),
+        images=images_of(making),
+        approximate=making.approximate,
+    )
+
+
+def with_worker_limits(
+    resources: Resources, record: LoaderRecord, tally: SettingTally
+) -> Resources:
+    """Adds how many workers a stream keeps busy, and the cores that they are bound to."""
+    workers, nodes = tally.settings.num_workers, record.nodes
+    if workers > 1 and record.first_facts.spec.stream:
+        made = (
+            Counter(np.concatenate([period.records["worker"] for period in periods]).tolist())
+            for periods in tally.by_rank
+        )
+        busy = [
+            round(own.total() / max(own.values())) for own in made if own.total() >= 4 * workers
+        ]
+        if busy and min(busy) <= 0.75 * workers:
+            resources = replace(resources, active_workers=min(busy))
+    on_node = [rank for number, rank in tally.ranks.items() if nodes[number] == nodes[min(nodes)]]
+    cores = len(frozenset().union(*(rank.worker_stacks.cores for rank in on_node)))
+    if cores and cores / len(on_node) < resources.cores:
+        resources = replace(resources, worker_cores=cores / len(on_node))
+    return resources
+
+
+def open_wait(record: LoaderRecord) -> OpenWait | None:
+    number, rank = max(record.current.ranks.items(), key=lambda item: item[1].open_wait_s)
+    if rank.open_wait_s < max(_LEAST_HANG_S, _UNUSUAL_WAIT * record.longest_wait_s):
+        return None
+    text = f"Rank {number} waited {units.duration(rank.open_wait_s)} for a batch that did not come"
+    stuck = record.stuck.get(number)
+    if stuck and stuck.site:
+        who = "it" if stuck.worker is None else f"worker {stuck.worker}"
+        text += f": {who} hung at {stuck.site.where or 'a call'} ({stuck.site.name})"
+    return OpenWait(
+        rank.open_wait_s, f"{text}.", stuck.site.where if stuck and stuck.site else None
+    )
+
+
+def with_hang(diagnosis: Diagnosis, record: LoaderRecord) -> Diagnosis:
+    """A hang that took much of the job's time is its main cause."""
+    hang, ranks = open_wait(record), record.current.ranks.values()
+    others_s = max(rank.wait_s + rank.step_s for rank in ranks)
+    if not hang or hang.seconds < _MAIN_CAUSE * (hang.seconds + others_s):
+        return diagnosis
+    change = f"Give the call that hangs{f' at {hang.where}' if hang.where else ''} a timeout."
+    gain = 1 + hang.seconds / others_s
+    what_if = WhatIf(change=change, gain=gain, measured=False, cause="hang", where=hang.where)
+    found = {"bottleneck": "stalls", "cause": "hang", "where": hang.where}
+    return with_what_ifs(
+        diagnosis.model_copy(update=found | {"findings": (hang.sentence,)}), [what_if]
+    )

@@ -1,0 +1,40 @@
+"""Writes a watched job's figures for TensorBoard, from outside the job."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from ddp_bench.job.collector.loader_record import LoaderRecord
+from ddp_bench.job.in_rank.periods import metrics_of
+
+
+class TensorBoardLog:
+    """A step is a batch of that loader. The first training loader has the names of `metrics()`."""
+
+    def __init__(self, folder: Path) -> None:
+        from tensorboard.summary import Writer
+
+        self._writer = Writer(str(folder))
+        self._written: dict[str, int] = {}  # by loader: the latest step
+        self._main: str | None = None
+
+    def write(self, records: Sequence[LoaderRecord]) -> None:
+        for record in records:
+            periods = list(record.latest.values())
+            step = max(period.first_batch + period.batches for period in periods)
+            if step <= self._written.get(record.name, 0):
+                continue
+            self._written[record.name] = step
+            self._main = self._main or (record.name if record.trains else None)
+            figures = metrics_of(
+                fmean(period.wait_s / period.seconds for period in periods),
+                sum(period.samples / period.seconds for period in periods),
+                record.current.settings.num_workers,
+            )
+            for name, value in figures.items():
+                own = name if record.name == self._main else name.replace("/", f" {record.label}/")
+                self._writer.add_scalar(own, value, step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,159 @@
+"""Times the batches of one loader as a user's loop takes them, and cuts them into periods."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ddp_bench.analysis.estimates.timer import StepTimer
+from ddp_bench.job.in_rank.activity import ACTIVITY
+from ddp_bench.job.in_rank.cpu_samples import CpuSamples
+from ddp_bench.job.in_rank.pauses import FETCH_ONLY_S, PauseFinder
+from ddp_bench.job.in_rank.periods import Period, SettingsValues
+from ddp_bench.loader.hooks.costs import BatchCosts
+from ddp_bench.loader.inspection.batches import batch_bytes, count_samples
+
+_SAMPLES_IN_A_PERIOD = 8  # steps whose CPU time is read
+_STEPS_TO_JUDGE = 4  # before the first period, so that a slow first step can be told from the rest
+_LONGEST_UNJUDGED = 256  # batches
+_MOST_BATCHES = 4096  # in a period, so that a very fast loop needs no more memory than another
+
+
+class BatchLog:
+    """Call `start`, then `arrived` and `stepped` for each batch, and `take` between batches."""
+
+    def __init__(self, costs: BatchCosts) -> None:
+        self.batches = 0  # finished, over all epochs
+        self.optimizes = False  # an optimizer has stepped on this loader's batches
+        self.stepping = False
+        self._first_update: int | None = None
+        self._costs, self._pauses, self._cpu = costs, PauseFinder(), CpuSamples()
+        self._computed = self._batch_bytes = 0
+        self.start(None, None)
+
+    def start(self, batch_size: int | None, epoch_batches: int | None) -> None:
+        """Just before `iter(loader)`. A batch whose step has not ended is forgotten."""
+        self._batch_size, self._epoch_batches = batch_size, epoch_batches
+        self.started_s: float | None = None
+        self.stepping, self._reads_ahead, self._epoch_computed = False, 0, False
+        self._rows: list[tuple[int, int, bool, bool]] = []
+        self._cpu.forget()
+        self._optimized_before = self._left_early = False
+        self._cut_s, self.timer = 0.0, StepTimer()
+
+    def arrived(self, batch: Any) -> None:
+        self._number, samples = self._costs.deliver()
+        self._samples = samples or self._batch_size or count_samples(batch)
+        if not self._batch_bytes:
+            self._batch_bytes = batch_bytes(batch) or 1
+        ACTIVITY.interruptions = self._interruptions = ACTIVITY.interruptions + 1
+        self._optimizer_steps = ACTIVITY.optimizer_steps()
+        if self.optimizes:
+            ACTIVITY.late = None
+        if self.batches >= self._cpu.due:
+            self._cpu.arrived(self.batches)
+        self.stepping = True
+        self._arrived_s = self.timer.arrived()  # last, since to the loop our work is a wait
+
+    def stepped(self) -> float:
+        """Returns the length of the open period: 0 where it is a bad moment to close it, and
+        infinity where it is full."""
+        now_s, self.stepping = self.timer.stepped(), False
+        if self._cpu.in_step:
+            self._cpu.stepped(self.batches)
+        interrupted = ACTIVITY.interruptions != self._interruptions
+        if not self.optimizes:
+            optimized = ACTIVITY.optimizer_steps() != self._optimizer_steps
+            # One gap in a validation loader's batches may hold any amount of training.
+            self.optimizes = optimized and (self._optimized_before or not interrupted)
+            self._optimized_before = optimized
+            self._first_update = self.batches if self.optimizes else None
+        self._rows.append((self._number, self._samples, self._costs.was_ready, interrupted))
+        self.batches += 1
+
+        if now_s - self._arrived_s > FETCH_ONLY_S:
+            self._computed += 1
+            self._epoch_computed, fetching = True, False
+        else:
+            self._reads_ahead += not self._epoch_computed
+            fetching = self._pauses.fetch_batches > 1
+        if (fetching or self._computed < _STEPS_TO_JUDGE) and len(self._rows) < _LONGEST_UNJUDGED:
+            return 0.0
+        return now_s - self._cut_s if len(self._rows) < _MOST_BATCHES else math.inf
+
+    def open_sums(self) -> tuple[int, float, float]:
+        """The samples, the wait and the seconds of the steps that are in no period yet."""
+        seconds, step_s = self.timer.finished_s()
+        samples = sum(row[1] for row in self._rows)
+        return (
+            (samples, seconds - self._cut_s - step_s, seconds - self._cut_s)
+            if samples
+            else (0, 0.0, 0.0)
+        )
+
+    def leave(self) -> None:
+        """The loop has left with a batch in hand, as Lightning does at each epoch's end. Nobody
+        sees that step end, so it is taken to be a usual one."""
+        if self.stepping and self.batches:
+            self.timer.stepped()
+            self._rows.append((self._number, self._samples, self._costs.was_ready, False))
+            self.batches += 1
+            self.stepping, self._left_early = False, True
+
+    def take(
+        self, values: SettingsValues, trains: bool, ends_epoch: bool, period_s: float
+    ) -> Period | None:
+        """Closes the open period; None if no step has ended in it. The next lasts `period_s`."""
+        if not self._rows:
+            return None
+        now_s, began = self.timer.elapsed_s(), self.timer.origin + self._cut_s
+        arrived_s, stepped_s = self.timer.take()
+        numbers, samples, ready, interrupted = np.array(self._rows).T
+        pauses_s = np.zeros(len(numbers))
+        if seen := len(numbers) - self._left_early:
+            pauses_s[:seen] = self._pauses.find(
+                (stepped_s - arrived_s)[:seen], interrupted[:seen] > 0
+            )
+        stepped_s[seen:] = arrived_s[seen:] + self._pauses.usual_s
+        steps_s, cut_s = stepped_s - arrived_s, now_s if ends_epoch else float(stepped_s[-1])
+        step_s = float(steps_s.sum() - pauses_s.sum())
+        if ends_epoch and self._last_step_unseen():
+            step_s += self._pauses.usual_s
+        wait_s = cut_s - self._cut_s - float(steps_s.sum())
+        first_batch, records = self.batches - len(numbers), self._costs.take_records(numbers)
+        next_batches = min(_MOST_BATCHES, period_s * len(numbers) / (wait_s + step_s))
+        cpu = self._cpu.take(first_batch, pauses_s > 0, next_batches / _SAMPLES_IN_A_PERIOD)
+        period = Period(
+            values=values,
+            began=began,
+            ended=self.timer.origin + cut_s,
+            first_batch=first_batch,
+            samples=int(samples.sum() - records["short_by"].sum()),
+            wait_s=wait_s,
+            step_s=step_s,
+            started_s=self.started_s,
+            ends_epoch=ends_epoch,
+            step_cpu_s=float(cpu.step_s.sum()),
+            receive_cpu_s=float(cpu.receive_s.sum()),
+            fetch_batches=self._pauses.fetch_batches,
+            epoch_batches=self._epoch_batches,
+            batch_bytes=self._batch_bytes,
+            trains=trains,
+            arrived_s=arrived_s - self._cut_s,
+            stepped_s=stepped_s - self._cut_s,
+            pauses_s=pauses_s,
+            queued_s=cpu.queued_s,
+            was_ready=ready > 0,
+            records=records,
+            first_draw_s=0.0 if self.started_s is None else self._costs.first_draw_s,
+            draws_s=self._costs.draws_s,
+            first_update=self._first_update,
+        )
+        self._costs.draws_s = 0.0
+        self._rows, self._cut_s, self.started_s = [], cut_s, None
+        return period
+
+    def _last_step_unseen(self) -> bool:
+        """Accelerate and other wrappers read one batch ahead, so the loader ends a step early."""
+        computes = self._pauses.usual_s > 2 * FETCH_ONLY_S
+        return computes and self._reads_ahead >= self._pauses.fetch_batches

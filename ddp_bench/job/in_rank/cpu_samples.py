@@ -1,0 +1,117 @@
+"""The CPU time of a user's steps, and their wait for a core, from a random sample of the steps.
+
+Reading the clocks around one step costs it about 0.15 ms, which is too much to do for each.
+"""
+
+import random
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ddp_bench.base.records.trace import Array
+from ddp_bench.base.signals import suppress
+from ddp_bench.base.telemetry.scheduler import scheduler_seconds
+
+_SETTLED_AT = 4  # batches, by when the first backward pass has started its threads
+
+
+class CpuTimes(NamedTuple):
+    """Seconds, with one entry for each batch."""
+
+    step_s: Array  # of all threads
+    queued_s: Array  # in which the step's threads waited for a core
+    receive_s: Array  # of the loop's thread, while it waited for the batch
+
+
+class CpuSamples:
+    """Call `arrived` for each batch from number `due` on, and `stepped` while `in_step`."""
+
+    def __init__(self) -> None:
+        self.due, self.in_step = 0, False
+        self._gap, self._next = 1, 0  # batches from one sampled step to the next; the next one
+        self._random = random.Random(0)  # even gaps would fall in step with accumulation windows
+        self._clocks = _CpuClocks()
+        self._step, self._queued, self._receive = _Readings(), _Readings(), _Readings()
+        self.forget()
+
+    def forget(self) -> None:
+        """Drops the readings that have not been taken."""
+        for readings in (self._step, self._queued, self._receive):
+            readings.seconds.clear()
+        self._asked_s: float | None = None
+        self.in_step = False
+
+    def arrived(self, batch: int) -> None:
+        if self._asked_s is not None:
+            self._receive.seconds[batch] = time.thread_time() - self._asked_s
+        if batch in (0, _SETTLED_AT):
+            self._clocks.find_threads()
+        self._asked_s, self.in_step = None, batch >= self._next
+        if self.in_step:
+            gap = self._gap if batch >= _SETTLED_AT else 1
+            self._next = batch + self._random.randrange(1, 2 * gap)
+            self._began = self._clocks.read()
+        self.due = batch if self.in_step else self._next
+
+    def stepped(self, batch: int) -> None:
+        process_s, queued_s = self._clocks.read()
+        self._step.seconds[batch] = process_s - self._began[0]
+        self._queued.seconds[batch] = queued_s - self._began[1]
+        self._asked_s, self.in_step = time.thread_time(), False
+
+    def take(self, first_batch: int, paused: Array, gap: float) -> CpuTimes:
+        """For the batches from `first_batch` on. The latest mean stands in for a step that was not
+        sampled, or that `paused` marks. From now on, one step in `gap` is sampled."""
+        times = CpuTimes(
+            self._step.take(first_batch, paused),
+            self._queued.take(first_batch, paused),
+            self._receive.take(first_batch, np.zeros_like(paused)),
+        )
+        self._gap = max(1, int(gap))
+        self._next = min(self._next, first_batch + len(paused) + self._gap)
+        self.due = min(self.due, self._next)
+        if self._asked_s is not None:
+            self._asked_s = time.thread_time()  # our own work is no cost of receiving
+        return times
+
+
+class _Readings:
+    """One clock's seconds for the sampled batches."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[int, float] = {}  # by batch
+        self._mean = 0.0
+
+    def take(self, first_batch: int, unusable: Array) -> Array:
+        """Removes the readings, and returns a value for each entry of `unusable`."""
+        values = np.full(len(unusable), np.nan)
+        for batch, seconds in self.seconds.items():
+            if batch - first_batch < len(values):
+                values[batch - first_batch] = seconds
+        self.seconds.clear()
+        if (known := ~(np.isnan(values) | unusable)).any():
+            self._mean = float(values[known].mean())
+        return np.asarray(np.maximum(0.0, np.where(known, values, self._mean)))
+
+
+class _CpuClocks:
+    """Reads the CPU time of the process, and the run-queue delay of the threads that run a step:
+    the caller, and those that run backward passes on a GPU. It keeps no file open."""
+
+    def __init__(self) -> None:
+        self._threads: list[int | None] = [None]
+
+    def find_threads(self) -> None:
+        self._threads = [None]
+        if torch.cuda.is_initialized():
+            for task in Path("/proc/self/task").iterdir():
+                with suppress(OSError):  # the thread has ended
+                    if (task / "comm").read_text().startswith("pt_autograd"):
+                        self._threads.append(int(task.name))
+
+    def read(self) -> tuple[float, float]:
+        queued_s = sum(scheduler_seconds(thread).queued_s for thread in self._threads)
+        return time.process_time(), queued_s

@@ -1,0 +1,282 @@
+"""Measures one loader inside the user's own training loop, with or without `run` around it."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import IterableDataset, SequentialSampler
+
+from ddp_bench.base import signals
+from ddp_bench.job.in_rank.activity import ACTIVITY
+from ddp_bench.job.in_rank.batch_log import BatchLog
+from ddp_bench.job.in_rank.periods import Period, SettingsValues, metrics_of
+from ddp_bench.job.in_rank.progress import ASKED, BATCHES, GAVE_UP, progress_cells
+from ddp_bench.loader.hooks import interception
+from ddp_bench.loader.hooks.costs import BatchCosts
+from ddp_bench.loader.hooks.faults import report_fault
+
+if TYPE_CHECKING:
+    from ddp_bench.base.records.history import CacheUse
+    from ddp_bench.base.records.settings import Settings
+    from ddp_bench.job.in_rank.messages import Suggestion
+    from ddp_bench.job.in_rank.rank_stacks import RankStacks
+
+_FIRST_PERIOD_S, _LONGEST_PERIOD_S = 2.0, 4.0  # closing one costs the loop about 2 ms
+_PEEKS = 3  # looks at one batch before the training, which are no steps
+
+
+class _Loading(threading.local):
+    active = False  # inside a timed iter() or next(), where any other loader is part of the wait
+
+
+_LOADING = _Loading()
+
+
+class LoaderMonitor:
+    """Times a loader's batches, and hands each `Period` to its listeners."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.on = name, True
+        self.period_s = _FIRST_PERIOD_S
+        self.step_limit = 0  # training batches after which the process ends; 0 for no limit
+        self.listeners: list[Callable[[Period], None]] = []
+        self.costs = BatchCosts()
+        self.log = BatchLog(self.costs)
+        self.progress = progress_cells()
+        self.stacks: RankStacks | None = None
+        self.settings: SettingsValues  # from the first epoch on
+        self.tuned = False  # the settings come from `settings_changed`, not from the loader
+        self.keeps_periods_from = 0.0  # time.monotonic(); an epoch that ends sooner is forgotten
+        self._may_train, self._pid = False, os.getpid()
+        self._iterators = 0
+        self._recent: list[tuple[int, float, float]] = []  # of periods: samples, wait, seconds
+        self._current: object = None  # the token of the iterator that is being timed
+
+    def timed(
+        self, loader: interception.Loader, start: interception.StartIterator
+    ) -> Iterator[Any]:
+        """The iterator that `start()` makes, timed."""
+        if _LOADING.active:
+            return start()
+        self.safely(self.describe, loader)
+        token = self.safely(self._begin_epoch, loader)
+        iterator: Iterator[Any] = self.waiting_for(start, sampled=False)
+        self.log.started_s = self.log.timer.elapsed_s()
+        return TimedIterator(iterator, self, token)
+
+    def waiting_for(self, call: Callable[..., Any], *arguments: Any, sampled: bool = True) -> Any:
+        """Makes a call in which the loop waits for the loader."""
+        progress, stacks, sampler = self.progress, self.stacks, None
+        progress[GAVE_UP] = 0.0
+        progress[ASKED] = now = time.monotonic()
+        _LOADING.active = True
+        try:
+            if stacks and self.on:
+                try:
+                    sampler = stacks.enter(now, sampled)
+                except Exception as error:
+                    self.turn_off(error)
+            result = call(*arguments)
+        except BaseException as error:
+            progress[GAVE_UP] = now if isinstance(error, StopIteration) else time.monotonic()
+            raise
+        finally:
+            _LOADING.active = False
+            if stacks and sampler:
+                stacks.leave(sampler)
+        progress[ASKED] = 0.0
+        return result
+
+    def describe(self, loader: interception.Loader) -> None:
+        """Tells `run`, if it is there, what kind of loader this is."""
+
+    def costs_for(self, loader: interception.Loader) -> BatchCosts | None:
+        """Where one of torch's iterators is to record its batches, if it can."""
+        context = getattr(loader, "multiprocessing_context", None)
+        # Workers that are threads, as in MONAI, never unpickle our stand-in for the indices.
+        processes = context is None or type(context).__module__.startswith("multiprocessing.")
+        return self.costs if self.on and processes else None
+
+    def settings_changed(self, settings: Settings, reason: str) -> None:
+        """Call it before the first batch of the new settings is delivered."""
+        self.close_period()
+        self.settings = SettingsValues.of(settings)
+
+    def recommend(
+        self, settings: Settings, note: str | None = None, by_hand: tuple[Suggestion, ...] = ()
+    ) -> None:
+        """Tells `run`, if it is there, what the tuner would write into the script."""
+
+    def cache_used(self, use: CacheUse) -> None:
+        """Tells `run`, if it is there, of the node's decoded cache."""
+
+    @property
+    def trains(self) -> bool:
+        """Until an optimizer has stepped in this process, it is a guess."""
+        return self.log.optimizes or (self._may_train and not ACTIVITY.optimizer_steps())
+
+    def recent_metrics(self) -> dict[str, float]:
+        """Over the latest periods, which leave out pauses, or else over the open one."""
+        samples, wait_s, seconds = (math.fsum(each[n] for each in self._recent) for n in range(3))
+        if not seconds:
+            samples, wait_s, seconds = self.log.open_sums()
+        if seconds <= 0:
+            return {}
+        return metrics_of(wait_s / seconds, samples / seconds, self.settings.num_workers)
+
+    def close_period(self) -> None:
+        self.safely(self._close_period)
+
+    def safely(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls it, unless the monitor is off. A fault turns the monitor off."""
+        try:
+            return action(*arguments) if self.on else None
+        except Exception as error:
+            self.turn_off(error)
+            return None
+
+    def turn_off(self, error: Exception) -> None:
+        report_fault(error, self.name)
+        self.on = False
+
+    def before_batch(self, token: object) -> None:
+        """The loop asks for a batch, so its step has ended."""
+        if token is not self._current:  # an older iterator goes on, after a peek with a new one
+            self._close_period()
+            self._current = token
+            self.log.start(*self._sizes)
+        elif self.log.stepping and self.log.stepped() >= self.period_s:
+            if not self.tuned:  # a tuner sets the length itself
+                self.period_s = _LONGEST_PERIOD_S
+            self._close_period()
+        if self.step_limit and self.log.batches >= self.step_limit and self.trains:
+            self._close_period()
+            self._end_process()
+
+    def _end_process(self) -> None:
+        raise SystemExit(0)
+
+    def end_epoch(self, token: object, exhausted: bool) -> None:
+        if token is self._current and os.getpid() == self._pid:
+            self._current = None
+            self.log.leave()
+            self._close_period(exhausted)
+
+    @property
+    def _one_batch_each(self) -> bool:
+        """Whether the loop calls `next(iter(loader))` for each step, which the next `iter` ends."""
+        return self._iterators > self.log.batches + _PEEKS
+
+    def _begin_epoch(self, loader: interception.Loader) -> object:
+        if self._current:
+            if self._one_batch_each:
+                self.before_batch(self._current)
+            self.end_epoch(self._current, exhausted=False)
+        self._iterators += 1
+        if not self.tuned:
+            self.settings = SettingsValues.of(loader)
+        shuffled = not isinstance(_innermost_sampler(loader), SequentialSampler)
+        self._may_train = torch.is_grad_enabled() and (
+            shuffled or interception.was_built_first(loader)
+        )
+        self._sizes = batch_size_of(loader), _epoch_batches(loader)
+        self._current = object()
+        self.log.start(*self._sizes)
+        return self._current
+
+    def _close_period(self, ends_epoch: bool = False) -> None:
+        if self.keeps_periods_from and time.monotonic() < self.keeps_periods_from:
+            return
+        if period := self.log.take(self.settings, self.trains, ends_epoch, self.period_s):
+            recent = [*self._recent, (period.samples, period.wait_s, period.seconds)]
+            while sum(each[2] for each in recent[1:]) > _FIRST_PERIOD_S or len(recent) > 32:
+                del recent[0]
+            self._recent = recent
+            for listener in self.listeners:
+                listener(period)
+
+
+class TimedIterator:
+    """Stands in for a loader's iterator. Its attributes are that iterator's.
+
+    It has no finalizer, in which Python would drop a signal handler's exception. An epoch that the
+    loop leaves early is closed by the next one, or at exit.
+    """
+
+    __slots__ = ("__weakref__", "_timed")
+
+    def __init__(self, iterator: Iterator[Any], monitor: LoaderMonitor, token: object) -> None:
+        object.__setattr__(self, "_timed", (iterator, monitor, token))
+
+    @interception.not_compiled
+    def __next__(self) -> Any:
+        # After a step the CPU's caches are cold and each call costs microseconds, so `safely` is
+        # written out here.
+        iterator, monitor, token = self._timed
+        if _LOADING.active:
+            return next(iterator)
+        try:
+            if monitor.on:
+                monitor.before_batch(token)
+        except Exception as error:
+            monitor.turn_off(error)
+        try:
+            batch = monitor.waiting_for(next, iterator)
+        except StopIteration:
+            monitor.safely(monitor.end_epoch, token, True)
+            raise
+        monitor.progress[BATCHES] += 1
+        if not monitor.on:
+            with signals.suppress(OSError, ValueError):
+                monitor.costs.drain()  # the workers go on recording
+            return batch
+        try:
+            monitor.log.arrived(batch)
+        except Exception as error:
+            monitor.turn_off(error)
+        return batch
+
+    def __iter__(self) -> TimedIterator:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._timed[0])
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_timed")[0], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._timed[0], name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._timed[0])
+
+
+def batch_size_of(loader: interception.Loader) -> int | None:
+    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    return size if isinstance(size, int) else None
+
+
+def _innermost_sampler(loader: interception.Loader) -> Any:
+    batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # Accelerate's
+    return loader.sampler if batches is None else getattr(batches, "sampler", None)
+
+
+def _epoch_batches(loader: interception.Loader) -> int | None:
+    """A stream or a custom batch sampler is not asked: counting may be slow, or draw from its
+    random generator."""
+    batches = type(loader.batch_sampler).__module__.split(".")[0]
+    if batches in ("torch", "torchdata", "accelerate", "builtins"):
+        with signals.suppress(Exception):
+            return None if isinstance(loader.dataset, IterableDataset) else len(loader)
+    return None

@@ -1,0 +1,92 @@
+"""Under `run`: samples a rank's stack while it is inside a loader, and those of its workers."""
+
+import os
+import threading
+import uuid
+from functools import partial
+from pathlib import Path
+from types import FrameType
+
+from ddp_bench.base.process.heartbeat import enable_stack_dumps
+from ddp_bench.base.process.injection import exchange_folder
+from ddp_bench.base.records.stacks import LoaderStacks, StackTimes
+from ddp_bench.job.in_rank.periods import Period
+from ddp_bench.loader.hooks.costs import BatchCosts
+from ddp_bench.loader.hooks.stack_sampler import StackSampler
+from ddp_bench.loader.hooks.stuck import report_stuck
+from ddp_bench.loader.hooks.worker_stacks import sample_this_worker, take_worker_stacks
+
+# The sampler's thread takes the GIL from the steps. So after its first period a rank is sampled
+# only if it spends so much of its time in the loader, and not just in waiting for workers.
+_LEAST_SHARE, _LEAST_WAIT_S = 0.05, 3e-4
+
+
+class _Process:
+    """The one sampler of this process, and the loader that its main thread is in."""
+
+    def __init__(self) -> None:
+        self.forget()
+        os.register_at_fork(after_in_child=self.forget)
+
+    def forget(self) -> None:
+        self.sampler: StackSampler | None = None
+        self.costs: BatchCosts | None = None
+
+    def start(self) -> StackSampler:
+        enable_stack_dumps()
+        self.sampler = StackSampler(on_stuck=self._on_stuck)
+        return self.sampler
+
+    def _on_stuck(self, since: float, frame: FrameType) -> None:
+        report_stuck(None, self.costs and self.costs.awaited, since, frame)
+
+
+_PROCESS = _Process()
+
+
+class RankStacks:
+    """One loader's. A loader that another thread reads is sampled only in its workers."""
+
+    def __init__(self, costs: BatchCosts) -> None:
+        self._costs, self._times, self._wanted = costs, StackTimes(), True
+        self._main = threading.main_thread().ident
+        self._path: Path | None = None
+        self._is_first = True
+        self.has_own_code = False  # the loader's class has an `__iter__` of its own
+
+    def expect_workers(self) -> None:
+        if not self._path:
+            self._path = exchange_folder() / f"{uuid.uuid4().hex}.samples"
+            self._path.touch()
+            self._costs.worker_setups.append(partial(sample_this_worker, self._path))
+
+    def enter(self, now: float, sampled: bool = True) -> StackSampler | None:
+        """Pass what it returns to `leave`."""
+        if threading.get_ident() != self._main:
+            return None
+        sampler = _PROCESS.sampler or _PROCESS.start()
+        sampler.since, _PROCESS.costs = now, self._costs
+        if sampled and self._wanted:
+            sampler.times, sampler.is_first = self._times, self._is_first
+            self._times.batches += not self._is_first
+            self._is_first = False
+            sampler.start()
+        return sampler
+
+    def leave(self, sampler: StackSampler) -> None:
+        sampler.since = 0.0
+        if sampler.running:
+            sampler.stop()
+
+    def take(self, period: Period) -> LoaderStacks:
+        """What was sampled since the last call."""
+        least_s = max(_LEAST_SHARE * period.seconds, _LEAST_WAIT_S * period.batches)
+        only_waits = period.values.num_workers and not self.has_own_code
+        self._wanted = (period.draws_s if only_waits else period.wait_s) > least_s
+        if _PROCESS.sampler and not _PROCESS.sampler.running:
+            _PROCESS.sampler.check_signal()
+        own, self._times = self._times, StackTimes()
+        workers, pids = (
+            take_worker_stacks(self._path) if self._path else (StackTimes(), frozenset())
+        )
+        return LoaderStacks(workers, own, frozenset(pids))

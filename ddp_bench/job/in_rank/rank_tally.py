@@ -1,0 +1,196 @@
+"""Adds up one rank's periods of a loader at one setting, in memory that does not grow."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ddp_bench.analysis.estimates.timer import wait_histogram
+from ddp_bench.base.records.stacks import StackTimes
+from ddp_bench.job.in_rank.pauses import FETCH_ONLY_S, LEAST_PAUSE_S
+from ddp_bench.job.in_rank.periods import LateSteps, Period
+
+_RECENT_PERIODS = 120
+_RECENT_BATCHES = 600
+_BRIEF_BATCHES = 48
+_RECENT_EVENTS = 128
+_LEAST_SKIPPED = 8  # batches
+
+Events = deque[tuple[int, float]]  # a batch's number, and seconds
+
+
+def _events() -> Events:
+    return deque(maxlen=_RECENT_EVENTS)
+
+
+class Skipped(NamedTuple):
+    """Batches that the loop took before its first step, as on a resume."""
+
+    batches: int
+    samples: int
+    wait_s: float
+
+
+@dataclass
+class RankTally:
+    batches: int = 0
+    samples: int = 0
+    wait_s: float = 0.0
+    step_s: float = 0.0
+    paused_s: float = 0.0
+    queued_s: float = 0.0
+    cpu_s: float = 0.0  # of the rank and its workers
+    first_start_s: float | None = None  # the wait for the loader's very first batch
+    later_starts: int = 0
+    later_starts_s: float = 0.0
+    ended_an_epoch: bool = False
+    latest_start: Period | None = None
+    recent: deque[Period] = field(default_factory=deque)
+    wait_histogram: Counter[int] = field(default_factory=Counter)  # as in an `Observation`
+    long_waits: Events = field(default_factory=_events)
+    pauses: Events = field(default_factory=_events)
+    pause_count: int = 0  # those that are no longer kept included
+    longest_wait_s: float = 0.0  # for any batch but the very first
+    open_wait_s: float = 0.0  # for a batch that has not come, which only `run` can see
+    skipped: Skipped | None = None  # they are in none of the sums
+    unstepped: int = 0  # batches of this epoch after which the loop at once took another
+    replayed_steps: int = 0  # after an epoch's end, on no new batch. They are in no sum.
+    replayed_s: float = 0.0
+    worker_stacks: StackTimes = field(default_factory=StackTimes)
+    rank_stacks: StackTimes = field(default_factory=StackTimes)
+    made: tuple[int, float, float] = (0, 0.0, 0.0)  # batches recorded; their CPU time; their waits
+
+    def add(self, period: Period | LateSteps) -> None:
+        if isinstance(period, LateSteps):
+            self._add_late_steps(period)
+            return
+        self._add_stacks(period)
+        self.unstepped *= period.started_s is None
+        self.unstepped += int((period.steps_s <= FETCH_ONLY_S).sum())
+        period = self._without_skipped(replace(period, stacks=None))
+        self.batches += period.batches
+        self.samples += period.samples
+        self.wait_s += period.wait_s
+        self.step_s += period.step_s
+        self.paused_s += float(period.pauses_s.sum())
+        self.queued_s += float(period.queued_s.sum())
+        self.cpu_s += period.step_cpu_s + period.receive_cpu_s
+        if period.values.num_workers and len(records := period.records):
+            self.cpu_s += float((records["cpu_s"] + records["pool_cpu_s"]).mean()) * period.batches
+        self.ended_an_epoch |= period.ends_epoch
+        if period.start_s is not None:
+            self.latest_start = period
+            if period.first_batch:
+                self.later_starts += 1
+                self.later_starts_s += period.start_s
+            else:
+                self.first_start_s = period.start_s
+        self._add_events(period)
+        self.recent.append(period)
+        batches = sum(kept.batches for kept in self.recent)
+        while len(self.recent) > 4 and (
+            len(self.recent) > _RECENT_PERIODS or batches > _RECENT_BATCHES
+        ):
+            batches -= self.recent.popleft().batches
+
+    def brief(self) -> "RankTally":
+        """A copy of a few kilobytes, with the same sums and only the latest batches."""
+        recent, left = deque[Period](), _BRIEF_BATCHES
+        for period in reversed(self.recent):
+            if left > 0 and len(recent) < 8:
+                recent.appendleft(period.part(max(0, period.batches - left), period.batches))
+                left -= period.batches
+        start = self.latest_start
+        if start and start.began < recent[0].began:
+            start = start.part(0, min(start.batches, 8 + 2 * start.values.num_workers))
+        stacks = {
+            "worker_stacks": self.worker_stacks.brief(),
+            "rank_stacks": self.rank_stacks.brief(),
+        }
+        return replace(self, recent=recent, latest_start=start, **stacks)  # type: ignore[arg-type]
+
+    @property
+    def periods(self) -> list[Period]:
+        """The recent ones, with the latest epoch's start even if that is older."""
+        older = self.latest_start and self.latest_start.began < self.recent[0].began
+        return [self.latest_start, *self.recent] if self.latest_start and older else [*self.recent]
+
+    @property
+    def start_s(self) -> float | None:
+        return self.later_starts_s / self.later_starts if self.later_starts else self.first_start_s
+
+    def long_run_wait_s(self, workers: int) -> float:
+        """The wait, with the one-off start weighed as an epoch's start is in a long job."""
+        if self.first_start_s is None or self.batches <= 2 * max(workers, 1):
+            return self.wait_s
+        rest_s = self.wait_s - self.first_start_s
+        if self.later_starts:
+            return rest_s + self.later_starts_s / self.later_starts
+        length = self.batches if self.ended_an_epoch else self.recent[-1].epoch_batches
+        share = min(1.0, self.batches / length) if length else 0.0
+        burst = max(workers, 1)  # batches that were made during the start
+        making_s = min(self.first_start_s, rest_s * burst / (self.batches - burst))
+        return rest_s + making_s + share * (self.first_start_s - making_s)
+
+    def _add_stacks(self, period: Period) -> None:
+        if period.stacks:
+            self.worker_stacks.add(period.stacks.workers)
+            self.rank_stacks.add(period.stacks.rank)
+        firsts = max(1, period.values.num_workers) * (period.started_s is not None)
+        rows = period.records[period.records["batch"] >= firsts]
+        cpu_s = float(rows["cpu_s"].sum())
+        wait_s = float((rows["end_s"] - rows["start_s"] - rows["queued_s"]).sum()) - cpu_s
+        self.made = self.made[0] + len(rows), self.made[1] + cpu_s, self.made[2] + max(0.0, wait_s)
+
+    def _without_skipped(self, period: Period) -> Period:
+        """If the optimizer's first step ends many batches that had no step, forgets those."""
+        first = (period.first_update or 0) - period.first_batch
+        lead = self.batches + first
+        if not (
+            0 <= first < period.batches and lead >= max(_LEAST_SKIPPED, 2 * period.fetch_batches)
+        ):
+            return period
+        steps_s = period.stepped_s - period.arrived_s
+        lead_step_s = (self.step_s + float(steps_s[:first].sum())) / lead
+        later_s = steps_s[first:]
+        if (later_s > FETCH_ONLY_S).sum() < 3 or 10 * lead_step_s > later_s.mean():
+            return period
+        rest = period.part(first, period.batches)
+        samples, wait_s = self.samples + period.samples, self.wait_s + period.wait_s
+        kept = {
+            name: vars(self)[name] for name in ("unstepped", "worker_stacks", "rank_stacks", "made")
+        }
+        skipped = Skipped(lead, samples - rest.samples, wait_s - rest.wait_s)
+        vars(self).update(vars(RankTally(skipped=skipped, **kept)))
+        return rest
+
+    def _add_late_steps(self, late: LateSteps) -> None:
+        """Steps on what a wrapper's buffer still held count. Those of a replay do not."""
+        steps_s = np.concatenate([np.empty(0), *(period.steps_s for period in self.recent)])
+        usual_s = float(steps_s[steps_s > FETCH_ONLY_S].sum()) / max(
+            1, (steps_s > FETCH_ONLY_S).sum()
+        )
+        if late.steps <= 2 or late.seconds < 2.5 * usual_s:  # a wrapper has only read ahead
+            return
+        if late.seconds > 1.5 * (self.unstepped + 1) * usual_s:
+            self.replayed_steps += late.steps
+            self.replayed_s += late.seconds
+            return
+        self.step_s += late.seconds
+        if (skipped := self.skipped) and not self.later_starts:  # they had filled that buffer
+            self.batches += skipped.batches
+            self.samples += skipped.samples
+            self.wait_s += skipped.wait_s
+            self.skipped = None
+
+    def _add_events(self, period: Period) -> None:
+        waits_s, first = period.waits_s, period.first_batch
+        self.longest_wait_s = float(waits_s[not first :].max(initial=self.longest_wait_s))
+        self.wait_histogram.update(wait_histogram(waits_s))
+        for batch in np.flatnonzero(waits_s > LEAST_PAUSE_S / 2).tolist():
+            if first + batch:
+                self.long_waits.append((first + batch, float(waits_s[batch])))
+        for batch in np.flatnonzero(period.pauses_s).tolist():
+            self.pauses.append((first + batch, float(period.pauses_s[batch])))
+            self.pause_count += 1

@@ -1,0 +1,145 @@
+"""Gives a monitor to each loader that is watched: all of them under `ddp-bench run`, and otherwise
+those that `adaptive` has marked.
+
+A loader's spawned workers come here too, so the monitor is imported only once a loader is built.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import multiprocessing.util
+import os
+import time
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from ddp_bench.base import _compat
+from ddp_bench.base.process.injection import exchange_folder
+from ddp_bench.base.records.loader_spec import MARK
+from ddp_bench.job.in_rank.activity import ACTIVITY
+from ddp_bench.loader.hooks import interception
+from ddp_bench.loader.hooks.faults import report_fault
+
+if TYPE_CHECKING:
+    from ddp_bench.job.in_rank.messages import LoaderFacts
+    from ddp_bench.job.in_rank.monitor import LoaderMonitor
+    from ddp_bench.job.in_rank.periods import LateSteps, Period
+    from ddp_bench.job.in_rank.relay import Notes, Relay
+    from ddp_bench.job.in_rank.reporting import ReportingMonitor
+
+_MONITORS: dict[str, ReportingMonitor | None] = {}  # under `run`, by name; None after a fault
+_MARKED: dict[int, LoaderMonitor] = {}  # otherwise by the loader's id, for as long as it lives
+_BRIEF_S = 0.2  # a marked loader that is gone sooner costs next to nothing
+_under_run = False
+
+
+class _DefaultGroup:
+    """Keeps a `Relay` for as long as the job has a process group of several ranks."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._relay: Relay | None = None
+        self._notes: Notes | None = None
+
+    def changed(self, group: Any = None) -> None:
+        try:
+            self._close()
+            if group is not None and group.size() > 1:
+                self._open(group)
+        except Exception as error:
+            report_fault(error, "the other nodes")
+
+    def add(self, name: str, facts: LoaderFacts, period: Period | LateSteps) -> None:
+        if self._notes and self._relay and self._relay.is_needed:
+            self._notes.add(name, facts, period)
+
+    def _open(self, group: Any) -> None:
+        from ddp_bench.job.in_rank.relay import Notes, Relay
+
+        if not self._notes:
+            self._notes = Notes()
+            atexit.register(self.changed)
+            multiprocessing.util.Finalize(None, self.changed, exitpriority=0)  # under mp.spawn
+        place = group.rank(), group.size(), exchange_folder()
+        self._relay = Relay(_compat.default_store(), *place, self._notes)
+
+    def _close(self) -> None:
+        if self._relay and self._relay.is_needed:
+            for monitor in filter(None, _MONITORS.values()):
+                monitor.flush()
+            self._relay.close()
+        self._relay = None
+
+
+_GROUP = _DefaultGroup()
+
+
+def start_watching() -> None:
+    """The entry point of `ddp-bench run` in each process of the job."""
+    global _under_run
+    _under_run = True
+    os.register_at_fork(after_in_child=_MONITORS.clear)
+    os.register_at_fork(after_in_child=_GROUP.forget)
+    _compat.observe_default_group(_GROUP.changed)
+    ACTIVITY.count_optimizer_steps_and_saves()
+    install()
+
+
+@functools.cache
+def install() -> None:
+    interception.listen(_on_iter, _on_build)
+    _compat.observe_iterators(_costs_of)
+
+
+def monitor_of(loader: interception.Loader) -> LoaderMonitor | None:
+    """Under `run`, the loaders of one name share it."""
+    if interception.in_worker():
+        return None
+    if _under_run and (name := interception.loader_name(loader)):
+        return _reporting_monitor(name)
+    if MARK in vars(loader) and id(loader) not in _MARKED:
+        from ddp_bench.job.in_rank.monitor import LoaderMonitor
+
+        _MARKED[id(loader)] = LoaderMonitor(vars(loader)[MARK].name)
+        _MARKED[id(loader)].keeps_periods_from = time.monotonic() + _BRIEF_S
+        weakref.finalize(loader, _MARKED.pop, id(loader)).atexit = False
+    return _MARKED.get(id(loader))
+
+
+def training_monitor() -> LoaderMonitor | None:
+    """Of the loaders that have given a batch, the one that has trained on most."""
+    used = [each for each in (*_MONITORS.values(), *_MARKED.values()) if each and each.log.batches]
+    return max(used, key=lambda each: (each.trains, each.log.batches), default=None)
+
+
+def _reporting_monitor(name: str) -> LoaderMonitor | None:
+    if name not in _MONITORS:
+        _MONITORS[name] = None
+        try:
+            from ddp_bench.job.in_rank.reporting import ReportingMonitor
+
+            _MONITORS[name] = ReportingMonitor(name, _GROUP.add)
+        except Exception as error:
+            report_fault(error, name)
+    return _MONITORS[name]
+
+
+def _on_build(loader: interception.Loader, frame: FrameType) -> None:
+    if _under_run:
+        interception.give_name(loader, frame)
+        import ddp_bench.job.in_rank.reporting  # noqa: F401  # now, and not in the first epoch's time
+
+
+def _on_iter(loader: interception.Loader, start: interception.StartIterator) -> Iterator[Any]:
+    monitor = monitor_of(loader)
+    return monitor.timed(loader, start) if monitor else start()
+
+
+def _costs_of(loader: interception.Loader) -> Any:
+    monitor = monitor_of(loader)
+    return monitor and monitor.costs_for(loader)

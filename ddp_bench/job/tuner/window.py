@@ -1,0 +1,87 @@
+"""Collects one rank's steps at one setting until they are enough to tell the job's rate."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddp_bench.base.records.settings import Settings
+from ddp_bench.job.in_rank.periods import Period
+
+_SHORT_EPOCH_S, _DRAINING_EPOCH_S = 1.5, 10.0
+_STARVED = 0.4
+_HANDOVER_S = 5e-4  # at most: what taking a ready batch from torch's own iterator costs
+_KEPT_PERIODS, _KEPT_BATCHES = 64, 50_000
+
+
+@dataclass(frozen=True)
+class Rate:
+    batches: int
+    seconds: float
+    error: float  # the standard error, as a share of the rate
+    whole_epochs: bool  # it includes their starts
+
+
+class RateWindow:
+    """Leaves out the batches before `valid_from`, which an earlier setting had made."""
+
+    def __init__(self, settings: Settings, valid_from: int) -> None:
+        self.settings, self.valid_from = settings, valid_from
+        self.periods: list[Period] = []
+        self._columns = np.empty((3, 0))  # each batch's time, its wait, and its place in the epoch
+
+    def add(self, period: Period, epoch_began: int) -> None:
+        """`epoch_began` is the number of the epoch's first batch."""
+        numbers = period.first_batch + np.arange(period.batches)
+        if (valid := numbers >= self.valid_from).any():
+            times_s = period.waits_s + period.steps_s
+            times_s[-1] += max(0.0, period.seconds - times_s.sum())  # the epoch's end
+            waits_s = period.waits_s * ~period.was_ready  # no setting shortens the others
+            columns = np.stack([times_s, waits_s, numbers - epoch_began])
+            self._columns = np.hstack([self._columns[:, -_KEPT_BATCHES:], columns[:, valid]])
+            self.periods = [*self.periods[-_KEPT_PERIODS:], period]
+
+    @property
+    def seconds(self) -> float:
+        return float(self._columns[0].sum())
+
+    @property
+    def wait(self) -> float:
+        """The share of the time spent waiting for workers, an epoch's first batch apart."""
+        times_s, waits_s, places = self._columns
+        if not (later := places > 0).any():
+            return float(waits_s.sum() / times_s.sum())
+        usual_s = min(_HANDOVER_S, float(np.median(waits_s))) * bool(self.settings.num_workers)
+        return max(0.0, float((waits_s[later] - usual_s).sum() / times_s[later].sum()))
+
+    def rate(self, least_s: float) -> Rate | None:
+        """Over whole bursts of the workers, or whole epochs where their starts matter. None until
+        there are enough."""
+        if not self.periods:
+            return None
+        times_s, _, places = self._columns
+        last, burst = self.periods[-1], max(1, self.settings.num_workers)
+        length = last.epoch_batches or math.inf
+        starved = self.wait > _STARVED and 3 * burst <= length
+        if not starved and self.seconds < least_s:
+            return None
+        epoch_s = length * float(times_s.mean())
+        drains = length <= 3 * self.settings.queued_batches and epoch_s < _DRAINING_EPOCH_S
+        if not starved and (epoch_s < _SHORT_EPOCH_S or drains or length <= burst):
+            return _over_blocks(times_s, int(length), least_blocks=1, whole_epochs=True)
+        block = last.fetch_batches if last.fetch_batches > 1 else burst
+        least_blocks = math.ceil(max(2 * block, 2 * burst, 2 if starved else 6) / block)
+        return _over_blocks(times_s[places >= burst], block, least_blocks, whole_epochs=False)
+
+
+def _over_blocks(
+    times_s: np.ndarray, block: int, least_blocks: int, whole_epochs: bool
+) -> Rate | None:
+    if (count := len(times_s) // block) < least_blocks:
+        return None
+    blocks_s = times_s[-count * block :].reshape(count, block).sum(axis=1)
+    # A queue smooths the steps, so neighbouring blocks are not independent.
+    groups_s = np.array([group.mean() for group in np.array_split(blocks_s, min(count, 6))])
+    spread = float(groups_s.std(ddof=1) / groups_s.mean()) if count > 1 else 0.03
+    error = max(0.003, spread / math.sqrt(len(groups_s)))
+    return Rate(count * block, float(blocks_s.sum()), error, whole_epochs)

@@ -1,0 +1,101 @@
+"""Gives all of a job's ranks on a node one cache, which ends with the last of them.
+
+It is a memfd, so it takes nothing of /dev/shm, and a killed job leaves no file behind.
+The rank that makes it listens on an abstract socket, through which the others learn its pid.
+"""
+
+import ctypes
+import os
+import socket
+import struct
+import time
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+
+import xxhash
+
+from ddp_bench.base import units
+from ddp_bench.base.errors import UserError
+from ddp_bench.base.telemetry.limits import memory_available
+from ddp_bench.loader.decoded.store import Header, format_store, read_header
+
+_SAFE_SHARE = 0.9  # of the free memory
+_CREDENTIALS = struct.Struct("3i")
+_CLOSE_ON_EXEC = 1
+
+
+def check_size(size_bytes: int, name: str) -> None:
+    """`name` is the flag or the argument."""
+    if size_bytes <= 0:
+        raise UserError(f"{name} must be above 0. Leave it out for no cache.")
+    if size_bytes > (most := _SAFE_SHARE * memory_available()):
+        raise UserError(
+            f"{name} of {units.size(size_bytes)} does not fit: this job can have "
+            f"{units.size(memory_available())} more of the node's memory. Ask for at most "
+            f"{units.size(int(most))}, less what the training needs."
+        )
+
+
+class NodeCache:
+    """Ranks that give the same `job` get the same cache."""
+
+    def __init__(self, job: str, size_bytes: int) -> None:
+        self._name = f"ddp-bench-{xxhash.xxh3_64_hexdigest(f'{os.getuid()} {job}'.encode())}"
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._file = _new_file(self._name)
+        format_store(self._file, size_bytes)
+        for _ in range(50):  # the maker may not be listening yet
+            with suppress(OSError):
+                self._listener.bind(f"\0{self._name}")
+                self._listener.listen(4096)
+                return
+            with suppress(OSError, StopIteration):
+                self._file, own = self._join(), self._file
+                os.close(own)
+                break
+            time.sleep(0.01)
+        self._listener.close()
+
+    @cached_property
+    def setup(self) -> partial[None]:
+        """For `BatchCosts.worker_setups`."""
+        return partial(_use_in_worker, Path(f"/proc/{os.getpid()}/fd/{self._file}"))
+
+    def header(self) -> Header:
+        return read_header(self._file)
+
+    def close(self) -> None:
+        self._listener.close()
+        os.close(self._file)
+
+    def _join(self) -> int:
+        with socket.socket(socket.AF_UNIX) as link:
+            link.setblocking(False)
+            link.connect(f"\0{self._name}")
+            peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        pid, user, _ = _CREDENTIALS.unpack(peer)
+        if user != os.getuid():
+            raise PermissionError
+        files = (path for path in Path(f"/proc/{pid}/fd").iterdir() if self._name in _target(path))
+        return os.open(next(files), os.O_RDWR)
+
+
+def _use_in_worker(path: Path) -> None:
+    from ddp_bench.loader.decoded.worker import use_cache
+
+    use_cache(path)
+
+
+def _new_file(name: str) -> int:
+    """Through libc, since conda's Python lacks `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor
+
+
+def _target(link: Path) -> str:
+    with suppress(OSError):
+        return os.readlink(link)
+    return ""

@@ -1,0 +1,121 @@
+"""Collects what each batch of a user's loader cost to make, and how many samples it holds."""
+
+import os
+import tempfile
+import weakref
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset
+
+from ddp_bench.base.records.trace import BATCH_RECORD, Array
+from ddp_bench.base.signals import suppress
+from ddp_bench.loader.hooks.recorder import Recorder, Setup, TimedIndices, start_batch
+
+_MOST_PENDING = 2**14
+
+
+class BatchCosts:
+    """Numbers the batches as their indices go out, and matches the workers' records to them."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None  # of the file that workers write to, once there are some
+        self._own_rows = bytearray()
+        self._records = np.empty(0, BATCH_RECORD)
+        self._pending: deque[tuple[int, int, Any]] = deque(maxlen=_MOST_PENDING)  # see `indices`
+        self._issued = 0
+        self._batched = self._stream = False
+        self._workers = self._to_set_up = 0
+        self.worker_setups: list[Setup] = []
+        self.first_draw_s = self.draws_s = 0.0  # in the sampler: an epoch's first batch; the others
+        self.was_ready = False  # the latest batch was there before the loop asked, where known
+        self._sampler_iterator: object = None
+
+    def recorder(self, collate: Callable[[Any], Any], full_size: int | None, workers: bool) -> Any:
+        """A collate function that calls `collate`, and records each batch."""
+        if workers and not self._path:
+            with suppress(OSError), tempfile.TemporaryFile() as file:  # a kill leaves nothing
+                descriptor = os.dup(file.fileno())
+                weakref.finalize(self, os.close, descriptor).atexit = False
+                self._path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+        return Recorder(collate, self._path, full_size, self._own_rows)
+
+    def new_number(self) -> int:
+        self._issued += 1
+        return self._issued - 1
+
+    def hand_over(self, number: int, indices: Any, batched: bool, was_ready: bool) -> None:
+        """For an iterator of ours, which knows the batch that it is about to return."""
+        self._pending.clear()
+        self._pending.append((number, _count(indices) if batched else 0, indices))
+        self.was_ready = was_ready
+
+    def drew(self, seconds: float, is_first: bool) -> None:
+        if is_first:
+            self.first_draw_s = seconds
+        else:
+            self.draws_s += seconds
+
+    # For torch's iterators: see `_compat.observe_iterators`.
+
+    def collate_for(self, loader: DataLoader[Any]) -> Any:
+        self._batched, self._workers = loader.batch_sampler is not None, loader.num_workers
+        self._stream = isinstance(loader.dataset, IterableDataset)
+        full_size = loader.batch_size if self._stream else None
+        return self.recorder(loader.collate_fn, full_size, loader.num_workers > 0)
+
+    def indices(self, indices: Any, source: object, draw_s: float, outstanding: int | None) -> Any:
+        """What to send in place of a batch's indices, which `source` has just given.
+
+        `outstanding` batches are with the workers; it is None if there are no workers.
+        """
+        if is_first := source is not self._sampler_iterator:  # the old one's batches are abandoned
+            self._sampler_iterator, self._to_set_up = source, self._workers
+            self._pending.clear()
+        self.drew(draw_s, is_first)
+        if self._stream and outstanding is not None:  # a worker that has run out skips its batches
+            while len(self._pending) > outstanding + 1:
+                self._pending.popleft()
+        number = self.new_number()
+        self._pending.append((number, _count(indices) if self._batched else 0, indices))
+        if outstanding is None:
+            return start_batch(number, indices)
+        self._to_set_up -= 1
+        return TimedIndices(number, indices, self.worker_setups if self._to_set_up >= 0 else ())
+
+    @property
+    def awaited(self) -> Any:
+        """The indices of the next batch from one of torch's iterators."""
+        return self._pending[0][2] if self._pending else None
+
+    def deliver(self) -> tuple[int, int]:
+        """The number and the samples of the batch that has just arrived; -1 and 0 if unknown."""
+        return self._pending.popleft()[:2] if self._pending else (-1, 0)
+
+    def take_records(self, numbers: Array) -> Array:
+        """Removes and returns these batches' records. `batch` becomes a position in `numbers`."""
+        records = np.concatenate([self._records, self.drain()])
+        self._records = records[records["batch"] > numbers.max()][-_MOST_PENDING:]
+        positions = np.minimum(numbers.searchsorted(records["batch"]), len(numbers) - 1)
+        wanted = numbers[positions] == records["batch"]
+        records["batch"] = positions
+        taken: Array = records[wanted]
+        return taken[taken["batch"].argsort()]
+
+    def drain(self) -> Array:
+        """Empties the file that the workers write to. A record written meanwhile is lost."""
+        reader = Recorder(list, self._path, None, self._own_rows)
+        records = reader.rows(0.0)
+        reader.clear()
+        return records
+
+
+def _count(indices: Any) -> int:
+    if type(indices) is list:
+        return len(indices)
+    with suppress(Exception):
+        return len(indices)
+    return 0

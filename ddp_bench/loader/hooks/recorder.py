@@ -1,0 +1,206 @@
+"""Times each batch in the process that makes it, with the dataset left unwrapped.
+
+A batch starts when its indices are unpickled in a worker, and ends when it has been collated.
+"""
+
+import io
+import math
+import os
+import struct
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from torch.utils.data import default_collate, get_worker_info
+
+from ddp_bench.base.process.heartbeat import enable_stack_dumps
+from ddp_bench.base.records.trace import BATCH_RECORD, Array
+from ddp_bench.base.signals import raised_by_handler, suppress
+
+_ROW = struct.Struct("=2q8d2q")
+_QUICK_S = 1e-3  # a row costs about 10 µs, so quicker batches are only sampled
+_SAMPLED = 16
+_STALL_S, _AFTER_STALL = 0.01, 1000  # once a batch has taken so long, so many are all recorded
+_MOST_OWN_BYTES = 2**24
+
+
+Setup = Callable[[], None]  # it is pickled, and called in each worker before its first batch
+
+
+class BatchListener(Protocol):
+    def began(self, indices: Any) -> None: ...
+
+    def ended(self, batch: Any) -> None: ...
+
+
+class _Clocks(threading.local):
+    """The clocks of the batch that this thread is making."""
+
+    def __init__(self) -> None:
+        self.pid = self.batch = self.skip = self.cores = self.all_until = 0
+        self.asked_at = 0.0
+        self.schedstat: _OpenFile | None = None
+        self.began: tuple[float, float, float, float] | None = None
+
+    def start(self, batch: int) -> None:
+        if self.pid != os.getpid():
+            self._adopt()
+        self.batch = batch
+        self.skip -= 1
+        self.asked_at, self.began = time.monotonic(), None
+        if self.skip < 0 or batch < max(_SAMPLED, self.all_until):
+            self.began = self.read()
+
+    def read(self) -> tuple[float, float, float, float]:
+        queued_ns = 0
+        if self.schedstat:
+            try:
+                queued_ns = int(os.pread(self.schedstat.fileno(), 64, 0).split()[1])
+            except (OSError, ValueError, IndexError) as error:  # the script closed our descriptor
+                if raised_by_handler(error):
+                    raise
+        return time.monotonic(), time.thread_time(), time.process_time(), queued_ns / 1e9
+
+    def _adopt(self) -> None:
+        self.pid, self.skip, self.cores = os.getpid(), 0, len(os.sched_getaffinity(0))
+        self.schedstat = None
+        with suppress(OSError):
+            self.schedstat = _OpenFile("/proc/thread-self/schedstat")
+
+
+class _OpenFile(io.FileIO):
+    """A file that closes when it is dropped, without a ResourceWarning."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
+_CLOCKS = _Clocks()
+_our_worker: int | None = None
+_LISTENERS: dict[str, BatchListener] = {}
+os.register_at_fork(after_in_child=_LISTENERS.clear)
+
+
+def listen(name: str, make: Callable[[], BatchListener]) -> None:
+    """For a `Setup`: has this worker tell a listener of its batches, unless it does so already."""
+    if name not in _LISTENERS:
+        _LISTENERS[name] = make()
+
+
+def become_worker(worker_id: int) -> None:
+    """For a worker of ours, which may have no `get_worker_info()`."""
+    global _our_worker
+    _our_worker = worker_id
+
+
+def in_our_worker() -> bool:
+    return _our_worker is not None
+
+
+def worker_id() -> int | None:
+    """None in the training process."""
+    info = get_worker_info()
+    return info.id if info else _our_worker
+
+
+def start_batch(batch: int, indices: Any, setups: Sequence[Setup] = ()) -> Any:
+    for setup in setups:
+        with suppress(Exception):  # the worker does without it
+            setup()
+    for listener in _LISTENERS.values():
+        listener.began(indices)
+    _CLOCKS.start(batch)
+    return indices
+
+
+class TimedIndices:
+    """Wraps a batch's indices. Unpickling it in a worker starts the clocks, and unwraps them."""
+
+    def __init__(self, batch: int, indices: Any, setups: Sequence[Setup] = ()) -> None:
+        self._arguments = batch, indices, setups
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return start_batch, self._arguments
+
+
+class Recorder:
+    """Wraps the collate function, and records a `BATCH_RECORD` for each batch: in a worker to the
+    file at `path`, and otherwise to `own_rows`, since a write would hold up the step."""
+
+    def __init__(
+        self,
+        collate: Callable[[Any], Any],
+        path: Path | None,
+        full_size: int | None,
+        own_rows: bytearray | None = None,
+    ) -> None:
+        self._collate, self._path, self._full_size = collate, path, full_size
+        self._own_rows = bytearray() if own_rows is None else own_rows
+        self._file: io.FileIO | None = None  # opened in a worker
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        enable_stack_dumps()  # a spawned worker inherits no signal handler
+
+    def __call__(self, samples: Any) -> Any:
+        # A batch leaves the CPU's caches cold, so each further call or generator here would cost
+        # tens of microseconds, which the measured rate would bear.
+        clocks = _CLOCKS
+        began = clocks.began
+        short_by = self._full_size - len(samples) if self._full_size else 0
+        timed = began or short_by
+        info = get_worker_info()
+        shares = timed and info is not None and self._collate is default_collate
+        collating = time.thread_time() if shares else math.inf
+        batch = self._collate(samples)
+        for listener in _LISTENERS.values():
+            listener.ended(batch)
+        if time.monotonic() - clocks.asked_at > _STALL_S:
+            clocks.all_until = clocks.batch + _AFTER_STALL
+        if not timed:
+            return batch
+        end_s, thread_s, process_s, queued_s = ended = clocks.read()
+        start_s, thread_then_s, process_then_s, queued_then_s = began or ended
+        if end_s - start_s < _QUICK_S:
+            clocks.skip = _SAMPLED
+        worker, cpu_s = info.id if info else _our_worker, thread_s - thread_then_s
+        row = _ROW.pack(
+            worker or 0,
+            clocks.batch,
+            start_s,
+            end_s,
+            cpu_s,
+            max(0.0, process_s - process_then_s - cpu_s),
+            max(0.0, min(cpu_s, thread_s - collating)),
+            queued_s - queued_then_s,
+            process_then_s,
+            queued_then_s,
+            short_by,
+            clocks.cores,
+        )
+        if worker is None:
+            if len(self._own_rows) < _MOST_OWN_BYTES:  # nobody may be taking them
+                self._own_rows += row
+        elif self._path:
+            try:
+                self._file = self._file or _OpenFile(self._path, "a")
+                self._file.write(row)
+            except OSError as error:  # a lost row must not end a worker
+                if raised_by_handler(error):
+                    raise
+        return batch
+
+    def clear(self) -> None:
+        if self._path:
+            self._path.write_bytes(b"")
+        self._own_rows.clear()
+
+    def rows(self, origin: float) -> Array:
+        data = (self._path.read_bytes() if self._path else b"") + self._own_rows
+        rows = np.sort(np.frombuffer(data, BATCH_RECORD, len(data) // _ROW.size), order="batch")
+        rows["start_s"] -= origin
+        rows["end_s"] -= origin
+        return rows

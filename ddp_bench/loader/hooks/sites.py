@@ -1,0 +1,179 @@
+"""Names the place that a stack is at: the user's own line, and the transform or call under it."""
+
+import dis
+import functools
+import io
+import itertools
+import os
+import traceback
+from contextlib import suppress
+from types import CodeType, FrameType
+
+from ddp_bench.base import _compat
+from ddp_bench.base.records.stacks import COLLATING, DECODING, GARBAGE, OTHER, Part, Site
+from ddp_bench.base.signals import OurHandler
+from ddp_bench.loader.hooks.user_code import file_and_line, is_user_code
+
+# The innermost of these frames says what the loader is doing. None: torch's own work, or ours.
+_PARTS: dict[tuple[str, str], Part] = {
+    _compat.FETCHING: "dataset",
+    ("ddp_bench.trials.measure.sample_reader", "_fetch"): "dataset",
+    ("ddp_bench.loader.hooks.recorder", "__call__"): "collate",
+    ("ddp_bench.trials.measure.sample_reader", "_collate"): "collate",
+    _compat.DRAWING: "sampler",
+    ("ddp_bench.loader.resizable.indices", "_draw"): "sampler",
+    ("ddp_bench.job.in_rank.monitor", "waiting_for"): "wrapper",
+}
+_MACHINERY = (
+    "torch.utils.data.dataloader",
+    _compat.WORKER_MODULE,
+    "torchdata.stateful_dataloader.stateful_dataloader",
+    "torchdata.stateful_dataloader.worker",
+    "ddp_bench.loader.resizable.",
+    "ddp_bench.job.in_rank.",
+    "ddp_bench.trials.measure.sample_reader",
+    "ddp_bench.trials.measure.breakdown",
+)
+_DECODERS = {
+    ("PIL.Image", "open"),
+    ("PIL.ImageFile", "load"),
+    ("ddp_bench.loader.decoded.pillow", "load"),
+    ("torchvision.datasets.folder", "pil_loader"),
+    ("ddp_bench.trials.datasets.image_file", "read_rgb"),
+    ("ddp_bench.trials.datasets.image_tensor", "read_tensor"),
+    ("ddp_bench.trials.datasets.pipelines.tensor", "decode"),
+}
+_DECODING_CALLS = ("imread", "imdecode", "read_image", "decode_image", "decode_jpeg", "decode_png")
+_HANDLER_DEPTH = 8
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+
+
+def on_collection(phase: str, info: dict[str, int]) -> None:
+    """For `gc.callbacks`. A sample that falls due during a collection is taken in here."""
+
+
+def outside_our_handler(frame: FrameType) -> FrameType:
+    """Another thread, or a second signal, may find the thread in the sampler's own handler."""
+    for each, _ in itertools.islice(traceback.walk_stack(frame), _HANDLER_DEPTH):
+        if each.f_code is OurHandler.__call__.__code__ and each.f_back:
+            frame = each.f_back
+    return frame
+
+
+def site_of(innermost: FrameType) -> Site | None:
+    """None unless the stack is in a loader's dataset, collate function, sampler or wrapper."""
+    frames: list[FrameType] = []  # innermost first
+    frame = innermost.f_back if _is_entering(innermost) else innermost
+    while frame and (key := (_module(frame), frame.f_code.co_name)) not in _PARTS:
+        if key[0].startswith(_MACHINERY):
+            return None
+        frames.append(frame)
+        frame = frame.f_back
+    if frame is None:
+        return None
+    part = _PARTS[key]
+    if innermost.f_code is on_collection.__code__:
+        return Site(part, GARBAGE)
+    own = next((number for number, each in enumerate(frames) if is_user_code(each)), None)
+    if own is None:
+        return Site(part, COLLATING if part == "collate" else _library_work(frames))
+    called, callers = frames[:own], frames[own:]
+    call = (
+        _library_name(called[-1]) if called else _called_at(callers[0].f_code, callers[0].f_lasti)
+    )
+    stage = DECODING if call.endswith(_DECODING_CALLS) else _stage(called)
+    function = _name(next((f for f in callers if f.f_code.co_name not in _COMPREHENSIONS), frame))
+    return Site(
+        part, stage or f"{call} in {function}".removeprefix(" in "), file_and_line(callers[0])
+    )
+
+
+def cacheable_image(innermost: FrameType) -> tuple[int, int] | None:
+    """For a stack that is decoding: None unless the decoded cache could serve it, and otherwise the
+    image's bytes, decoded and encoded. Those are 0 where they cannot be seen."""
+    if _called_at(innermost.f_code, innermost.f_lasti).endswith(("imread", "imdecode")):
+        return 0, 0
+    for frame, _ in itertools.islice(traceback.walk_stack(innermost), 4):
+        if (_module(frame), frame.f_code.co_name) == ("PIL.ImageFile", "load"):
+            image = frame.f_locals["self"]
+            if image.format not in ("JPEG", "PNG"):
+                return None
+            with suppress(AttributeError, OSError, ValueError):  # it has been closed
+                file, pixels = image.fp, image.width * image.height * len(image.getbands())
+                in_memory = type(file) is io.BytesIO
+                return pixels, len(file.getvalue()) if in_memory else os.fstat(
+                    file.fileno()
+                ).st_size
+            return 0, 0
+    return None
+
+
+def _is_entering(frame: FrameType) -> bool:
+    """Python handles a signal as it enters a function, which has then spent nothing yet."""
+    return frame.f_lasti <= 0 or dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RESUME"
+
+
+def _stage(frames: list[FrameType]) -> str | None:
+    """Decoding, or else the innermost callable object, which a transform is in any library."""
+    for frame in frames:
+        name = frame.f_code.co_name
+        if (_module(frame), name) in _DECODERS or name in _DECODING_CALLS:
+            return DECODING
+    for frame in frames:
+        code = frame.f_code
+        if code.co_name in ("__call__", "forward") and code.co_varnames[:1] == ("self",):
+            return type(frame.f_locals.get("self")).__name__
+    return None
+
+
+def _library_work(frames: list[FrameType]) -> str:
+    """With none of the user's code on the stack: the call from the dataset's library into another,
+    or else its innermost function."""
+    inward = [
+        frame
+        for frame in reversed(frames)
+        if not _module(frame).startswith("torch.utils.data")
+        and frame.f_code.co_name not in _COMPREHENSIONS
+    ] or frames[::-1]
+    if not inward:
+        return OTHER
+    other = (frame for frame in inward if _package(frame) != _package(inward[0]))
+    return _stage(frames) or _library_name(next(other, inward[-1]))
+
+
+@functools.lru_cache(1024)
+def _called_at(code: CodeType, offset: int) -> str:
+    """The dotted name that this instruction calls. A C function has no frame to name it."""
+    before = [each for each in dis.get_instructions(code) if each.offset <= offset]
+    if not (before and "CALL" in before[-1].opname and hasattr(before[-1], "positions")):
+        return ""  # Python 3.10 has no positions
+    starts = [getattr(each, "positions")[::2] for each in before]  # noqa: B009
+    names = (
+        each.argval
+        for each, start in zip(before, starts, strict=True)
+        if start == starts[-1] and each.opname.startswith("LOAD") and "CONST" not in each.opname
+    )
+    return ".".join(name for name in dict.fromkeys(names) if isinstance(name, str)).removeprefix(
+        "self."
+    )
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _package(frame: FrameType) -> str:
+    return _module(frame).partition(".")[0]
+
+
+def _library_name(frame: FrameType) -> str:
+    return f"{_package(frame)}.{_name(frame)}"
+
+
+def _name(frame: FrameType) -> str:
+    code = frame.f_code
+    name = getattr(code, "co_qualname", None)
+    if name is None and code.co_name in ("__call__", "forward") and "self" in code.co_varnames:
+        name = type(frame.f_locals.get("self")).__name__  # Python 3.10
+    short = str(name or code.co_name).rpartition("<locals>.")[2]
+    return short.removesuffix(".__call__").removesuffix(".forward")

@@ -1,0 +1,42 @@
+"""A process that stays at one batch tells `run` where it is, in a file of their shared folder."""
+
+import os
+import pickle
+import reprlib
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from ddp_bench.base.files import write_whole
+from ddp_bench.base.process.injection import exchange_folder
+from ddp_bench.base.records.stacks import Stuck
+from ddp_bench.loader.hooks.sites import site_of
+
+_FRAMES, _INDICES = 12, 1024
+
+
+def report_stuck(worker: int | None, indices: Any, since: float, frame: FrameType) -> None:
+    stack = "".join(traceback.format_stack(frame, _FRAMES))
+    stuck = Stuck(os.getpid(), worker, since, _listed(indices), stack, site_of(frame))
+    with suppress(OSError):
+        write_whole(exchange_folder() / f"{stuck.pid}.stuck", pickle.dumps(stuck), sync=False)
+
+
+def read_stuck(folder: Path) -> Iterator[Stuck]:
+    """Removes the reports that have come."""
+    for path in folder.glob("[0-9]*.stuck"):
+        data = path.read_bytes()
+        path.unlink()
+        yield pickle.loads(data)
+
+
+def _listed(indices: Any) -> str | None:
+    """A stream's indices are all None."""
+    if indices is None or (type(indices) is list and all(each is None for each in indices)):
+        return None
+    short = reprlib.Repr()
+    short.maxlist = _INDICES
+    return short.repr(indices)

@@ -1,0 +1,64 @@
+"""Samples a worker's stack under `run`, and passes the results to its rank through a file."""
+
+import os
+import pickle
+import threading
+import time
+from contextlib import suppress
+from io import BytesIO
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from ddp_bench.base.records.stacks import StackTimes
+from ddp_bench.loader.hooks import recorder
+from ddp_bench.loader.hooks.stack_sampler import StackSampler
+from ddp_bench.loader.hooks.stuck import report_stuck
+
+_LONGEST_UNSENT_S = 2.0
+
+
+class _WorkerStacks:
+    """A `recorder.BatchListener`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._worker = path, recorder.worker_id()
+        self._indices: Any = None
+        self._born = self._send_at = time.monotonic()
+        self._sampler = StackSampler(self._worker, self._on_stuck)
+        self._sampler.is_first = True
+        self._sampler.start()
+
+    def began(self, indices: Any) -> None:
+        self._indices, self._sampler.since = indices, time.monotonic()
+
+    def ended(self, batch: Any) -> None:
+        sampler, now = self._sampler, time.monotonic()
+        sampler.times.batches += not sampler.is_first
+        sampler.since, sampler.is_first = 0.0, False
+        if now > self._send_at:  # often at first, since a worker may not live long
+            self._send_at = now + min(_LONGEST_UNSENT_S, max(0.05, (now - self._born) / 4))
+            times, sampler.times = sampler.times, StackTimes()
+            times.cores = frozenset(os.sched_getaffinity(0))
+            with suppress(OSError, RuntimeError), open(self._path, "ab", buffering=0) as file:
+                file.write(pickle.dumps((os.getpid(), times)))
+
+    def _on_stuck(self, since: float, frame: FrameType) -> None:
+        report_stuck(self._worker, self._indices, since, frame)
+
+
+def sample_this_worker(path: Path) -> None:
+    if threading.current_thread() is threading.main_thread():
+        recorder.listen("stacks", lambda: _WorkerStacks(path))
+
+
+def take_worker_stacks(path: Path) -> tuple[StackTimes, frozenset[int]]:
+    """Empties the file, and returns its sum and the workers' pids. What comes meanwhile is lost."""
+    data, total, pids = BytesIO(path.read_bytes()), StackTimes(), set()
+    path.write_bytes(b"")
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            pid, times = pickle.load(data)
+            total.add(times)
+            pids.add(pid)
+    return total, frozenset(pids)

@@ -1,0 +1,32 @@
+"""Copies batches to pinned memory, as a DataLoader's pin thread does."""
+
+import threading
+from typing import Any
+
+import torch
+
+from ddp_bench.base import _compat
+from ddp_bench.loader.resizable.worker import Pin
+
+
+def trains_on_gpu() -> bool:
+    """Whether the current device is the one in use. Pinning would otherwise start another."""
+    return torch.cuda.is_initialized() and torch.cuda.memory_allocated() > 0
+
+
+def pin_function() -> Pin | None:
+    """Pins for the device that is current now, from any thread. None without an accelerator."""
+    if not torch.accelerator.is_available():
+        return None
+    device = torch.get_device_module(torch.accelerator.current_accelerator())
+    index, prepared = device.current_device(), threading.local()
+    prepared.done = True
+
+    def pin(batch: Any) -> Any:
+        if not hasattr(prepared, "done"):
+            torch.set_num_threads(1)  # for this thread, or the copy would take every core
+            device.set_device(index)
+            prepared.done = True
+        return _compat.pin_memory(batch)
+
+    return pin

@@ -1,0 +1,44 @@
+"""Describes one rank's loader."""
+
+from dataclasses import replace
+
+from ddp_bench.base.records.loader_spec import LoaderSpec, RankInfo
+from ddp_bench.base.telemetry.usage import this_rank
+from ddp_bench.loader.inspection import attributes, loaders, wrappers
+from ddp_bench.loader.inspection.loaders import Loader
+from ddp_bench.loader.safety.probe import probe
+
+_SPEC = "_ddp_bench_spec"
+
+
+def described(loader: Loader, place: RankInfo, spawn: bool) -> tuple[Loader, LoaderSpec]:
+    """A copy of the loader that remembers its description, so that the probe runs only once."""
+    spec = replace(describe(loader, True, spawn), place=place)
+    return loaders.altered(loader, **{_SPEC: spec}), spec
+
+
+def describe(loader: Loader, is_users: bool, spawn: bool = False) -> LoaderSpec:
+    """Reads a few samples in a child process, and none in this one. For `spawn`, see `probe`."""
+    known: LoaderSpec | None = vars(loader).get(_SPEC)
+    if known:
+        return known
+    dataset = loader.dataset
+    try:
+        samples = len(dataset)  # type: ignore[arg-type]
+    except (TypeError, NotImplementedError):
+        samples = None
+    return LoaderSpec(
+        place=this_rank(),
+        own_settings=loaders.settings_of(loader) if is_users else None,
+        batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
+        epoch_batches=loaders.batches_in(loader),
+        samples=samples,
+        stream=loaders.is_stream(loader),
+        start_method=loaders.start_method(loader),
+        needs_workers=bool(loader.timeout or loader.multiprocessing_context),
+        stale_epoch=attributes.stale_epoch(dataset),
+        saves_state=hasattr(loader, "state_dict"),
+        fixed_settings=wrappers.why_fixed(loader),
+        asks_for_spawn=loaders.asks_for_spawn(loader),
+        facts=probe(wrappers.restartable(loader), spawn=spawn),
+    )

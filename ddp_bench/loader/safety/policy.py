@@ -1,0 +1,216 @@
+"""The one answer to "may this loader have these settings?", for every command."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ddp_bench.base.records.loader_spec import DatasetFacts, LoaderSpec
+from ddp_bench.base.records.run import Notice
+from ddp_bench.base.records.settings import Settings
+from ddp_bench.base.records.trace import Trace
+from ddp_bench.base.records.trial import Observation
+
+_RESEED = "Seed it from torch.utils.data.get_worker_info().seed in a worker_init_fn."
+
+
+class SafetyPolicy:
+    """Knows each rank's loader, and learns from the trials that it is shown.
+
+    `probe_stream` says why two workers would repeat a stream, and is called at most once.
+    `live` asks for the stricter rules of a change that the running script has not agreed to.
+    """
+
+    def __init__(
+        self,
+        specs: Sequence[LoaderSpec],
+        probe_stream: Callable[[], str | None] | None = None,
+        live: bool = False,
+    ) -> None:
+        self._live = live
+        self._specs, self._stream = specs, specs[0].stream
+        self._own = specs[0].own_settings or Settings()
+        self._probe_stream, self._stream_verdict = probe_stream, list[str | None]()
+        self._whole: dict[int, int] = {}  # samples in an epoch, by workers
+        self._at_least: dict[int, int] = {}
+        self._shared_file: str | None = self._fact("shared_file")
+        self.handles: tuple[str, ...] = self._fact("handles") or ()
+
+    def learn(self, settings: Settings, observation: Observation, traces: Sequence[Trace]) -> None:
+        if file := next((trace.shared_file for trace in traces if trace.shared_file), None):
+            self._shared_file = file
+        if self._stream:
+            counts = self._whole if observation.whole else self._at_least
+            counts[settings.num_workers] = observation.samples
+
+    def objection(self, settings: Settings, probe: bool = True) -> str | None:
+        """Why the setting would change the data. Without `probe`, it goes by what is known."""
+        for spec in self._specs:
+            if spec.fixed_settings and settings != spec.own_settings:
+                return spec.fixed_settings
+        if self._live:
+            return self._seen_by_script(settings)
+        if not settings.num_workers:
+            return None
+        forked = (spec.facts.fork_problem for spec in self._specs if spec.start_method == "fork")
+        return (
+            next(filter(None, forked), None)
+            or self._frozen_dataset(settings)
+            or self._shared_with_workers()
+            or self._repeated_draws(settings)
+            or self._too_few_shards(settings.num_workers)
+            or self._repeated_stream(settings, probe)
+            or self._changed_length(settings.num_workers)
+        )
+
+    def lacks_reference(self, settings: Settings) -> bool:
+        """Whether the stream's end was seen with these workers, but not yet without any."""
+        return settings.num_workers in self._whole and 0 not in self._whole
+
+    def notices(self, settings: Settings) -> list[Notice]:
+        """What to warn of about a pick: what it implies, and what could not be checked."""
+        found = {}
+        workers = settings.num_workers
+        if settings.persistent_workers and not self._own.persistent_workers:
+            found["persistent_workers"] = (
+                "Persistent workers keep their first copy of the dataset, so a change that the "
+                "script makes to it between epochs will not reach them. If it makes one, set "
+                "persistent_workers=False."
+            )
+        if source := self._fact("repeats_each_epoch") or self._fact("repeats_in_workers"):
+            found["random_state"] = (
+                f"The dataset has random state of its own ({source}). Each new worker starts from "
+                f"the same copy, and so repeats the same draws. {_RESEED}"
+            )
+        elif workers and (source := self._fact("unverified_generator")):
+            found["random_state"] = (
+                f"The dataset holds a random generator ({source}), and it was not checked that "
+                f"workers reseed it. If they do not, they repeat its draws. {_RESEED}"
+            )
+        if self._shared_file:
+            found["shared_file"] = self._shared_with_workers() or ""
+        if workers != self._own.num_workers and any(spec.saves_state for spec in self._specs):
+            found["saved_state"] = (
+                "The loader's saved state fits one number of workers only, so the job cannot "
+                "resume from an earlier checkpoint. Change num_workers only for a new run."
+            )
+        if self._stream and not self._probe_stream:
+            if self._own.num_workers < 2 <= workers:
+                found["stream"] = (
+                    "Each worker repeats the whole stream unless the dataset splits it by "
+                    "get_worker_info(). Check with ddp-bench audit before you add workers."
+                )
+        elif self._stream and workers and not {0, workers} <= self._whole.keys():
+            found["unchecked"] = (
+                "The stream was not read to its end with and without workers, so it was not "
+                "checked that they keep the epoch's length. The audit command looks further."
+            )
+        return [Notice(kind=kind, message=message) for kind, message in found.items()]
+
+    def _fact(self, name: str) -> Any:
+        """From the first rank whose probe found it."""
+        return next(filter(None, (getattr(spec.facts, name) for spec in self._specs)), None)
+
+    def _seen_by_script(self, settings: Settings) -> str | None:
+        own = self._own
+        if (
+            settings.persistent_workers != own.persistent_workers
+            or settings.pin_memory < own.pin_memory
+        ):
+            return "The script may rely on its own persistent_workers and pin_memory."
+        if (settings.num_workers, settings.prefetch_factor) == (
+            own.num_workers,
+            own.prefetch_factor,
+        ):
+            return None
+        if not settings.num_workers:
+            return "The script may rely on its dataset being read in workers."
+        deeper = settings.queued_batches > own.queued_batches
+        if deeper and not all(spec.may_draw_ahead for spec in self._specs):
+            return "Its sampler may depend on the steps, so it is read no further ahead."
+        return next(filter(None, (why_workers_fixed(spec.facts) for spec in self._specs)), None)
+
+    def _frozen_dataset(self, settings: Settings) -> str | None:
+        if not settings.persistent_workers:
+            return None
+        if any(spec.stale_epoch for spec in self._specs):
+            return (
+                "The dataset's set_epoch would not reach persistent workers, so every epoch would "
+                "be the first. Keep the epoch in a multiprocessing.Value, or in the sampler."
+            )
+        sign = self._fact("mutator") or (self._own.num_workers and self._fact("switch"))
+        if sign and not self._own.persistent_workers:
+            return (
+                f"The dataset can be changed between epochs ({sign}), and persistent workers "
+                "would keep their old copy. If it never is, set persistent_workers=True yourself."
+            )
+        return None
+
+    def _shared_with_workers(self) -> str | None:
+        if self.handles:
+            return (
+                f"The dataset holds something open ({self.handles[0]}), which workers would share "
+                "or copy. Open it on first use in each process, or in a stream's __iter__."
+            )
+        if self._shared_file:
+            return (
+                f"Workers read {self._shared_file} through a handle that was opened before they "
+                "started, so they move each other's position. Open it on first use in each process."
+            )
+        return None
+
+    def _repeated_draws(self, settings: Settings) -> str | None:
+        """Refuses only a kind of repeat that the user's own settings do not already have."""
+        own = self._own
+        if settings.num_workers > 1 >= own.num_workers and (
+            source := self._fact("repeats_in_workers")
+        ):
+            return f"Every worker would make the same random draws, from {source}. {_RESEED}"
+        restarts = own.num_workers and not own.persistent_workers
+        if not (settings.persistent_workers or restarts) and (
+            source := self._fact("repeats_each_epoch")
+        ):
+            return f"Every epoch's workers would repeat the same draws, from {source}. {_RESEED}"
+        return None
+
+    def _too_few_shards(self, workers: int) -> str | None:
+        most = min((spec.facts.most_workers or workers for spec in self._specs), default=workers)
+        if workers <= most:
+            return None
+        return f"The stream raises with over {most} workers on a rank. Split it into more shards."
+
+    def _repeated_stream(self, settings: Settings, probe: bool) -> str | None:
+        if settings.num_workers < 2 or not self._stream:
+            return None
+        if probe and self._probe_stream and not self._stream_verdict:
+            self._stream_verdict.append(self._probe_stream())
+        return next(iter(self._stream_verdict), None)
+
+    def _changed_length(self, workers: int) -> str | None:
+        fewest = min(self._whole, default=workers)
+        if fewest >= workers:
+            return None
+        expected = self._whole[fewest]
+        found = self._whole.get(workers, max(expected, self._at_least.get(workers, 0)))
+        if found == expected:
+            return None
+        amount = f"{found:,}" if workers in self._whole else f"at least {found:,}"
+        return (
+            f"An epoch has {amount} samples, against {expected:,} with {fewest} workers. "
+            "Check how the stream splits itself, and drop_last, which acts in each worker."
+        )
+
+
+def why_workers_fixed(facts: DatasetFacts) -> str | None:
+    """Why a running job's batches could depend on which process makes them."""
+    if facts.fork_problem:
+        return facts.fork_problem
+    if opened := facts.shared_file or next(iter(facts.handles), None):
+        return f"The dataset holds something open ({opened}), which workers would share."
+    repeats = facts.repeats_each_epoch or facts.repeats_in_workers
+    if source := facts.worker_state or repeats or facts.unverified_generator:
+        return (
+            f"The dataset has a generator or state of its own ({source}), so a batch depends on "
+            "which process makes it."
+        )
+    if facts.caches or facts.retained_bytes:
+        return "The dataset keeps what it reads, and new workers would start without that."
+    return facts.error and f"The dataset could not be read in another process ({facts.error})."

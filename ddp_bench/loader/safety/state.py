@@ -1,0 +1,153 @@
+"""Notes what a dataset holds, so that a change can be seen in microseconds before each batch."""
+
+import ctypes
+import inspect
+import itertools
+import random
+import types
+from collections import deque
+from collections.abc import Callable, Iterable
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from ddp_bench.base import _compat
+from ddp_bench.base.signals import suppress
+from ddp_bench.loader.inspection import references as refs
+from ddp_bench.loader.inspection.references import SMALL, Named
+
+Reader = Callable[[], Iterable[Any]]
+
+_SCALARS = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath)
+_CODE = (type, types.FunctionType)
+_MOST_OBJECTS = 6000
+_FIRST_BYTES, _FIRST_ITEMS = 512, 4  # of a long array, and of a long container
+# Other libraries keep caches in private attributes, and fill them as they are read.
+_PRIVATE_STATE_IN = ("torch", "torchvision", "multiprocessing", "datasets")
+
+
+class DatasetState:
+    """Covers attributes, containers, closures and the globals that the user's code names.
+
+    Scalars are compared by value, and all else by identity. Of a container with over 64 entries it
+    looks at the length and the first four, and of an array at the first 512 bytes.
+    """
+
+    def __init__(self, *roots: Any) -> None:
+        self._readers: list[Reader] = []
+        self.objects: list[Named] = []
+        self.structure = {("", type(root)) for root in roots}  # changes when a file is opened
+        self.unpickled = {("", repr(torch.get_default_dtype()))}  # what a pickle would leave behind
+        seen = {id(root): root for root in roots}  # kept alive, so that ids stay unique
+        queue = deque((root, False) for root in roots)
+        while queue:
+            owner, in_code = queue.popleft()
+            in_code = in_code or issubclass(type(owner), _CODE)
+            parts, readers = _look_into(owner)
+            self._readers += readers
+            if in_code and (read := _contents_reader(owner)):
+                self.unpickled.add(("[]", repr(next(iter(read())))))
+            for name, part in parts:
+                scalar = issubclass(type(part), _SCALARS)
+                self.structure.add((name, type(part)))
+                if in_code:
+                    self.unpickled.add((name, repr(part) if scalar else type(part).__qualname__))
+                if not scalar and id(part) not in seen and len(seen) < _MOST_OBJECTS:
+                    seen[id(part)] = part
+                    self.objects.append((name, part))
+                    queue.append((part, in_code))
+        self._values = self._read()
+
+    def has_changed(self) -> bool:
+        return self.changes() != ()
+
+    def changes(self) -> tuple[int, ...] | None:
+        """The places of the values that have changed. None if some were added or removed."""
+        with suppress(Exception):  # another thread may be changing a container
+            return tuple(
+                place
+                for place, (old, new) in enumerate(zip(self._values, self._read(), strict=True))
+                if old is not new
+                and not (type(old) is type(new) and issubclass(type(old), _SCALARS) and old == new)
+            )
+        return None
+
+    def _read(self) -> list[Any]:
+        return [value for read in self._readers for value in read()]
+
+
+def _look_into(thing: Any) -> tuple[list[Named], list[Reader]]:
+    """What it refers to, and the functions that read its present values."""
+    kind = type(thing)
+    if issubclass(kind, random.Random):  # the probe looks at generators
+        return [], []
+    if kind is types.MethodType and not isinstance(thing.__self__, type):
+        names, functions = _used_by(thing)
+        return _attributes(thing.__self__, names.__contains__, [("", each) for each in functions])
+    parts = list(refs.references(thing))
+    if issubclass(kind, _CODE):
+        return parts, [lambda: (part for _, part in refs.references(thing))] if parts else []
+    readers = [read] if (read := _contents_reader(thing)) else []
+    if not parts or kind in (list, tuple, dict):
+        return parts, readers
+    library = str(kind.__module__).partition(".")[0]
+    private = library in _PRIVATE_STATE_IN or any(map(refs.is_users_class, kind.__mro__))
+    if library == "pandas":
+        return [], readers
+    attributes = refs.attributes(thing)
+    others = [(name, part) for name, part in parts if name[1:] not in attributes]
+    parts, more = _attributes(thing, lambda name: private or name[:1] != "_", others)
+    return parts, readers + more
+
+
+def _attributes(
+    owner: Any, wanted: Callable[[str], bool], others: list[Named]
+) -> tuple[list[Named], list[Reader]]:
+    def read() -> list[Any]:
+        found = refs.attributes(owner) if has_slots or own is None else own
+        return [value for name, value in found.items() if wanted(name)]
+
+    found = refs.attributes(owner)
+    own = object.__getattribute__(owner, "__dict__") if type(owner).__dictoffset__ else None
+    has_slots = any(vars(base).get("__slots__") for base in type(owner).__mro__)
+    parts = [(f".{name}", part) for name, part in found.items() if wanted(name)]
+    return parts + others, [read] if has_slots or own is not None else []
+
+
+def _used_by(method: types.MethodType) -> tuple[set[str], list[Any]]:
+    """The attributes that a method names, and the methods that it calls. Its object may hold the
+    whole job, as a LightningDataModule does that collates."""
+    functions, names = [method.__func__], set[str]()
+    for function in functions:
+        codes = refs.nested_code(function.__code__) if hasattr(function, "__code__") else ()
+        for name in sorted({name for code in codes for name in code.co_names} - names):
+            names.add(name)
+            member = inspect.getattr_static(type(method.__self__), name, None)
+            member = member.fget if isinstance(member, property) else member
+            functions += [member] if member is not None else []
+    return names, functions
+
+
+def _contents_reader(thing: Any) -> Reader | None:
+    """For an array or a container. The first value that it reads is the same in any process."""
+    kind = type(thing)
+    if issubclass(kind, torch.Tensor):
+        return lambda: (_tensor_start(thing), _compat.tensor_version(thing))
+    if issubclass(kind, np.ndarray) and not thing.dtype.hasobject:
+        count = max(1, _FIRST_BYTES // max(1, thing.itemsize))
+        return lambda: (np.asarray(thing).flat[:count].tobytes(), thing.size)
+    if issubclass(kind, bytearray) or _compat.is_ctypes_data(thing):
+        return lambda: (memoryview(thing).cast("B")[:_FIRST_BYTES].tobytes(),)
+    if (items := refs.entries(thing)) is None:
+        return None
+    if len(items) > SMALL:
+        return lambda: (len(items), *itertools.islice(items, _FIRST_ITEMS))
+    keys = dict.keys(thing) if issubclass(kind, dict) else ()
+    return lambda: (len(items), *items, *keys)
+
+
+def _tensor_start(tensor: torch.Tensor) -> bytes:
+    plain = tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous()
+    return ctypes.string_at(tensor.data_ptr(), min(tensor.nbytes, _FIRST_BYTES)) if plain else b""

@@ -1,0 +1,1 @@
+"""Keeps runs on disk (`store`), and turns them into text, tables and pages (`reports`)."""

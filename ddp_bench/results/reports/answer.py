@@ -1,0 +1,172 @@
+"""The answer that every report begins with: one sentence, and at most three things to do.
+Nothing here is escaped."""
+
+import re
+from dataclasses import dataclass, replace
+
+from ddp_bench.analysis.diagnosis.findings import CORE_WAIT_WORTH_SAYING
+from ddp_bench.analysis.diagnosis.predictions import WORTH_SAYING
+from ddp_bench.base import units
+from ddp_bench.base.records.run import Diagnosis, Recommendation, Run, WhatIf
+from ddp_bench.base.records.settings import Settings
+from ddp_bench.base.records.synthetic import is_synthetic
+from ddp_bench.results.reports import recommendations, watched
+from ddp_bench.results.reports.cases import CaseView, case_name, cases_of, is_emulated, rank_noun
+from ddp_bench.results.reports.watched import LoaderView
+
+_MOST_ACTIONS = 3
+_NO_NEW_CODE = 1.1  # a change of settings comes before one that gains up to so much more
+
+
+@dataclass(frozen=True)
+class Action:
+    change: str  # a sentence
+    gain: str  # with whether it was measured
+    note: str = ""
+    code: str | None = None
+    worth: float = 0.0  # to rank by
+
+    @property
+    def cause(self) -> str:
+        """The change, without its figures. A line cannot tell: it may call several transforms."""
+        return re.sub(r"\d+(%|[MG]B)", "", self.change)
+
+    def __str__(self) -> str:
+        return f"{self.change.removesuffix('.')}: {self.gain}. {self.note}".rstrip()
+
+
+@dataclass(frozen=True)
+class Answer:
+    verdict: str
+    actions: tuple[Action, ...] = ()
+    why: str = ""
+    is_fine: bool = False
+    subject: LoaderView | CaseView | None = None
+
+
+def answer_of(run: Run) -> Answer:
+    if run.loaders:
+        return _watched(run)
+    cases = [case for case in cases_of(run) if case.recommendation]
+    if not run.recommendations:
+        failed = run.trials and run.complete and not any(t.samples_per_s for t in run.trials)
+        return Answer("No trial worked." if failed else "There is no recommendation yet.")
+    # Of the cases most like a real job, the one in which settings matter most.
+    pick = max(
+        run.recommendations,
+        key=lambda p: (not is_synthetic(p.dataset), p.world_size, p.gain_over_default or 0.0),
+    )
+    return _measured(run, pick, next((c for c in cases if c.recommendation is pick), None))
+
+
+def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
+    name, rate = case_name(run, pick.dataset, pick.world_size), pick.samples_per_s
+    arguments = recommendations.advice(run, pick).arguments
+    if rate is None:
+        action = Action(f"Use {arguments}", "not measured")
+        return Answer(f"{name}: no setting could be measured, as the warnings say.", (action,))
+    diagnosis, emulated = case.diagnosis if case else None, is_emulated(pick.step)
+    ceiling = diagnosis and diagnosis.ceiling_samples_per_s
+    best = (
+        "PyTorch's defaults are best, at"
+        if pick.settings == Settings()
+        else "the best settings give"
+    )
+    verdict = f"{name}: {best} {units.rate(rate)} samples/s"
+    step = "emulated step" if emulated else "step"
+    keeps_up = bool(diagnosis and diagnosis.bottleneck == "step")
+    if ceiling and (keeps_up or ceiling < WORTH_SAYING * rate):
+        verdict, keeps_up = f"{verdict}, and keep up with the {step}", True
+    elif ceiling:
+        verdict += f"; the {step} could take {units.ratio(ceiling / rate)} that"
+    elif emulated:
+        verdict += " (emulated)"
+    mark, actions = ", emulated" * emulated, []
+    kept = any(notice.kind == "kept" for notice in run.warnings) and len(run.recommendations) == 1
+    if pick.settings != Settings() and not kept:
+        over = pick.gain_over_default
+        gain = f"{units.ratio(over)} PyTorch's defaults" if over else "among the fastest"
+        actions.append(Action(f"Set {arguments}", f"{gain}, measured{mark}"))
+    further = [
+        _action(what_if, mark, "a further " * len(actions))
+        for what_if in _what_ifs(diagnosis)
+        if not (what_if.cause == "cpu" and is_synthetic(pick.dataset))  # that code is ours
+    ]
+    actions += sorted(further, key=lambda action: -action.worth)
+    why = diagnosis.findings[0] if diagnosis and diagnosis.findings and not keeps_up else ""
+    return Answer(f"{verdict}.", tuple(actions[:_MOST_ACTIONS]), why, keeps_up, case)
+
+
+def _watched(run: Run) -> Answer:
+    """It is about the loader that costs the job most, or else the training loader."""
+    views = watched.loaders_of(run)
+    total_s = sum(view.seconds for view in views)
+    costly = [
+        v for v in views if not v.keeps_up and v.lost * v.seconds > (1 - 1 / WORTH_SAYING) * total_s
+    ]
+    view = max(costly, key=lambda each: each.lost * each.seconds, default=views[0])
+    trial, slowed = view.trial, view.history.step_core_wait
+    ranks = units.count(trial.world_size, rank_noun(run))
+    rate = f"({units.rate(trial.samples_per_s)} samples/s, {ranks})"
+    waits = f"waits for data {units.share(view.lost)} of the time"
+    if view.diagnosis is None:
+        reason = " so far" if not run.complete else ": too few to advise on"
+        batches = units.count(view.history.batches, "batch")
+        return Answer(f"{view.label} {waits} {rate}, over {batches}{reason}.", subject=view)
+    if view.keeps_up:
+        verdict = f"{view.label} keeps up: the job {waits} {rate}."
+    else:
+        slowed *= slowed >= CORE_WAIT_WORTH_SAYING
+        most = 1 / max(1e-3, (1 - round(view.lost, 2)) * (1 - round(slowed, 2)))
+        cores = f", and its step for a core {units.share(slowed)} of the rest" * bool(slowed)
+        gain = f": up to {units.ratio(most)} to gain" * (view.lost < 0.95)
+        verdict = f"{view.label} {waits}{cores} {rate}{gain}."
+    actions = [a for each in views for a in _loader_actions(run, each, each is view, total_s)]
+    # Loaders of one dataset have the same causes.
+    ranked: dict[str, Action] = {}
+    for action in sorted(actions, key=lambda action: -action.worth):
+        ranked.setdefault(action.cause, action)
+    why = "" if view.keeps_up else next(iter(view.diagnosis.findings), "")
+    return Answer(verdict, tuple(ranked.values())[:_MOST_ACTIONS], why, view.keeps_up, view)
+
+
+def _loader_actions(run: Run, view: LoaderView, is_subject: bool, total_s: float) -> list[Action]:
+    """Each gain is this loader's. They are ranked by the time that they save the job."""
+
+    def worth(gain: float) -> float:
+        return 1 / (1 - view.seconds / total_s * (1 - 1 / gain))
+
+    actions, of = [], f" for {view.label}" * (not is_subject)
+    pick, start = view.recommendation, view.history.initial_settings
+    if pick and pick.settings != start:
+        said, gain = recommendations.advice(run, pick), pick.gain_over_start
+        change = f"Set {said.change}{of}"
+        basis = "predicted" if pick.predicted or pick.start_predicted else "measured"
+        note = said.flags or (
+            "--tune has done this." if view.history.changes and not pick.predicted else ""
+        )
+        if gain and worth(gain) >= WORTH_SAYING - 0.02 * is_subject and gain >= WORTH_SAYING:
+            actions.append(
+                Action(
+                    change, f"{units.ratio(gain)}, {basis}", note, None, worth(gain * _NO_NEW_CODE)
+                )
+            )
+        elif not gain and is_subject and view.history.changes:
+            actions.append(Action(change, "gain not measured", note, None, WORTH_SAYING))
+    for what_if in _what_ifs(view.diagnosis):
+        if worth(what_if.gain) >= WORTH_SAYING:
+            action = _action(what_if, of, "")
+            actions.append(replace(action, worth=worth(action.worth)))
+    return actions
+
+
+def _what_ifs(diagnosis: Diagnosis | None) -> tuple[WhatIf, ...]:
+    return diagnosis.what_ifs if diagnosis else ()
+
+
+def _action(what_if: WhatIf, after: str, before: str) -> Action:
+    """Other hardware is the last resort, whatever it gains."""
+    basis = "measured" if what_if.measured else "predicted"
+    worth = 1.0 if what_if.cause == "cores" else what_if.gain
+    gain = f"{before}{units.ratio(what_if.gain)}, {basis}{after}"
+    return Action(what_if.change, gain, code=what_if.code, worth=worth)

@@ -1,0 +1,120 @@
+"""A comparison as text, Markdown or JSON, and the pytest fixture's summary."""
+
+import json
+import math
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+
+from tabulate import tabulate
+
+from ddp_bench.base import units
+from ddp_bench.base.records.comparison import CaseComparison, Change, Comparison, Metric
+from ddp_bench.base.records.trial import Trial
+from ddp_bench.results.reports import escape
+
+_METRICS: dict[Metric, tuple[str, Callable[[float], str]]] = {
+    "samples_per_s": ("samples/s", units.rate),
+    "calls_per_s": ("calls/s", units.rate),
+    "cpu_s_per_sample": ("CPU per sample", units.duration),
+    "peak_memory_bytes": ("peak memory", lambda value: units.size(round(value))),
+}
+_HEADER = ("metric", "base", "new", "change", "95% interval", "verdict")
+_ALIGNS = ("left", "right", "right", "right", "right", "left")
+_MOST_MARKDOWN_CASES = 50  # GitHub refuses a comment of more than 65,536 characters
+
+
+def comparison_json(comparison: Comparison) -> str:
+    return json.dumps(json.loads(comparison.model_dump_json()), indent=2)
+
+
+def comparison_text(comparison: Comparison) -> str:
+    blocks = [_wrapped(f"{comparison.verdict}: {_headline(comparison)}")]
+    for case in comparison.cases:
+        lines = [_wrapped(_case_line(case))] if len(comparison.cases) > 1 or case.changes else []
+        if case.changes:
+            lines.append(textwrap.indent(_table(case, "plain"), "  "))
+        blocks.append("\n".join(lines))
+    blocks.append("\n".join(map(_wrapped, _notes(comparison))))
+    return "\n\n".join(filter(None, blocks))
+
+
+def comparison_markdown(comparison: Comparison) -> str:
+    blocks = [f"## Input pipeline: {comparison.verdict}", escape.markdown(_headline(comparison))]
+    cases = sorted(comparison.cases, key=lambda case: case.verdict != comparison.verdict)
+    for case in cases[:_MOST_MARKDOWN_CASES]:
+        blocks.append(f"**{escape.markdown(_case_line(case))}**")
+        if case.changes:
+            blocks.append(_table(case, "pipe"))
+    if left_out := cases[_MOST_MARKDOWN_CASES:]:
+        blocks.append(f"And {units.count(len(left_out), 'more case')}: `--json` has them all.")
+    blocks.append("\n".join(f"- {escape.markdown(note)}" for note in _notes(comparison)))
+    return "\n\n".join(blocks)
+
+
+def benchmark_table(measured: Sequence[tuple[str, Trial]]) -> str:
+    rows = [
+        (
+            escape.line(name),
+            units.rate(trial.samples_per_s, trial.interval),
+            units.margin(trial.samples_per_s, trial.interval),
+            units.share(trial.data_wait),
+            units.size(trial.peak_memory_bytes),
+            units.share(trial.gpu_utilization),
+            escape.line(trial.step),
+        )
+        for name, trial in measured
+    ]
+    header = ("test", "samples/s", "95%", "data wait", "peak memory", "step busy", "step")
+    return tabulate(rows, header, colalign=("left", *["right"] * 5, "left"), disable_numparse=True)
+
+
+def _headline(comparison: Comparison) -> str:
+    sentences = []
+    if comparison.ratio is not None:
+        where = "In the worst case the" if len(comparison.cases) > 1 else "The"
+        within = f" ({_range(comparison.interval)})" if comparison.interval else ""
+        sentences.append(
+            f"{where} speed changed by {_signed(comparison.ratio)}{within}; "
+            f"the margin is {comparison.margin * 100:g}%."
+        )
+    if reason := comparison.reason:
+        sentences.append(f"{reason[0].upper()}{reason[1:].rstrip('.')}.")
+    if comparison.verdict == "inconclusive" and (more_s := comparison.more_seconds):
+        remedy = "store runs with more observations"
+        if any(case.pairs for case in comparison.cases):
+            remedy = f"try --budget {math.ceil(((comparison.seconds or 0) + more_s) / 10) * 10}"
+        sentences.append(f"It would need about {units.duration(more_s)} longer: {remedy}.")
+    return " ".join(sentences)
+
+
+def _case_line(case: CaseComparison) -> str:
+    after = f" after {units.count(len(case.pairs), 'pair')}" if case.pairs else ""
+    return f"{case.name}: {case.verdict}{after}" + (f"; {case.reason}" if case.reason else "")
+
+
+def _table(case: CaseComparison, form: str) -> str:
+    return tabulate(map(_row, case.changes), _HEADER, form, colalign=_ALIGNS, disable_numparse=True)
+
+
+def _row(change: Change) -> tuple[str, ...]:
+    name, shown = _METRICS[change.metric]
+    interval = _range(change.interval) if change.interval else units.NOT_MEASURED
+    figures = shown(change.base), shown(change.new), _signed(change.ratio)
+    return name, *figures, interval, change.verdict
+
+
+def _notes(comparison: Comparison) -> Iterator[str]:
+    yield f"Base: {comparison.base}. New: {comparison.new}."
+    yield from comparison.notes
+
+
+def _range(interval: tuple[float, float]) -> str:
+    return f"{_signed(interval[0])} to {_signed(interval[1])}"
+
+
+def _signed(ratio: float) -> str:
+    return f"{ratio - 1:+.1%}" if ratio < 100 else "over 100×"
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(escape.line(text), 100, break_on_hyphens=False, break_long_words=False)

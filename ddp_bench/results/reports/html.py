@@ -1,0 +1,70 @@
+"""One self-contained page for one run, or for several side by side."""
+
+import re
+from collections.abc import Sequence
+
+import jinja2
+from markupsafe import Markup
+
+from ddp_bench.base import units
+from ddp_bench.base.records.machine import Machine
+from ddp_bench.base.records.run import Run
+from ddp_bench.results.reports import (
+    escape,
+    page,
+    pipelines,
+    plots,
+    recommendations,
+    sentences,
+    tables,
+)
+from ddp_bench.results.reports.answer import answer_of
+from ddp_bench.results.reports.svg import THEMED, Plot
+
+
+def render_html(runs: Sequence[Run]) -> str:
+    named = {
+        f"Run {number}: {run.machine.id}" if len(runs) > 1 else run.machine.id: run
+        for number, run in enumerate(runs, 1)
+    }
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("ddp_bench.results.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    text = environment.get_template("report.html").render(
+        runs=named,
+        machines=tables.machines(_machines(named)),
+        inline=_inline,
+        answer_of=answer_of,
+        page=page,
+        pipelines=pipelines,
+        plots=plots,
+        recommendations=recommendations,
+        sentences=sentences,
+        tables=tables,
+        units=units,
+    )
+    return escape.lines(text)
+
+
+def _inline(plot: Plot) -> Markup:
+    """matplotlib has escaped the text. Inside HTML, SVG needs no namespaces, and takes its colours
+    from the page."""
+    tag, _, rest = plot.svg().partition(">")
+    rest = re.sub(r"(?<=fill: )#\w{6}|(?<=stroke: )#\w{6}", lambda m: THEMED.get(m[0], m[0]), rest)
+    tag = re.sub(r' (xmlns(:\w+)?|width|height)="[^"]*"', "", tag)
+    return Markup(tag) + Markup(' role="img" aria-label="{}">').format(plot.title) + Markup(rest)
+
+
+def _machines(runs: dict[str, Run]) -> dict[str, tuple[Machine, dict[str, str]]]:
+    columns = {}
+    for name, run in runs.items():
+        software = run.software.versions | run.software.environment
+        for number, node in enumerate(run.nodes or (run.machine,)):
+            slowest = ", the slowest" if number == run.slowest_node else ""
+            label = f"{name}, node {number}{slowest}" if run.nodes else name
+            columns[label] = node, {} if number else software
+    return columns

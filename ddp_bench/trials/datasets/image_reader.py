@@ -1,0 +1,44 @@
+"""Reading a folder's images by index, with a neighbour in the place of a bad one."""
+
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from ddp_bench.base.errors import UserError
+from ddp_bench.trials.datasets.bad_images import record_bad_image
+from ddp_bench.trials.datasets.image_file import BadImage
+from ddp_bench.trials.datasets.image_index import ImageIndex
+
+T = TypeVar("T")
+
+
+class ImageReader(Generic[T]):
+    """`load` raises `BadImage` for a bad file, which is then recorded for `bad_images`."""
+
+    def __init__(self, root: Path, load: Callable[[str], T]) -> None:
+        self.index, self._load = ImageIndex(root), load
+        self._bad: dict[int, str] = {}  # the reasons, for those that this process has met
+
+    def read(self, number: int) -> tuple[T, int]:
+        """The image and its label."""
+        # `number` may be past the end: a spawned worker's index is shorter if files went and
+        # another command listed the folder since. Doubling steps leave a run of bad files quickly.
+        index, count = self.index, len(self.index)
+        steps = chain([0], (2**power for power in range(count.bit_length())), range(count))
+        for step in steps:
+            image = (number + step) % count
+            if image in self._bad:
+                continue
+            path = index.path_of(image)
+            try:
+                return self._load(path), index.label_of(image)
+            except BadImage as error:
+                self._bad[image] = str(error)
+                record_bad_image(index.file, path, str(error))
+            if not index.root.is_dir():
+                raise UserError(f"The folder {index.root} has gone: check that it is mounted.")
+        raise UserError(
+            f"None of the {count:,} images in {index.root} can be loaded ({index.path_of(0)}: "
+            f"{self._bad[0]}): check that the download or copy finished."
+        )

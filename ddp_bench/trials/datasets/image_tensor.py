@@ -1,0 +1,36 @@
+"""Reading one image file of any kind as a uint8 tensor, with the pixels that `read_rgb` gives."""
+
+import os
+import struct
+from contextlib import suppress
+
+import torch
+from torchvision.transforms.v2.functional import pil_to_tensor
+
+from ddp_bench.trials.datasets.image_file import MAX_PIXELS, read_rgb
+from ddp_bench.trials.datasets.pipelines.tensor import decode
+
+_FRAME_MARKERS = (0xFFC0, 0xFFC1, 0xFFC2)  # baseline, extended and progressive
+
+
+def read_tensor(path: str) -> torch.Tensor:
+    """Pillow takes whatever is not a sound JPEG: it reads the file, or says what is wrong."""
+    with suppress(OSError, RuntimeError, struct.error), open(path, "rb", buffering=0) as file:
+        if os.pread(file.fileno(), 2, 0) == b"\xff\xd8":
+            data = file.read()
+            if 0 < _jpeg_pixels(data) <= MAX_PIXELS:
+                return decode(data)
+    image: torch.Tensor = pil_to_tensor(read_rgb(path))
+    return image
+
+
+def _jpeg_pixels(data: bytes) -> int:
+    """Width times height, or 0. Asking Pillow for the size would cost a twentieth of a sample."""
+    offset = 2
+    while True:
+        marker, length, _, height, width = struct.unpack_from(">HHBHH", data, offset)
+        if marker in _FRAME_MARKERS:
+            return int(height * width)
+        if marker < 0xFF00:
+            return 0
+        offset += 2 + length

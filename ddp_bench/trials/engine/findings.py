@@ -1,0 +1,109 @@
+"""What is said of a case once its setting has been picked: the diagnosis and the warnings."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ddp_bench.analysis.diagnosis.advice import diagnose
+from ddp_bench.analysis.diagnosis.cache_advice import Room
+from ddp_bench.analysis.search.evidence import full_load_cost
+from ddp_bench.base.errors import JobFailure
+from ddp_bench.base.records.case import Case
+from ddp_bench.base.records.run import Breakdown, Diagnosis, Notice
+from ddp_bench.base.records.trial import Trial
+from ddp_bench.trials.datasets import imagenet_plan
+from ddp_bench.trials.engine import warnings
+from ddp_bench.trials.engine.evaluator import Evaluator
+from ddp_bench.trials.engine.trial_runner import TrialRunner
+
+if TYPE_CHECKING:
+    from ddp_bench.trials.measure.rank import Rank
+
+_FILES_LISTED, _FILES_WEIGHED = 20_000, 100
+
+
+def diagnosis(evaluator: Evaluator, pick: Trial, sample_s: float = 1.0) -> Diagnosis:
+    """Spends `sample_s` on finding where a sample's time goes, if the loader is the limit."""
+    runner, found = evaluator.runner, list[Breakdown | None]()
+    case, on_rank, may_fork = (
+        runner.case,
+        pick.straggler_rank or 0,
+        not runner.specs[0].asks_for_spawn,
+    )
+    if (
+        pick.bottleneck not in ("step", "sampler", "epoch_start", None)
+        and may_fork
+        and runner.time_left() > 2
+    ):
+        with suppress(JobFailure):
+            found = runner.call(lambda rank: _break_down(rank, case, sample_s, on_rank), reads=True)
+    profiles = [seen.profile for seen in runner.measurements[1:] if seen.profile]
+    resources = replace(runner.resources, full_load_cost=full_load_cost(profiles))
+    own = [seen for seen in runner.measurements if seen.window.settings == pick.settings]
+    if active := max((seen.active_workers or 0 for seen in own), default=0):
+        resources = replace(resources, active_workers=active)
+    profile = evaluator.trials.profile(pick.settings) or runner.profile()
+    breakdown = next(filter(None, found), Breakdown())
+    return diagnose(pick, profile, resources, runner.ceiling, breakdown, room_of(runner))
+
+
+def room_of(runner: TrialRunner) -> Room:
+    spec = runner.specs[0]
+    samples = imagenet_plan.FILES if runner.case.dataset == "imagenet-style" else spec.samples
+    return Room(None if spec.stream else samples, spec.place.memory_available)
+
+
+def notices(evaluator: Evaluator, pick: Trial) -> Iterator[Notice]:
+    runner, case = evaluator.runner, evaluator.runner.case
+    place, measurements = runner.specs[0].place, runner.measurements
+    yield from warnings.other_load([seen.observation for seen in measurements], place)
+    yield from warnings.unsettled(pick)
+    yield from warnings.wide_interval(pick)
+    allowed = min((seen.worker_cores for seen in measurements if seen.worker_cores), default=None)
+    yield from warnings.bound_workers(allowed, place)
+    yield from warnings.thread_pools(runner.profile())
+    yield from warnings.drifting_cost(case.dataset, runner.profile())
+    if runner.caches:
+        yield warnings.dataset_cache(case.dataset, any(m.window.rehearse for m in measurements))
+    if runner.uneven:
+        yield Notice(kind="uneven_steps", message=runner.uneven)
+    yield from runner.safety.notices(pick.settings)
+    reads_copies = case.variant.pipeline == "resized"
+    if case.page_cache == "warm" and not reads_copies and runner.time_left() > 1:
+        with suppress(JobFailure):
+            size = runner.call(lambda rank: _file_bytes(rank, case))[0]
+            yield from warnings.page_cache(case.dataset, size, place)
+
+
+# The two tasks below run on a rank. The command's own process has no torch, so they import it.
+
+
+def _break_down(rank: Rank, case: Case, seconds: float, on_rank: int) -> Breakdown | None:
+    from ddp_bench.base.process.isolate import run_isolated
+    from ddp_bench.trials.measure.breakdown import break_down
+
+    if rank.rank == on_rank:
+        loader = rank.state(case).in_process
+        with suppress(RuntimeError, ValueError):  # the figures stand without it
+            return run_isolated(lambda: break_down(loader, seconds, rank.tick), seconds + 1.5)
+    return None
+
+
+def _file_bytes(rank: Rank, case: Case) -> int | None:
+    """Roughly, the size of the dataset's files, where it names them."""
+    from ddp_bench.loader.inspection.attributes import files_of
+
+    if rank.rank:
+        return None
+    dataset = rank.loader(case).dataset
+    files = list(dict.fromkeys(itertools.islice(files_of(dataset), _FILES_LISTED)))
+    some = files[:: len(files) // _FILES_WEIGHED + 1]
+    if not (sizes := [os.path.getsize(file) for file in some if os.path.isfile(file)]):
+        return None
+    more = len(files) == _FILES_LISTED and hasattr(dataset, "__len__")
+    return sum(sizes) * (len(dataset) if more else len(files)) // len(sizes)  # type: ignore[arg-type]

@@ -1,0 +1,85 @@
+"""Tunes a loader that rank 0 reads for all ranks, as Accelerate does with a stream.
+
+Rank 0 measures alone, with all its node's cores, while the others wait. It has to fetch a batch for
+every rank in each step, so each batch gets that share of the step's time.
+"""
+
+import copy
+import json
+import time
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ddp_bench.base.process.isolate import run_isolated
+from ddp_bench.base.records.case import StepSpec
+from ddp_bench.base.records.run import Notice
+from ddp_bench.base.records.settings import Settings
+from ddp_bench.loader.inspection import loaders
+from ddp_bench.trials.engine.answers import Answer, with_notices
+from ddp_bench.trials.engine.autotuning import tune_live
+from ddp_bench.trials.engine.request import TuningRequest
+from ddp_bench.trials.ranks.control_group import ControlGroup
+from ddp_bench.trials.steps.restore import preserved, preserved_random_state
+
+_STEPS = 4  # the first two warm the step up
+
+
+def tune_single_reader(
+    request: TuningRequest, ranks: ControlGroup, deadline: float
+) -> tuple[Answer, bool]:
+    """As `tune_live`."""
+    step_s = _time_step(request, ranks, deadline) if request.step else request.step_s
+    batches = ranks.size if request.single_reader == "a batch each" else 1
+    alone = replace(
+        request,
+        step=None,
+        step_s=step_s and step_s / batches,
+        step_cpu_s=request.step_cpu_s and request.step_cpu_s / batches,
+        fetch_batches=request.fetch_batches * batches,
+    )
+    answer, settled = _on_rank_zero(
+        ranks, lambda: tune_live(alone, ControlGroup(None, 0, 1), deadline)
+    )
+    step = StepSpec(kind="emulated", seconds=step_s, cpu_seconds=request.step_cpu_s)
+    run = json.loads(answer["run"])
+    for record in (*run["trials"], *run["recommendations"], *run["diagnoses"]):
+        labels = {"world_size": ranks.size, "step": str(step) if step_s else "none"}
+        record.update({name: value for name, value in labels.items() if name in record})
+    message = (
+        f"Rank 0 reads this loader for all {ranks.size} ranks, so it alone was measured, and the "
+        "workers are its own. Sending the batches on is not in the rate."
+    )
+    notice = Notice(kind="single_reader", message=message)
+    return with_notices({**answer, "run": json.dumps(run)}, [notice]), settled
+
+
+def _time_step(request: TuningRequest, ranks: ControlGroup, deadline: float) -> float:
+    """The real step needs every rank, so it is timed first and then emulated."""
+    assert request.step is not None
+    loader = loaders.with_settings(request.loader, Settings())
+    batch = _on_rank_zero(
+        ranks, lambda: run_isolated(lambda: next(iter(loader)), deadline - time.monotonic())
+    )
+    ends = []
+    with preserved_random_state(), preserved(request.restore):
+        for _ in range(_STEPS):
+            request.step(copy.copy(batch))
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            ends.append(time.monotonic())
+    return max(ranks.gather((ends[-1] - ends[1]) / (_STEPS - 2)))
+
+
+def _on_rank_zero(ranks: ControlGroup, work: Any) -> Any:
+    """Its result on every rank, or its error."""
+    result = None
+    if ranks.rank == 0:
+        try:
+            result = work()
+        except (ValueError, RuntimeError) as error:
+            result = error
+    if isinstance(result := ranks.gather(result)[0], Exception):
+        raise result
+    return result

@@ -1,0 +1,69 @@
+"""How many batches a new worker makes before their cost has stopped falling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddp_bench.base.records.trace import Array, Trace
+
+_SLOW = 1.06  # times the settled cost
+_NOISE_S = 3e-4
+_FALLING = 1.04  # from the first half of the remaining batches to the second
+_SLOW_FOR_SURE = 1.15
+
+
+@dataclass(frozen=True)
+class SlowStart:
+    """`excess[n]` is the share by which a worker's batch number n costs more than a settled one.
+    The first batch is always taken to be slow, by an amount that is not needed."""
+
+    excess: tuple[float, ...] = (0.0,)
+    falling: bool = False  # the cost was still falling when the run ended
+
+    @property
+    def batches(self) -> int:
+        return len(self.excess)
+
+    def error_after(self, batches: int) -> float:
+        """By what share a rate may be too low, if it is timed after that many of each worker's
+        batches. A cost that was still falling may fall as far again."""
+        return max(self.excess[1 if self.falling else batches :], default=0.0)
+
+
+def slow_start_of(traces: Sequence[Trace], workers: int) -> SlowStart:
+    """From a run of new workers whose first batches were left out."""
+    costs_s = _costs_s(traces, workers)
+    if len(costs_s) < 3:
+        return SlowStart()
+    settled_s = float(np.median(costs_s[-max(2, len(costs_s) // 3) :]))
+    slow = int(np.argmin(costs_s > _SLOW * settled_s + _NOISE_S))
+    excess = (costs_s[:slow] / settled_s - 1).tolist()
+    rest_s = costs_s[slow:]
+    earlier_s, later_s = rest_s[: len(rest_s) // 2], rest_s[len(rest_s) // 2 :]
+    clear = slow > 1 and np.median(costs_s[:2]) > _SLOW_FOR_SURE * settled_s
+    falling = clear and (len(rest_s) < 4 or np.median(earlier_s) > _FALLING * np.median(later_s))
+    return SlowStart((0.0, *excess), bool(falling))
+
+
+def _costs_s(traces: Sequence[Trace], workers: int) -> Array:
+    """The time to make each burst's usual batch with a core always free."""
+    bursts, seconds = [], []
+    for trace in traces:
+        if (made := trace.made) is not None:
+            made = made[made["batch"] < len(trace.arrived_s)]
+            own_s = made["end_s"] - made["start_s"] - made["queued_s"]
+            bursts += (made["batch"] // workers).tolist()
+            seconds += _without_parts(own_s, trace, made).tolist()
+    numbers, all_s = np.array(bursts), np.array(seconds)
+    return np.array([np.median(all_s[numbers == burst]) for burst in np.unique(numbers)])
+
+
+def _without_parts(seconds: Array, trace: Trace, made: Array) -> Array:
+    """Levels the parts of an epoch that is sorted by cost, each by its latest batch."""
+    if trace.parts is None or not len(made):
+        return seconds
+    parts = trace.parts[made["batch"]]
+    latest_s = dict(zip(parts.tolist(), seconds.tolist(), strict=True))
+    levels_s = np.maximum(1e-9, [latest_s[part] for part in parts.tolist()])
+    return np.asarray(seconds / levels_s * levels_s.mean())

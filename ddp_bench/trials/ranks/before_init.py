@@ -1,0 +1,43 @@
+"""Finds the job's other ranks when `autotune` is called before `init_process_group`."""
+
+import contextlib
+import os
+import re
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from ddp_bench.trials.ranks.control_group import ControlGroup
+
+_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
+
+
+def local_ranks() -> int:
+    """The ranks on this node, by the launcher's word. 1 once the process group can tell."""
+    if dist.is_available() and dist.is_initialized():
+        return 1
+    counts = (re.match(r"\d+", os.environ.get(name, "")) for name in _LOCAL_RANKS)
+    return next((max(1, int(count[0])) for count in counts if count), 1)
+
+
+def join_by_launcher(wait_s: float) -> ControlGroup | None:
+    """Meets the other ranks in the store that torchrun keeps for this job. None where there is no
+    such store, or where some rank does not call within `wait_s`; all ranks agree on which."""
+    env, store = os.environ, None
+    size = int(env.get("WORLD_SIZE", 1)) if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 1
+    if size > 1 and dist.is_available() and not dist.is_initialized():
+        with contextlib.suppress(RuntimeError, KeyError):
+            timeout = timedelta(seconds=wait_s)
+            store = dist.TCPStore(env["MASTER_ADDR"], int(env["MASTER_PORT"]), timeout=timeout)
+    if store is None:
+        return None
+    rank, prefix = int(env["RANK"]), f"ddp_bench/early/{env.get('TORCHELASTIC_RESTART_COUNT')}"
+    calls = store.add(f"{prefix}/calls/{rank}", 1)
+    meeting = dist.PrefixStore(f"{prefix}/{calls}", store)
+    deadline, present = time.monotonic() + wait_s, meeting.add("arrived", 1)
+    while present < size and time.monotonic() < deadline and not meeting.check(["complete"]):
+        time.sleep(0.005)
+        present = meeting.add("arrived", 0)
+    verdict: object = meeting.compare_set("complete", "", str(present == size))
+    return ControlGroup(meeting, rank, size) if verdict == b"True" else None
