@@ -6,7 +6,6 @@ so says which one has broken. Imports are lazy, because the command's own proces
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import multiprocessing
@@ -20,6 +19,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import psutil
+
+from ddp_bench.base.suppression import suppress
 
 # By a module's name, or by a description of the object that has the attributes.
 PRIVATE_NAMES = {
@@ -178,7 +179,7 @@ def _kill(workers: list[Any]) -> None:
     _join(workers, _RELEASE_S)
     own_folder = _process_config().get("tempdir")
     for path in sockets and sockets - _sockets(os.getpid()):
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             path.unlink()
             if str(path.parent) != own_folder:
                 path.parent.rmdir()
@@ -192,7 +193,7 @@ def _kill(workers: list[Any]) -> None:
 
 def _sockets(pid: int) -> set[Path]:
     """The sockets on which `multiprocessing` hands a process's descriptors to others."""
-    with contextlib.suppress(psutil.Error):
+    with suppress(psutil.Error):
         paths = (Path(str(link.laddr)) for link in psutil.Process(pid).net_connections("unix"))
         return {path for path in paths if path.name.startswith(("listener-", "sock-"))}
     return set()
@@ -201,7 +202,7 @@ def _sockets(pid: int) -> set[Path]:
 def _unblock(thread: Any, end: Any, move_bytes: Callable[[int], object]) -> None:
     """Serves the far end of a thread's pipe until the thread has finished."""
     deadline = time.monotonic() + _RELEASE_S
-    with contextlib.suppress(OSError), open(os.dup(end.fileno()), "rb", buffering=0) as pipe:
+    with suppress(OSError), open(os.dup(end.fileno()), "rb", buffering=0) as pipe:
         os.set_blocking(pipe.fileno(), False)
         while thread.is_alive() and time.monotonic() < deadline:
             try:

@@ -2,14 +2,17 @@
 
 import contextlib
 import itertools
+import logging
 import signal
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 Handlers = dict[int, Any]  # by signal number
+
+_log = logging.getLogger(__name__)
 
 _FINALIZER_ENDED_S = 0.01
 
@@ -44,7 +47,7 @@ def has_wakeup_descriptor() -> bool:
     """Whether the script is told of every signal that Python handles, as asyncio is."""
     descriptor = signal.set_wakeup_fd(-1)
     if descriptor != -1:
-        with contextlib.suppress(OSError, ValueError):  # it has been closed
+        with contextlib.suppress(OSError, ValueError):  # noqa: TID251  # it has been closed
             signal.set_wakeup_fd(descriptor)
     return descriptor != -1
 
@@ -71,23 +74,15 @@ def raised_by_handler(error: BaseException) -> bool:
     )
 
 
-@contextlib.contextmanager
-def suppress(*kinds: type[Exception]) -> Iterator[None]:
-    """`contextlib.suppress` for the training process: it lets a handler's exception through."""
-    try:
-        yield
-    except kinds as error:
-        if raised_by_handler(error):
-            raise
-
-
 def finalize(action: Callable[[], object]) -> None:
     """Calls it in a finalizer, where Python drops exceptions. If a handler raises meanwhile, its
     exception is raised again a moment later."""
     try:
-        with suppress(Exception):
-            action()
+        action()
     except BaseException as error:
+        if isinstance(error, Exception) and not raised_by_handler(error):
+            _log.debug("A finalizer failed.", exc_info=True)
+            return
         pending = error
 
         def handler(number: int, frame: FrameType | None) -> None:

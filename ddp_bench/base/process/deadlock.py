@@ -4,7 +4,7 @@ import os
 import platform
 from pathlib import Path
 
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 
 _FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
 _SIGNAL_WAIT = {"x86_64": "128", "aarch64": "137", "ppc64le": "176"}.get(platform.machine())
@@ -16,7 +16,7 @@ def waits_for_own_threads(pid: int, ignore: int | None = None, timed: bool = Fal
 
     `ignore` is the id of a thread to leave out. With `timed`, waits that have a timeout count too.
     """
-    with suppress(OSError):  # it has ended, or the kernel does not say
+    with suppress_in_script(OSError):  # it has ended, or the kernel does not say
         threads = [name for name in os.listdir(f"/proc/{pid}/task") if int(name) != ignore]
         calls = [Path(f"/proc/{pid}/task/{name}/syscall").read_text().split() for name in threads]
         return all(

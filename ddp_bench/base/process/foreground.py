@@ -11,6 +11,7 @@ import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from ddp_bench.base.errors import UserError
+from ddp_bench.base.suppression import suppress
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 _ANSWER_S = 5.0
@@ -89,7 +90,7 @@ class _Forwarder:
             while number := os.read(self._caught, 1)[0]:
                 if number not in self._previous or child.returncode is not None:
                     continue
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     if not (witness.received(number) and os.getpgid(child.pid) == os.getpgrp()):
                         child.send_signal(number)
 
@@ -104,7 +105,7 @@ class _Witness:
     def __init__(self, numbers: Collection[int]) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # of this thread, and so of its child
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-c", _WITNESS],
                 bufsize=0,
@@ -115,7 +116,7 @@ class _Witness:
 
     def received(self, number: int) -> bool:
         if (process := self._process) and process.stdin and process.stdout:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 process.stdin.write(bytes([number]))
                 (answers := select.poll()).register(process.stdout, select.POLLIN)
                 if answers.poll(_ANSWER_S * 1000):

@@ -4,13 +4,14 @@ A training script's server imports the script, and so its workers start with all
 loaded. Our own ranks have no script, and each worker would spend seconds on importing torch.
 """
 
-import contextlib
 import inspect
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterable
 from multiprocessing import forkserver
+
+from ddp_bench.base.suppression import suppress
 
 
 def preload_modules_of(objects: Iterable[object]) -> None:
@@ -35,7 +36,7 @@ def start(meanwhile: Callable[[], None]) -> None:
 
 def _fork_once() -> None:
     """A whole `Process` would import the main module again, where the server could not."""
-    with contextlib.suppress(Exception):  # the first worker will meet the same error
+    with suppress(Exception):  # the first worker will meet the same error
         status, task = forkserver.connect_to_new_process([])
         with open(status, "rb"), open(task, "wb"):
             os.kill(forkserver.read_signed(status), signal.SIGKILL)

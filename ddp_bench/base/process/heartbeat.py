@@ -1,6 +1,5 @@
 """A counter that shows a rank's progress, and the rank's Python stacks for when it stops."""
 
-import contextlib
 import faulthandler
 import mmap
 import os
@@ -12,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from ddp_bench.base.signals import STACK_DUMP
+from ddp_bench.base.suppression import suppress
 
 STACKS_VARIABLE = "DDP_BENCH_STACKS"
 
@@ -78,7 +78,7 @@ def stacks_of(pid: int, name: str, path: Path, most_s: float = 10.0) -> str:
 
 def _is_helper(process: psutil.Process, rank: int) -> bool:
     """Whether it is the rank's fork server or resource tracker, and so no worker."""
-    with contextlib.suppress(psutil.Error):
+    with suppress(psutil.Error):
         helpers = "multiprocessing.forkserver", "multiprocessing.resource_tracker"
         command = " ".join(process.cmdline())
         return process.ppid() == rank and any(name in command for name in helpers)
@@ -87,7 +87,7 @@ def _is_helper(process: psutil.Process, rank: int) -> bool:
 
 def stack_of(pid: int, path: Path) -> str:
     """Given a thread's id, the signal goes to that thread and interrupts no other."""
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         caught = Path(f"/proc/{pid}/status").read_text().split("SigCgt:")[1].split()[0]
         if int(caught, 16) >> (STACK_DUMP - 1) & 1:  # or else the signal would end it
             before = size = path.stat().st_size

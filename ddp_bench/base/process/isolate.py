@@ -19,7 +19,8 @@ from ddp_bench.base import _compat
 from ddp_bench.base.errors import JobFailure, UserError
 from ddp_bench.base.process import process_tree
 from ddp_bench.base.process.offsets import unshare_positions
-from ddp_bench.base.signals import ignore_script_signals, suppress
+from ddp_bench.base.signals import ignore_script_signals
+from ddp_bench.base.suppression import suppress_in_script
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ class Child:
         self._fork(main, confirm=False)  # perhaps it is only slow
 
     def _has_started(self) -> bool:
-        with suppress(EOFError, OSError):
+        with suppress_in_script(EOFError, OSError):
             return self.channel.poll(_START_S) and self.channel.recv_bytes() == b""
         return False
 
@@ -52,14 +53,14 @@ class Child:
         self.channel, theirs = Pipe()
         read_end, self._lifeline = os.pipe()
         for stream in (sys.stdout, sys.stderr):  # or the child would print it all again
-            with suppress(Exception):
+            with suppress_in_script(Exception):
                 stream.flush()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # DataLoader forks likewise
             self.pid = os.fork()
         if not self.pid:
             self._run_child(main, theirs, read_end, confirm)
-        with suppress(OSError):
+        with suppress_in_script(OSError):
             os.setpgid(self.pid, self.pid)
         theirs.close()
         os.close(read_end)

@@ -4,7 +4,7 @@ import os
 import stat
 from collections.abc import Iterator
 
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 
 Positions = dict[tuple[int, str], tuple[int, int]]  # position and size, by descriptor and path
 
@@ -16,7 +16,7 @@ def read_positions() -> Positions:
 def moved_since(before: Positions) -> str | None:
     """The name of a file whose position has changed. One that has grown is a log, and left out."""
     for (descriptor, path), (position, size) in before.items():
-        with suppress(OSError):
+        with suppress_in_script(OSError):
             same = os.readlink(f"/proc/self/fd/{descriptor}") == path
             same = same and os.fstat(descriptor).st_size == size
             if same and os.lseek(descriptor, 0, os.SEEK_CUR) != position:
@@ -27,7 +27,7 @@ def moved_since(before: Positions) -> str | None:
 def unshare_positions() -> None:
     """In a fork: opens each file afresh, so that reading does not move the parent's position."""
     for descriptor, _, flags, (position, _) in list(_readable_files()):
-        with suppress(OSError):
+        with suppress_in_script(OSError):
             kept = flags & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT)
             own = os.open(f"/proc/self/fd/{descriptor}", kept)
             os.lseek(own, position, os.SEEK_SET)
@@ -43,7 +43,7 @@ def release_descriptors(keep: set[int]) -> None:
     unshare_positions()
     unusable = os.open(os.devnull, os.O_PATH)
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, unusable, *keep}:
-        with suppress(OSError):
+        with suppress_in_script(OSError):
             mode, flags = os.fstat(descriptor).st_mode, fcntl.fcntl(descriptor, fcntl.F_GETFL)
             written = stat.S_ISREG(mode) and flags & os.O_ACCMODE == os.O_WRONLY
             if written and flags & os.O_APPEND:
@@ -61,7 +61,7 @@ def _readable_files() -> Iterator[tuple[int, str, int, tuple[int, int]]]:
 
     output = {os.path.realpath(f"/proc/self/fd/{descriptor}") for descriptor in (1, 2)}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError):
+        with suppress_in_script(OSError):
             path = os.readlink(f"/proc/self/fd/{descriptor}")
             flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
             status = os.fstat(descriptor)

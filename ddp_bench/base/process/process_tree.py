@@ -1,6 +1,5 @@
 """Ending a child process with its workers, also when its parent is killed."""
 
-import contextlib
 import ctypes
 import fcntl
 import os
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_bench.base import _compat
+from ddp_bench.base.suppression import suppress
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SOCKET_FOLDER_BYTES = 80  # a socket's whole path has 108 at most
@@ -20,21 +20,21 @@ def die_with(lifeline: int) -> None:
     """Makes this process the leader of a group that ends when the pipe's other end is closed,
     as it is by `kill -9` of the parent. The kernel sends the signal, so it works even in a
     process that hangs with the GIL held."""
-    with contextlib.suppress(PermissionError):
+    with suppress(PermissionError):
         os.setpgid(0, 0)
     os.set_inheritable(lifeline, False)
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
 
     def wait() -> None:  # for a parent that is already gone, and for sandboxes without O_ASYNC
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.read(lifeline, 1)
             os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=wait, daemon=True).start()
-    with contextlib.suppress(OSError):  # if memory runs out, take us and not the user's job
+    with suppress(OSError):  # if memory runs out, take us and not the user's job
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
@@ -80,13 +80,13 @@ def exit_code(pid: int) -> int | None:
 def kill(pid: int) -> None:
     """Kills an unreaped child of ours and its process group."""
     for send in (os.kill, os.killpg):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        with suppress(ProcessLookupError, PermissionError):
             send(pid, signal.SIGKILL)
 
 
 def reap(pid: int, patience_s: float = 2.0) -> None:
     """Waits for a killed child, but not for one that is stuck on a dead network mount."""
     deadline = time.monotonic() + patience_s
-    with contextlib.suppress(ChildProcessError):
+    with suppress(ChildProcessError):
         while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline:
             time.sleep(0.002)

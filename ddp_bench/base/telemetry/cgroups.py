@@ -3,7 +3,7 @@
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 
 PROC_SELF = Path("/proc/self")
 
@@ -36,6 +36,6 @@ def number(*paths: Path) -> int | None:
 
 
 def read(path: Path) -> str:
-    with suppress(OSError):
+    with suppress_in_script(OSError):
         return path.read_text(errors="replace")
     return ""

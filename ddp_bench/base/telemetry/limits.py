@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.base.telemetry import cgroups
 
 _SHM = Path("/dev/shm")
@@ -51,7 +51,7 @@ def shm_size() -> int:
 
 
 def shm_available() -> int:
-    with suppress(OSError):
+    with suppress_in_script(OSError):
         return shutil.disk_usage(_SHM).free
     return memory_available()
 

@@ -3,11 +3,11 @@
 import os
 import platform
 import re
-from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 from ddp_bench.base.records.machine import Machine, Software
+from ddp_bench.base.suppression import suppress
 from ddp_bench.base.telemetry import limits
 from ddp_bench.base.telemetry.gpus import visible_gpus
 from ddp_bench.base.telemetry.nvml import driver_version

@@ -3,7 +3,7 @@
 import threading
 from typing import NamedTuple
 
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 
 
 class SchedulerSeconds(NamedTuple):
@@ -14,6 +14,6 @@ class SchedulerSeconds(NamedTuple):
 def scheduler_seconds(native_id: int | None = None) -> SchedulerSeconds:
     """Of this thread by default. Zeros if the thread has ended, or the kernel does not count."""
     path = f"/proc/self/task/{native_id or threading.get_native_id()}/schedstat"
-    with suppress(OSError), open(path, "rb", buffering=0) as file:
+    with suppress_in_script(OSError), open(path, "rb", buffering=0) as file:
         return SchedulerSeconds(*(int(field) / 1e9 for field in file.read().split()[:2]))
     return SchedulerSeconds()

@@ -11,7 +11,7 @@ import psutil
 
 from ddp_bench.base.records.loader_spec import RankInfo
 from ddp_bench.base.records.trace import Memory
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.base.telemetry.limits import (
     cpu_quotas,
     memory_available,
@@ -35,7 +35,7 @@ def this_rank() -> RankInfo:
 
 def _parents_cores() -> float:
     """The parent's cores, if a variable lets OpenMP bind this process and its workers; else 0."""
-    with suppress(OSError):
+    with suppress_in_script(OSError):
         if os.environ.keys() & {"OMP_PROC_BIND", "OMP_PLACES", "KMP_AFFINITY", "GOMP_CPU_AFFINITY"}:
             return len(os.sched_getaffinity(os.getppid()))
     return 0.0
@@ -46,7 +46,7 @@ def process_tree_cpu_s() -> float:
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     total = sum(usage.ru_utime + usage.ru_stime for usage in usages)
     for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
+        with suppress_in_script(psutil.Error):
             total += sum(process.cpu_times()[:4])
     return total
 
@@ -62,7 +62,7 @@ def host_cpu_s() -> float:
 
 
 def reset_peak_memory() -> None:
-    with suppress(OSError):
+    with suppress_in_script(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
 

@@ -4,12 +4,13 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from ddp_bench.base.errors import UserError
+from ddp_bench.base.suppression import suppress
 
 # Each of these would write into .git, run the user's hooks or leave files out.
 _SWITCHED_OFF = (

@@ -3,7 +3,6 @@
 The command is started first, and all that is slow to import is imported while it starts.
 """
 
-import contextlib
 import logging
 import os
 import tempfile
@@ -17,6 +16,7 @@ from ddp_bench.base.errors import UserError
 from ddp_bench.base.process.foreground import foreground
 from ddp_bench.base.process.injection import command_environment
 from ddp_bench.base.records.secrets import masked
+from ddp_bench.base.suppression import suppress
 
 if TYPE_CHECKING:
     from ddp_bench.base.records.run import Run
@@ -68,7 +68,7 @@ def watch_command(
             except Exception as error:
                 follower = None
                 _report(error, "stopped watching", say)
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     (folder / "closed").touch()
         if follower is None:
             return child.returncode

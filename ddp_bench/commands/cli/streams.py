@@ -4,8 +4,9 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 
+from ddp_bench.base.suppression import suppress
 from ddp_bench.results.reports import escape
 
 

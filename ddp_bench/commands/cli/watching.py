@@ -3,7 +3,6 @@
 The job's start waits for whatever is imported here, and typer would add a quarter of a second.
 """
 
-import contextlib
 import os
 import signal
 import sys
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ddp_bench.base.errors import UserError
 from ddp_bench.base.records.parsing import parse_bytes, parse_path
+from ddp_bench.base.suppression import suppress
 from ddp_bench.commands.cli.streams import say
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def _show(run: "Run") -> None:
         notice = run.warnings[0]
         say(f"ddp-bench: {'saw no loader. ' * (notice.kind == 'no_loader')}{notice.message}")
         return
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         print(f"\n{render_brief(run)}", file=sys.stderr, flush=True)
 
 
@@ -85,6 +85,6 @@ def _die_of(number: int) -> None:
     import resource
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+    with suppress(OSError):  # SIGKILL has no handler to reset
         signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)

@@ -1,6 +1,5 @@
 """Runs in `ddp-bench run` itself: gathers what the job's processes report, and makes a `Run`."""
 
-import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +8,7 @@ import psutil
 
 from ddp_bench.base.records.run import Diagnosis, Notice, Recommendation, Run
 from ddp_bench.base.records.trial import Trial
+from ddp_bench.base.suppression import suppress
 from ddp_bench.job.collector.assessment import assess, trial_of
 from ddp_bench.job.collector.hangs import HangWatch
 from ddp_bench.job.collector.loader_record import LoaderRecord
@@ -71,7 +71,7 @@ class JobCollector:
         """Under Lightning, the command's own process may end just before the other ranks."""
         deadline = time.monotonic() + timeout_s
         for pid in self._pids:
-            with contextlib.suppress(psutil.Error):
+            with suppress(psutil.Error):
                 rank = psutil.Process(pid)
                 while rank.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                     time.sleep(0.02)

@@ -1,6 +1,5 @@
 """Follows a running command until it ends, and keeps its stored run up to date."""
 
-import contextlib
 import subprocess
 import threading
 import time
@@ -12,6 +11,7 @@ from typing import Any
 from ddp_bench.base.errors import UserError
 from ddp_bench.base.process.injection import why_no_loader
 from ddp_bench.base.records.run import Notice, Run
+from ddp_bench.base.suppression import suppress
 from ddp_bench.base.telemetry.machine import this_machine, this_software
 from ddp_bench.job.collector.collector import JobCollector
 from ddp_bench.job.collector.tensorboard import TensorBoardLog
@@ -59,7 +59,7 @@ class JobFollower:
             unsaved |= self._poll()
             if unsaved and time.monotonic() > self._save_at:
                 announced = self._stored is not None
-                with contextlib.suppress(UserError):  # the disk may have room again later
+                with suppress(UserError):  # the disk may have room again later
                     self._save_progress()
                     unsaved = False
                 if self._stored and not announced:
@@ -94,7 +94,7 @@ class JobFollower:
     def _poll(self) -> bool:
         news = self.collector.poll()
         if news and self._log and not self.collector.others.whole_is_at:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 self._log.write(self.collector.loaders())
         return news
 

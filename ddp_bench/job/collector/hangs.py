@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import psutil
 from ddp_bench.base import units
 from ddp_bench.base.process.heartbeat import stack_of
 from ddp_bench.base.records.stacks import Stuck
+from ddp_bench.base.suppression import suppress
 from ddp_bench.job.collector.loader_record import LoaderRecord
 from ddp_bench.job.in_rank.progress import Progress, read_progress
 from ddp_bench.loader.hooks.stack_sampler import STUCK_S, THREAD_NAME

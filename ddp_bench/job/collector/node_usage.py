@@ -1,12 +1,12 @@
 """Samples the job's memory, shared memory and GPU utilization, from outside its processes."""
 
-import contextlib
 import time
 from collections.abc import Collection
 
 import psutil
 
 from ddp_bench.base.records.history import MemoryPoint
+from ddp_bench.base.suppression import suppress
 from ddp_bench.base.telemetry.limits import shm_available
 from ddp_bench.base.telemetry.nvml import UtilizationSampler
 from ddp_bench.job.collector.loader_record import LoaderRecord
@@ -59,10 +59,10 @@ class NodeUsage:
     def _read_pss(self, pids: set[int], active: list[LoaderRecord]) -> int:
         began_s, processes, readings = time.process_time(), set(), {}
         for pid in pids:
-            with contextlib.suppress(psutil.Error):
+            with suppress(psutil.Error):
                 processes |= {rank := psutil.Process(pid), *rank.children(recursive=True)}
         for process in processes:
-            with contextlib.suppress(psutil.Error):
+            with suppress(psutil.Error):
                 readings[process.pid] = process.memory_full_info()
         now, total = time.monotonic(), sum(reading.pss for reading in readings.values())
         for record in active:
@@ -80,6 +80,6 @@ class NodeUsage:
 def _rss(pids: set[int]) -> int:
     total = 0
     for pid in pids:
-        with contextlib.suppress(psutil.Error):
+        with suppress(psutil.Error):
             total += psutil.Process(pid).memory_info().rss
     return total

@@ -2,9 +2,9 @@
 
 import pickle
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
+from ddp_bench.base.suppression import suppress
 from ddp_bench.job.in_rank.messages import NOTES_FILE, WHOLE_FILE, LoaderNote, RankNote, run_id
 
 

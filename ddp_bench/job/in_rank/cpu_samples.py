@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ddp_bench.base.records.trace import Array
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.base.telemetry.scheduler import scheduler_seconds
 
 _SETTLED_AT = 4  # batches, by when the first backward pass has started its threads
@@ -108,7 +108,7 @@ class _CpuClocks:
         self._threads = [None]
         if torch.cuda.is_initialized():
             for task in Path("/proc/self/task").iterdir():
-                with suppress(OSError):  # the thread has ended
+                with suppress_in_script(OSError):  # the thread has ended
                     if (task / "comm").read_text().startswith("pt_autograd"):
                         self._threads.append(int(task.name))
 

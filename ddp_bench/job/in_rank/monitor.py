@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import IterableDataset, SequentialSampler
 
-from ddp_bench.base import signals
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.job.in_rank.activity import ACTIVITY
 from ddp_bench.job.in_rank.batch_log import BatchLog
 from ddp_bench.job.in_rank.periods import Period, SettingsValues, metrics_of
@@ -233,7 +233,7 @@ class TimedIterator:
             raise
         monitor.progress[BATCHES] += 1
         if not monitor.on:
-            with signals.suppress(OSError, ValueError):
+            with suppress_in_script(OSError, ValueError):
                 monitor.costs.drain()  # the workers go on recording
             return batch
         try:
@@ -277,6 +277,6 @@ def _epoch_batches(loader: interception.Loader) -> int | None:
     random generator."""
     batches = type(loader.batch_sampler).__module__.split(".")[0]
     if batches in ("torch", "torchdata", "accelerate", "builtins"):
-        with signals.suppress(Exception):
+        with suppress_in_script(Exception):
             return None if isinstance(loader.dataset, IterableDataset) else len(loader)
     return None

@@ -7,7 +7,6 @@ soon as it finds that this rank's `run` sees all that it would bring.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 import socket
@@ -21,6 +20,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from ddp_bench.base.files import write_whole
+from ddp_bench.base.suppression import suppress
 from ddp_bench.job.in_rank.messages import (
     NOTES_FILE,
     WHOLE_FILE,
@@ -106,7 +106,7 @@ class Relay:
         write_whole(self._folder / NOTES_FILE, pickle.dumps(self._gathered), sync=False)
 
     def _work(self) -> None:
-        with contextlib.suppress(Exception):  # `run` reports the ranks that it did not hear from
+        with suppress(Exception):  # `run` reports the ranks that it did not hear from
             is_new = not self._store.check([f"{_PREFIX}note/{self._rank}"])
             self._post(is_last=False)
             if is_new:

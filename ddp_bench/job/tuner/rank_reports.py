@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from ddp_bench.base import _compat
 from ddp_bench.base.records.settings import Settings
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.job.in_rank.messages import Suggestion
 from ddp_bench.job.in_rank.periods import Period
 from ddp_bench.job.tuner.limits import RankLimits
@@ -126,7 +126,7 @@ class RankReports:
         if not self._joined:
             return None
         keys = self._prefix + key if isinstance(key, str) else [self._prefix + key[0]]
-        with suppress(RuntimeError):
+        with suppress_in_script(RuntimeError):
             return getattr(_compat.default_store(), method)(keys, *arguments)
         self._joined = False
         return None

@@ -9,7 +9,6 @@ import os
 import socket
 import struct
 import time
-from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -17,6 +16,7 @@ import xxhash
 
 from ddp_bench.base import units
 from ddp_bench.base.errors import UserError
+from ddp_bench.base.suppression import suppress
 from ddp_bench.base.telemetry.limits import memory_available
 from ddp_bench.loader.decoded.store import Header, format_store, read_header
 

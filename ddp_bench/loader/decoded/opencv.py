@@ -4,11 +4,11 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.decoded.store import ImageStore, is_whole_image, key_of
 
 _TYPES = (np.dtype("uint8"), np.dtype("uint16"))

@@ -7,10 +7,10 @@ palette, `info`, EXIF, warnings and errors are its own.
 import functools
 import io
 import os
-from contextlib import suppress
 from typing import Any
 
 from ddp_bench.base.signals import raised_by_handler
+from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.decoded.store import ImageStore, is_whole_image, key_of
 
 _DECODER = "ddp_bench"

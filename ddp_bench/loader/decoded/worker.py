@@ -2,10 +2,10 @@
 
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.decoded import opencv, pillow
 from ddp_bench.loader.decoded.store import ImageStore
 from ddp_bench.loader.hooks import recorder

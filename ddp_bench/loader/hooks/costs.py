@@ -12,7 +12,7 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddp_bench.base.records.trace import BATCH_RECORD, Array
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.loader.hooks.recorder import Recorder, Setup, TimedIndices, start_batch
 
 _MOST_PENDING = 2**14
@@ -37,7 +37,10 @@ class BatchCosts:
     def recorder(self, collate: Callable[[Any], Any], full_size: int | None, workers: bool) -> Any:
         """A collate function that calls `collate`, and records each batch."""
         if workers and not self._path:
-            with suppress(OSError), tempfile.TemporaryFile() as file:  # a kill leaves nothing
+            with (
+                suppress_in_script(OSError),
+                tempfile.TemporaryFile() as file,
+            ):  # a kill leaves nothing
                 descriptor = os.dup(file.fileno())
                 weakref.finalize(self, os.close, descriptor).atexit = False
                 self._path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
@@ -116,6 +119,6 @@ class BatchCosts:
 def _count(indices: Any) -> int:
     if type(indices) is list:
         return len(indices)
-    with suppress(Exception):
+    with suppress_in_script(Exception):
         return len(indices)
     return 0

@@ -3,7 +3,8 @@
 import logging
 import sys
 
-from ddp_bench.base.signals import raised_by_handler, suppress
+from ddp_bench.base.signals import raised_by_handler
+from ddp_bench.base.suppression import suppress_in_script
 
 _LOG = logging.getLogger(__name__)
 
@@ -15,5 +16,5 @@ def report_fault(error: Exception, what: str) -> None:
         raise error
     _LOG.debug("The fault was:", exc_info=error)
     cause = " ".join(f"{type(error).__name__}: {error}".split())
-    with suppress(Exception):
+    with suppress_in_script(Exception):
         sys.stderr.write(f"ddp-bench: stopped watching {what} ({cause}). Training goes on.\n")

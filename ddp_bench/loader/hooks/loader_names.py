@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.loader.hooks.user_code import file_and_line, is_user_code
 
 _REBUILDERS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
@@ -126,6 +126,6 @@ def _weak(dataset: Any) -> Callable[[], Any]:
 
 
 def _length(dataset: Any) -> int | None:
-    with suppress(Exception):
+    with suppress_in_script(Exception):
         return None if isinstance(dataset, IterableDataset) else len(dataset)
     return None

@@ -18,7 +18,8 @@ from torch.utils.data import default_collate, get_worker_info
 
 from ddp_bench.base.process.heartbeat import enable_stack_dumps
 from ddp_bench.base.records.trace import BATCH_RECORD, Array
-from ddp_bench.base.signals import raised_by_handler, suppress
+from ddp_bench.base.signals import raised_by_handler
+from ddp_bench.base.suppression import suppress_in_script
 
 _ROW = struct.Struct("=2q8d2q")
 _QUICK_S = 1e-3  # a row costs about 10 µs, so quicker batches are only sampled
@@ -67,7 +68,7 @@ class _Clocks(threading.local):
     def _adopt(self) -> None:
         self.pid, self.skip, self.cores = os.getpid(), 0, len(os.sched_getaffinity(0))
         self.schedstat = None
-        with suppress(OSError):
+        with suppress_in_script(OSError):
             self.schedstat = _OpenFile("/proc/thread-self/schedstat")
 
 
@@ -108,7 +109,7 @@ def worker_id() -> int | None:
 
 def start_batch(batch: int, indices: Any, setups: Sequence[Setup] = ()) -> Any:
     for setup in setups:
-        with suppress(Exception):  # the worker does without it
+        with suppress_in_script(Exception):  # the worker does without it
             setup()
     for listener in _LISTENERS.values():
         listener.began(indices)

@@ -6,12 +6,12 @@ import io
 import itertools
 import os
 import traceback
-from contextlib import suppress
 from types import CodeType, FrameType
 
 from ddp_bench.base import _compat
 from ddp_bench.base.records.stacks import COLLATING, DECODING, GARBAGE, OTHER, Part, Site
 from ddp_bench.base.signals import OurHandler
+from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.hooks.user_code import file_and_line, is_user_code
 
 # The innermost of these frames says what the loader is doing. None: torch's own work, or ours.

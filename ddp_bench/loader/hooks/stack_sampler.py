@@ -16,13 +16,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import FrameType
 
 from ddp_bench.base import signals
 from ddp_bench.base.process.thread_timer import ThreadTimer, cpu_clock, never_interrupts_calls
 from ddp_bench.base.process.time_slices import wake_promptly
 from ddp_bench.base.records.stacks import DECODING, READING, StackTimes
+from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.hooks.sites import (
     cacheable_image,
     on_collection,

@@ -5,7 +5,6 @@ import pickle
 import reprlib
 import traceback
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from ddp_bench.base.files import write_whole
 from ddp_bench.base.process.injection import exchange_folder
 from ddp_bench.base.records.stacks import Stuck
+from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.hooks.sites import site_of
 
 _FRAMES, _INDICES = 12, 1024

@@ -4,13 +4,13 @@ import os
 import pickle
 import threading
 import time
-from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from ddp_bench.base.records.stacks import StackTimes
+from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.hooks import recorder
 from ddp_bench.loader.hooks.stack_sampler import StackSampler
 from ddp_bench.loader.hooks.stuck import report_stuck

@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.loader.inspection.references import Named
 
 _DEPTH = 5
@@ -82,7 +82,7 @@ def shared_handles(objects: Iterable[Named], stream: bool) -> tuple[str, ...]:
 
 def _is_connection(part: Any) -> bool:
     if issubclass(type(part), socket.socket) and part.family in (socket.AF_INET, socket.AF_INET6):
-        with suppress(OSError):
+        with suppress_in_script(OSError):
             return bool(part.type == socket.SOCK_STREAM and part.getpeername())
     return False
 

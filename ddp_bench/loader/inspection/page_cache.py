@@ -1,14 +1,15 @@
 """Dropping a dataset's files from the page cache, which needs no privilege."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterable
+
+from ddp_bench.base.suppression import suppress
 
 
 def drop_files(paths: Iterable[str], tick: Callable[[], None]) -> None:
     for path in paths:
         tick()
-        with contextlib.suppress(OSError):  # an unreadable file is the dataset's to report
+        with suppress(OSError):  # an unreadable file is the dataset's to report
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             try:
                 os.fdatasync(descriptor)  # only clean pages can be dropped

@@ -1,7 +1,6 @@
 """Walks the objects that a dataset can reach: through attributes, slots, containers, closures,
 and the globals that the user's own code names. It runs none of the user's code."""
 
-import contextlib
 import dis
 import functools
 import gc
@@ -21,6 +20,7 @@ import numpy as np
 import torch
 
 from ddp_bench.base.location import PACKAGE_FOLDER
+from ddp_bench.base.suppression import suppress
 
 Named = tuple[str, Any]
 
@@ -88,11 +88,11 @@ def entries(thing: Any) -> Any:
 def attributes(thing: Any) -> dict[str, Any]:
     """An instance's own attributes, slots included."""
     found: dict[str, Any] = {}
-    with contextlib.suppress(AttributeError, TypeError):
+    with suppress(AttributeError, TypeError):
         found.update(object.__getattribute__(thing, "__dict__"))
     for base in type(thing).__mro__:
         for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            with contextlib.suppress(AttributeError):  # not yet set
+            with suppress(AttributeError):  # not yet set
                 if isinstance(slot, types.MemberDescriptorType):
                     found[name] = slot.__get__(thing)
     return found
@@ -114,7 +114,7 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 def _of_function(function: types.FunctionType) -> Iterator[Named]:
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not yet filled
+        with suppress(ValueError):  # not yet filled
             yield name, cell.cell_contents
     if not is_users(code):
         return

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ddp_bench.base import _compat
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.loader.inspection import loaders
 from ddp_bench.loader.inspection.batches import leaves
 from ddp_bench.loader.resizable.control import LoaderControl
@@ -95,7 +95,7 @@ class _Batches:
         batch = get_batch()
         control.costs.hand_over(task.record_number, task.indices, self._spec.batched, was_ready)
         if not task.number:
-            with suppress(Exception):
+            with suppress_in_script(Exception):
                 control.batch_tensors = sum(map(torch.is_tensor, leaves(batch)))
         return batch
 
@@ -129,7 +129,7 @@ class _Batches:
         """A check holds until the script opens or replaces a part of the dataset."""
         control = self._control
         if control.check and control.stateless:
-            with suppress(Exception):
+            with suppress_in_script(Exception):
                 state = DatasetState(self._spec.dataset, self._spec.collate_fn)
                 if state.structure == control.check.structure:
                     self._state = state

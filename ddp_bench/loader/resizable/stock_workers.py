@@ -17,7 +17,7 @@ from torch import Tensor, UntypedStorage
 from torch.multiprocessing import reductions
 
 from ddp_bench.base import _compat
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.loader.hooks import recorder
 from ddp_bench.loader.inspection.batches import leaves
 from ddp_bench.loader.resizable import buffers
@@ -49,7 +49,7 @@ class _Lender:
     def began(self, indices: Any) -> None:
         if (pool := self._pool) is None:
             pool = self._pool = BufferPool()
-        with suppress(OSError):
+        with suppress_in_script(OSError):
             unused = (each for each in pool if each.view() is None and each.lent)
             pool.begin_batch(Returned(tuple(b.id for b in unused if not _is_held(b))), True)
 
@@ -57,7 +57,7 @@ class _Lender:
         """Copies what the default collate function did not make, as torch would do next."""
         if (pool := self._pool) is None:
             return
-        with suppress(Exception):
+        with suppress_in_script(Exception):
             for leaf in itertools.islice(leaves(batch), _MOST_LEAVES):
                 if type(leaf) is Tensor and buffers.fills_its_storage(leaf):
                     self._copies.pop(storage := leaf.untyped_storage(), None)
@@ -76,7 +76,10 @@ class _Lender:
         buffer = self._buffers.get(sent)
         if not buffer or buffer.storage.data_ptr() != sent.data_ptr():
             return reductions.reduce_storage(storage)
-        with suppress(OSError), open(f"/proc/self/fd/{_descriptor(buffer)}", "r+b") as file:
+        with (
+            suppress_in_script(OSError),
+            open(f"/proc/self/fd/{_descriptor(buffer)}", "r+b") as file,
+        ):
             fcntl.flock(file, fcntl.LOCK_SH)
             if _is_held(buffer):  # a sandbox may only pretend to lock
                 buffer.lent, lent = 1, reduction.DupFd(file.fileno())
@@ -84,7 +87,7 @@ class _Lender:
         return reductions.reduce_storage(sent.clone())  # moving it would strand its NumPy views
 
     def _drop_when_idle(self, clock: int) -> None:
-        with suppress(OSError):  # the main thread has ended
+        with suppress_in_script(OSError):  # the main thread has ended
             while True:
                 cpu_s = time.clock_gettime(clock)
                 time.sleep(buffers.IDLE_S)

@@ -15,6 +15,7 @@ from ddp_bench.base import _compat, signals
 from ddp_bench.base.process import starting
 from ddp_bench.base.process.frozen import Frozen
 from ddp_bench.base.process.offsets import release_descriptors
+from ddp_bench.base.suppression import suppress, suppress_in_script
 from ddp_bench.loader.resizable.worker_loop import WorkerSpec, run_worker
 
 _REQUEST = struct.Struct("=2i")  # the worker's id, and the number of workers
@@ -29,7 +30,7 @@ class PickledTemplate:
         self._spec: Frozen | WorkerSpec = spec
         self._context = context
         # What cannot be frozen still serves the script's own workers, as it does torch's.
-        with signals.suppress(Exception) if spec.own_workers else contextlib.nullcontext():
+        with suppress_in_script(Exception) if spec.own_workers else contextlib.nullcontext():
             self._spec = Frozen(spec, copy_tensors=not spec.own_workers)
 
     def start(self, worker_id: int, count: int, channel: Connection, late: bool) -> Any:
@@ -122,7 +123,7 @@ class _ForkedProcess:
         self._status.close()
 
     def _send(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
+        with suppress(ProcessLookupError):
             if self.is_alive():
                 os.kill(self._pid, number)
 
@@ -149,13 +150,13 @@ def _serve(
             end.close()
         run_worker(spec, worker_id, count, channel, handlers)
 
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         while (listening or workers) and os.getppid() == rank_pid:
             ready = connection.wait([*listening, *(each.sentinel for each in workers)], _POLL_S)
             for process in list(workers):
                 if process.sentinel in ready or not process.is_alive():
                     process.join()
-                    with workers.pop(process) as ended, contextlib.suppress(OSError):
+                    with workers.pop(process) as ended, suppress(OSError):
                         ended.send(process.exitcode)
                     process.close()
             if requests in ready:
@@ -168,7 +169,7 @@ def _serve(
                 process = _FORK.Process(
                     None, work, None, (*_REQUEST.unpack(request), channel), daemon=True
                 )
-                with channel, contextlib.suppress(OSError):  # the closed channel reports a failure
+                with channel, suppress(OSError):  # the closed channel reports a failure
                     process.start()
                     workers[process] = status
                     status.send(process.pid)

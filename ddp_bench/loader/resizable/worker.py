@@ -11,7 +11,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from ddp_bench.base import _compat
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.loader.resizable.handoff import Handoff
 from ddp_bench.loader.resizable.template import ForkedTemplate, PickledTemplate
 from ddp_bench.loader.resizable.worker_loop import Answer, Ready
@@ -80,7 +80,7 @@ class Worker:
             self.busy_since = self.last_sent_at
         try:
             self.unfinished[self._tickets], task.worker = task, self
-            with suppress(OSError):  # the receiving thread reports its death
+            with suppress_in_script(OSError):  # the receiving thread reports its death
                 self._channel.send_bytes(message)
         except BaseException:  # a signal handler's. The message may or may not have gone.
             self.unfinished.pop(self._tickets, None)
@@ -91,7 +91,7 @@ class Worker:
 
     def ask_to_stop(self) -> None:
         """It leaves once it has finished the batch that it is making."""
-        with suppress(OSError):
+        with suppress_in_script(OSError):
             self._handoff.socket.shutdown(socket.SHUT_WR)
 
     def close(self, grace_s: float | None) -> None:
@@ -100,7 +100,7 @@ class Worker:
         if grace_s is not None and self.process.is_alive():
             self.process.kill()
             self.process.join(_KILLED_S)
-        with suppress(OSError):  # a child of the worker may still hold the other end
+        with suppress_in_script(OSError):  # a child of the worker may still hold the other end
             self._handoff.socket.shutdown(socket.SHUT_RDWR)
         if self._thread is not threading.current_thread():
             self._thread.join(_KILLED_S)

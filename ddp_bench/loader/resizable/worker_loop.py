@@ -1,6 +1,5 @@
 """What runs in a worker process."""
 
-import contextlib
 import gc
 import os
 import pickle
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ddp_bench.base import _compat, signals
+from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.hooks import recorder
 from ddp_bench.loader.resizable import buffers
 from ddp_bench.loader.resizable.buffers import BufferPool, Returned
@@ -84,7 +84,7 @@ def run_worker(
     reader = threading.Thread(target=_read, args=(channel, tasks, stopped), daemon=True)
     threading.Thread(target=_write, args=(Handoff(channel), answers), daemon=True).start()
     reader.start()
-    with contextlib.suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt):
         init_error = _initialize(spec, worker_id, count) if own else None
         while not spec.keys[KEYS_BYTES] and not stopped.wait(_KEYS_POLL_S):
             pass
@@ -112,7 +112,7 @@ def run_worker(
                     raise
                 answers.put(pack(Answer(ticket, None, _compat.wrap_exception(worker_id)), False))
             if is_first and (changes != () or not state):  # a process's first batch may open files
-                with contextlib.suppress(Exception):
+                with suppress(Exception):
                     state = DatasetState(spec.dataset, spec.collate_fn)
             is_first = False
 
@@ -162,7 +162,7 @@ def _read(channel: Connection, tasks: queue.SimpleQueue[bytes], stopped: threadi
     """Empties the pipe at once, so that the training process never waits to write to it."""
     parent, poller = os.getppid(), select.poll()
     poller.register(channel, select.POLLIN)
-    with contextlib.suppress(EOFError, OSError):
+    with suppress(EOFError, OSError):
         while os.getppid() == parent:
             if poller.poll(_PARENT_CHECK_MS):
                 tasks.put(channel.recv_bytes())
@@ -171,6 +171,6 @@ def _read(channel: Connection, tasks: queue.SimpleQueue[bytes], stopped: threadi
 
 
 def _write(handoff: Handoff, answers: queue.SimpleQueue[Packed]) -> None:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         while True:
             handoff.send(answers.get())

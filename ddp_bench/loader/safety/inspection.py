@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddp_bench.base.records.loader_spec import DatasetFacts, LoaderSpec, RankInfo
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.loader.inspection import attributes
 from ddp_bench.loader.inspection.generators import own_generators
 from ddp_bench.loader.inspection.references import Named, reachable
@@ -30,7 +30,9 @@ def visible_facts(objects: Sequence[Named], stream: bool) -> DatasetFacts:
 def inspect_loader(loader: DataLoader[Any], place: RankInfo) -> LoaderSpec:
     stream = isinstance(loader.dataset, IterableDataset)
     spec = LoaderSpec(place, stream=stream, saves_state=hasattr(loader, "state_dict"))
-    with suppress(Exception):  # an object that cannot be looked into must not end the watching
+    with suppress_in_script(
+        Exception
+    ):  # an object that cannot be looked into must not end the watching
         facts = visible_facts(objects_of(loader), stream)
         return replace(spec, facts=facts, stale_epoch=attributes.stale_epoch(loader.dataset))
     return spec

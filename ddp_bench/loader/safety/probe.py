@@ -27,7 +27,7 @@ from ddp_bench.base.process.deadlock import waits_for_own_threads
 from ddp_bench.base.process.frozen import Frozen
 from ddp_bench.base.process.isolate import Child
 from ddp_bench.base.records.loader_spec import DatasetFacts
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.loader.inspection import loaders
 from ddp_bench.loader.inspection.generators import generator_states, own_generators
 from ddp_bench.loader.inspection.references import CACHED_FUNCTION, Named, nested_code
@@ -250,7 +250,7 @@ def run_worker(worker: ProbeWorker, patience_s: float, has_threads: bool = False
     """With `has_threads`, a wait that polls with a timeout also counts as a deadlock."""
     outcome = ProbeOutcome()
     start = _spawned(worker, outcome) if loaders.asks_for_spawn(worker.loader) else _forked(worker)
-    with start as (pid, channel), suppress(EOFError, OSError):
+    with start as (pid, channel), suppress_in_script(EOFError, OSError):
         if not channel.poll(None if worker.in_job else _SPAWN_S):
             return outcome
         watchdog = channel.recv()
@@ -289,7 +289,7 @@ def _spawned(worker: ProbeWorker, outcome: ProbeOutcome) -> Iterator[tuple[int, 
     context: Any = multiprocessing.get_context(loaders.start_method(worker.loader))
     process = context.Process(target=target, args=(theirs,))
     # What cannot be pickled may be the sampler, which real workers are never sent.
-    with theirs, suppress(pickle.PicklingError, AttributeError, TypeError):
+    with theirs, suppress_in_script(pickle.PicklingError, AttributeError, TypeError):
         starting.start(process)
     try:
         yield process.pid or 0, ours

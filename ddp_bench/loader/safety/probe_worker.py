@@ -1,6 +1,5 @@
 """The child's side of the dataset probe: reads a few samples twice, as a worker would."""
 
-import contextlib
 import enum
 import itertools
 import os
@@ -22,6 +21,7 @@ from torch.utils import data as torch_data
 from ddp_bench.base import _compat
 from ddp_bench.base.process.offsets import moved_since, read_positions
 from ddp_bench.base.signals import ignore_script_signals
+from ddp_bench.base.suppression import suppress
 from ddp_bench.base.telemetry.scheduler import scheduler_seconds
 from ddp_bench.loader.inspection import loaders
 from ddp_bench.loader.inspection.batches import batch_bytes
@@ -174,7 +174,7 @@ class ProbeWorker:
                 sample = next(stream) if is_stream else dataset[keys[number]]
                 batch = [sample] if batched else sample
             if loader.collate_fn not in (torch_data.default_collate, torch_data.default_convert):
-                with contextlib.suppress(Exception):  # it may insist on a full batch
+                with suppress(Exception):  # it may insist on a full batch
                     return loader.collate_fn(batch * 2 if batched else batch)  # mixup needs two
             return batch
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ddp_bench.base import _compat
-from ddp_bench.base.signals import suppress
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.loader.inspection import references as refs
 from ddp_bench.loader.inspection.references import SMALL, Named
 
@@ -65,7 +65,7 @@ class DatasetState:
 
     def changes(self) -> tuple[int, ...] | None:
         """The places of the values that have changed. None if some were added or removed."""
-        with suppress(Exception):  # another thread may be changing a container
+        with suppress_in_script(Exception):  # another thread may be changing a container
             return tuple(
                 place
                 for place, (old, new) in enumerate(zip(self._values, self._read(), strict=True))

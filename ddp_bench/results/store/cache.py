@@ -1,6 +1,5 @@
 """The tuning cache: a file for each answer. One that cannot be read or written is no error."""
 
-import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from ddp_bench.base.files import write_whole
+from ddp_bench.base.suppression import suppress
 
 FORMAT = 1
 _TYPES = {
@@ -20,7 +20,7 @@ _TYPES = {
 
 def recall(key: str) -> dict[str, Any] | None:
     """What `remember` was given: `settings`, a one-line `summary`, and the `run` as JSON text."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         entry = json.loads(_path(key).read_bytes())
         texts = isinstance(entry["summary"], str) and isinstance(entry["run"], str)
         if entry["format"] == FORMAT and texts and _is_valid(entry["settings"]):
@@ -29,7 +29,7 @@ def recall(key: str) -> dict[str, Any] | None:
 
 
 def remember(key: str, entry: dict[str, Any]) -> None:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         _path(key).parent.mkdir(parents=True, exist_ok=True)
         write_whole(_path(key), json.dumps({**entry, "format": FORMAT}))
 

@@ -18,6 +18,7 @@ from ddp_bench.base.errors import UserError
 from ddp_bench.base.files import write_whole
 from ddp_bench.base.records.run import FORMAT, Run
 from ddp_bench.base.records.trial import Trial
+from ddp_bench.base.suppression import suppress
 
 _RUN, _TRIALS = "run.json", "trials"
 
@@ -91,7 +92,7 @@ class RunFolder:
         """Removes a run that bad input stopped before its first trial."""
         self.clear_running()
         (self.path / _RUN).unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self.path.rmdir()
 
     def close(self) -> None:
@@ -165,7 +166,7 @@ def runs_in(folder: Path) -> list[Path]:
 def _loose_trials(folder: Path) -> dict[int, tuple[Path, bytes]]:
     found = {}
     for file in folder.glob("[0-9]" * 5 + ".json"):
-        with contextlib.suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):
             found[int(file.stem)] = file, file.read_bytes()
     return found
 

@@ -1,9 +1,9 @@
 """The images that could not be loaded, as a log that every rank and worker appends to."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 
+from ddp_bench.base.suppression import suppress
 from ddp_bench.trials.datasets.image_cache import saved_index
 
 

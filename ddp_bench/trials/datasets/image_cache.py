@@ -5,13 +5,13 @@ import os
 import socket
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 import platformdirs
 
 from ddp_bench.base.errors import UserError
+from ddp_bench.base.suppression import suppress
 
 T = TypeVar("T")
 

@@ -9,7 +9,6 @@ import bisect
 import io
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import numpy as np
 from filelock import FileLock
 
 from ddp_bench.base.files import write_whole
+from ddp_bench.base.suppression import suppress
 from ddp_bench.trials.datasets.bad_images import forget_bad_images, record_bad_image
 from ddp_bench.trials.datasets.image_cache import absolute, index_path, saved_index, write_to_cache
 from ddp_bench.trials.datasets.image_listing import Listing, list_images

@@ -3,11 +3,11 @@
 import os
 import re
 from collections import defaultdict, deque
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddp_bench.base.errors import UserError
+from ddp_bench.base.suppression import suppress
 
 _EXTENSIONS = tuple(
     b".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .tif .tiff .ppm .pgm .pbm .avif .jp2".split()

@@ -2,11 +2,11 @@
 
 import os
 import struct
-from contextlib import suppress
 
 import torch
 from torchvision.transforms.v2.functional import pil_to_tensor
 
+from ddp_bench.base.suppression import suppress
 from ddp_bench.trials.datasets.image_file import MAX_PIXELS, read_rgb
 from ddp_bench.trials.datasets.pipelines.tensor import decode
 

@@ -2,7 +2,6 @@
 
 import io
 import os
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from PIL import Image
 
 from ddp_bench.base.files import write_whole
 from ddp_bench.base.records.progress import Listener, Progress
+from ddp_bench.base.suppression import suppress
 from ddp_bench.trials.datasets.image_cache import cache_folders, write_to_cache
 from ddp_bench.trials.datasets.imagenet_plan import FILES, Encoding, PlannedImage, plan_images
 

@@ -4,7 +4,6 @@ import hashlib
 import os
 import random
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,6 +11,7 @@ from PIL.Image import Image
 
 from ddp_bench.base.files import write_whole
 from ddp_bench.base.records.base import Record
+from ddp_bench.base.suppression import suppress
 from ddp_bench.trials.datasets.image_cache import index_path, write_to_cache
 from ddp_bench.trials.datasets.image_file import read_rgb
 from ddp_bench.trials.datasets.image_reader import ImageReader

@@ -7,7 +7,6 @@ The user's objects are never changed. `uint8` drops the conversion to floats fro
 import copy
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,6 +17,7 @@ from torchvision.datasets import folder
 from torchvision.transforms import v2
 
 from ddp_bench.base.records.pipelines import PipelineChange, source_code
+from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.inspection import loaders
 from ddp_bench.loader.inspection.batches import leaves
 from ddp_bench.trials.datasets.pipelines import tensor

@@ -1,11 +1,12 @@
 """A torchvision transform, v1 or v2, built again in v2, together with the code that builds it."""
 
 import inspect
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torchvision.transforms import InterpolationMode, v2
+
+from ddp_bench.base.suppression import suppress
 
 
 class Expression(NamedTuple):

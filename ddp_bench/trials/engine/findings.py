@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -16,6 +15,7 @@ from ddp_bench.base.errors import JobFailure
 from ddp_bench.base.records.case import Case
 from ddp_bench.base.records.run import Breakdown, Diagnosis, Notice
 from ddp_bench.base.records.trial import Trial
+from ddp_bench.base.suppression import suppress
 from ddp_bench.trials.datasets import imagenet_plan
 from ddp_bench.trials.engine import warnings
 from ddp_bench.trials.engine.evaluator import Evaluator

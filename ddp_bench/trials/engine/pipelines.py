@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import time
-from contextlib import suppress
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -14,6 +13,7 @@ from ddp_bench.base.records.case import Case, PipelineName
 from ddp_bench.base.records.pipelines import PipelineResult
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trial import Trial
+from ddp_bench.base.suppression import suppress
 from ddp_bench.trials.datasets.names import IMAGENET_IMAGES, image_root
 from ddp_bench.trials.engine.evaluator import Evaluator
 

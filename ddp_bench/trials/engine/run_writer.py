@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from ddp_bench.base.records.progress import Listener, Progress
 from ddp_bench.base.records.run import Notice, Run
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trial import Trial
+from ddp_bench.base.suppression import suppress
 from ddp_bench.base.telemetry.machine import this_machine, this_software
 from ddp_bench.results.store.runs import RunFolder, read_run
 from ddp_bench.trials.engine import cases, findings, pipelines, what_ifs

@@ -4,13 +4,14 @@ answer or measure. A cache hit has to be quick, so what only measuring needs is 
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 from ddp_bench.base.errors import JobFailure
 from ddp_bench.base.records.loader_spec import LoaderSpec, RankInfo
 from ddp_bench.base.records.run import Notice
+from ddp_bench.base.suppression import suppress
 from ddp_bench.base.telemetry.usage import this_rank
 from ddp_bench.loader.safety.describe import described
 from ddp_bench.loader.safety.memory_budget import DEFAULT_SHARE

@@ -1,7 +1,6 @@
 """Drives the search on a case's real ranks. `tune` and `autotune` share this."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from ddp_bench.base.records.profile import Resources
 from ddp_bench.base.records.run import Notice, Recommendation
 from ddp_bench.base.records.settings import Settings, with_fixed
 from ddp_bench.base.records.trial import Trial
+from ddp_bench.base.suppression import suppress
 from ddp_bench.trials.engine.evaluator import Evaluator
 from ddp_bench.trials.engine.trial_runner import Measurement
 from ddp_bench.trials.engine.trials import TrialSet

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from statistics import median
 from typing import TYPE_CHECKING
 
@@ -24,6 +23,7 @@ from ddp_bench.base.records.run import Diagnosis, WhatIf
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trace import SpeedUp
 from ddp_bench.base.records.trial import Trial
+from ddp_bench.base.suppression import suppress
 from ddp_bench.trials.datasets.names import is_image_dataset
 from ddp_bench.trials.engine.evaluator import Evaluator
 from ddp_bench.trials.engine.findings import room_of

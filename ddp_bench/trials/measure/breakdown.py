@@ -9,7 +9,7 @@ import statistics
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from time import perf_counter
 from types import SimpleNamespace
@@ -22,6 +22,7 @@ from ddp_bench.analysis.diagnosis.stages import images_of, making_stages
 from ddp_bench.base import _compat
 from ddp_bench.base.records.run import Breakdown, SlowSample, Stage
 from ddp_bench.base.records.stacks import StackTimes
+from ddp_bench.base.suppression import suppress
 from ddp_bench.base.telemetry.scheduler import scheduler_seconds
 from ddp_bench.loader.hooks.stack_sampler import StackSampler
 from ddp_bench.trials.measure.sample_reader import Reads, SampleReader, SampleTimeout

@@ -1,7 +1,6 @@
 """Fetches and collates a loader's samples until a deadline, and times each."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -10,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.inspection.batches import count_samples
 
 

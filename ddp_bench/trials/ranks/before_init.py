@@ -1,6 +1,5 @@
 """Finds the job's other ranks when `autotune` is called before `init_process_group`."""
 
-import contextlib
 import os
 import re
 import time
@@ -8,6 +7,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from ddp_bench.base.suppression import suppress
 from ddp_bench.trials.ranks.control_group import ControlGroup
 
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
@@ -27,7 +27,7 @@ def join_by_launcher(wait_s: float) -> ControlGroup | None:
     env, store = os.environ, None
     size = int(env.get("WORLD_SIZE", 1)) if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 1
     if size > 1 and dist.is_available() and not dist.is_initialized():
-        with contextlib.suppress(RuntimeError, KeyError):
+        with suppress(RuntimeError, KeyError):
             timeout = timedelta(seconds=wait_s)
             store = dist.TCPStore(env["MASTER_ADDR"], int(env["MASTER_PORT"]), timeout=timeout)
     if store is None:

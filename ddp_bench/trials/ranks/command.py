@@ -11,7 +11,6 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ import psutil
 from ddp_bench.base.errors import JobFailure, UserError
 from ddp_bench.base.process import injection, process_tree
 from ddp_bench.base.process.heartbeat import Heartbeat
+from ddp_bench.base.suppression import suppress
 from ddp_bench.trials.ranks.channels import LAUNCH_S, POLL_S, ChannelExecutor, RankChannel
 from ddp_bench.trials.ranks.command_spec import Command, CommandFolder, TakenLoader
 from ddp_bench.trials.ranks.hang_detector import HangDetector

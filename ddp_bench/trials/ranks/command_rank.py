@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -17,6 +17,7 @@ import torch.distributed as dist
 from ddp_bench.base.errors import UserError
 from ddp_bench.base.process.heartbeat import STACKS_VARIABLE, Heartbeat, enable_stack_dumps
 from ddp_bench.base.process.process_tree import KillForksOnExit, keep_temporaries_in
+from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.inspection.ranks import rank_and_world_size
 from ddp_bench.trials.measure.rank import Rank
 from ddp_bench.trials.ranks.channels import serve

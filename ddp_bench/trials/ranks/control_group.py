@@ -1,6 +1,5 @@
 """Our own messages between ranks, outside the job's process groups."""
 
-import contextlib
 import logging
 import pickle
 import time
@@ -12,6 +11,7 @@ import torch.distributed as dist
 
 from ddp_bench.base import _compat
 from ddp_bench.base.errors import JobFailure, UserError
+from ddp_bench.base.suppression import suppress
 from ddp_bench.trials.ranks.failures import RankLost
 from ddp_bench.trials.ranks.transports import SocketTransport, StoreTransport
 
@@ -87,7 +87,7 @@ class ControlGroup:
             checked = check()
             told = tell(checked)
         except Exception as error:
-            with contextlib.suppress(RuntimeError):
+            with suppress(RuntimeError):
                 self.gather(UserError(f"On rank {self.rank}: {error}"), timeout_s)
             raise
         everyone = self.gather(told, timeout_s)
@@ -103,7 +103,7 @@ class ControlGroup:
     def close(self) -> None:
         transport, self._transport = self._transport, None
         if transport:
-            with contextlib.suppress(RuntimeError):  # the store has gone with rank 0
+            with suppress(RuntimeError):  # the store has gone with rank 0
                 transport.close(wait=not self._failed)
 
 

@@ -4,7 +4,6 @@ A task runs in the rank itself, or in a fork that leaves nothing behind. Wheneve
 something, each says what kind of message it is, so that one rank's failure reaches all the others.
 """
 
-import contextlib
 import pickle
 import shutil
 import tempfile
@@ -21,6 +20,7 @@ from ddp_bench.base.process import process_tree
 from ddp_bench.base.process.heartbeat import Heartbeat, stacks_of
 from ddp_bench.base.process.isolate import Child
 from ddp_bench.base.records.case import Case
+from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.inspection.loaders import Loader
 from ddp_bench.trials.measure.rank import Rank
 from ddp_bench.trials.ranks import failures
@@ -84,7 +84,7 @@ class InJob:
             except (ValueError, JobFailure) as error:
                 outcome = failures.Raised.of(error)
         while (request := self._gather(("end", outcome))[0])[0] != "end":
-            with contextlib.suppress(ValueError, JobFailure):  # rank 0 has the same error
+            with suppress(ValueError, JobFailure):  # rank 0 has the same error
                 self._run(*request)
         if isinstance(request[1], failures.Raised):
             raise request[1].error
@@ -108,7 +108,7 @@ class InJob:
             self._children[place] = Child(self._fork_main)
         child, reply = self._children[place], task
         while True:
-            with contextlib.suppress(OSError):  # a dead child is noticed below
+            with suppress(OSError):  # a dead child is noticed below
                 child.channel.send_bytes(pickle.dumps(reply))
             kind, value = self._next_message(child, detector)
             reply = self._exchange(kind, value)  # type: ignore[assignment]
@@ -124,7 +124,7 @@ class InJob:
             answer = self._own.run(pickle.loads(task), guard)
         except StepError as error:
             reason = f"step raised on rank {self._group.rank}: {error}"
-            with contextlib.suppress(TuningAborted):
+            with suppress(TuningAborted):
                 self._gather(("aborted", reason), timeout_s=1.0)
             raise TuningAborted(reason) from error.__cause__
         except (_Shared, TuningAborted) as error:
@@ -135,7 +135,7 @@ class InJob:
 
     def _next_message(self, child: Child, detector: HangDetector) -> tuple[str, Any]:
         while True:
-            with contextlib.suppress(EOFError, OSError):
+            with suppress(EOFError, OSError):
                 if child.channel.poll(_POLL_S):
                     message: tuple[str, Any] = pickle.loads(child.channel.recv_bytes())
                     return message

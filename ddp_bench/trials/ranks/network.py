@@ -4,17 +4,18 @@ gloo binds to the address of the host's name, which is often loopback, and ignor
 The interface by which a node reaches the job's store is known to work.
 """
 
-import contextlib
 import ipaddress
 import socket
 from collections.abc import Iterable
 
 import psutil
 
+from ddp_bench.base.suppression import suppress
+
 
 def address_towards(host: str) -> str | None:
     """This node's address on the route to `host`; None if that is loopback. It sends nothing."""
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         for family, kind, _, _, target in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
             with socket.socket(family, kind) as probe:
                 if probe.connect_ex(target) == 0:

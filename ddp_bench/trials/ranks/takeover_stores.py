@@ -7,11 +7,12 @@ default, a MASTER_PORT in the code, or a `tcp://` or `file://` address. All of t
 import hashlib
 import os
 import socket
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+
+from ddp_bench.base.suppression import suppress
 
 
 def use_private_stores(folder: Path) -> None:

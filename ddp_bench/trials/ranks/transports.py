@@ -12,6 +12,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from ddp_bench.base.suppression import suppress
 from ddp_bench.trials.ranks.failures import RankLost
 
 _CHUNK_BYTES = 4 * 2**20  # TCPStore refuses a value of over 8 MB
@@ -90,7 +91,7 @@ class StoreTransport:
         return ", ".join(absent) or "a rank"
 
     def _delete(self, key: str) -> None:
-        with contextlib.suppress(RuntimeError):  # not every store can
+        with suppress(RuntimeError):  # not every store can
             self._store.delete_key(key)
 
 
@@ -124,7 +125,7 @@ class SocketTransport:
             links: dict[int, socket.socket] = {}
             while len(links) < len(everyone) - 1:
                 link, greeting = own.accept()[0], b""
-                with contextlib.suppress(OSError):  # each rank's was sent before the last gather
+                with suppress(OSError):  # each rank's was sent before the last gather
                     greeting = link.recv(len(secret) + _NUMBER.size, socket.MSG_DONTWAIT)
                 if greeting.startswith(secret):
                     links[_NUMBER.unpack(greeting[len(secret) :])[0]] = link
@@ -154,7 +155,7 @@ class SocketTransport:
 
     def interrupt(self, store: Any) -> None:
         for link in self._links.values():
-            with contextlib.suppress(OSError):  # closing is not enough: workers inherit sockets
+            with suppress(OSError):  # closing is not enough: workers inherit sockets
                 link.shutdown(socket.SHUT_RDWR)
 
     def close(self, wait: bool) -> None:

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from ddp_bench.base import _compat
 from ddp_bench.base.process.heartbeat import Heartbeat, Phase, stacks_of
+from ddp_bench.base.suppression import suppress
 from ddp_bench.trials.ranks import failures
 from ddp_bench.trials.ranks.control_group import ControlGroup
 from ddp_bench.trials.ranks.hang_detector import HangDetector
@@ -64,7 +65,7 @@ class WatchedTask:
 
     def fail(self, error: Exception) -> None:
         data: Any = pickle.dumps(error)
-        with contextlib.suppress(UnicodeDecodeError):
+        with suppress(UnicodeDecodeError):
             self.store.compare_set(f"failed/{self.number}", "", data)
 
     def report(self, raised: failures.Raised) -> None:
@@ -144,12 +145,12 @@ class Watchdog:
         with self._disconnecting:
             if self._control:
                 self._control[0].interrupt(self._control[1])
-            with contextlib.suppress(Exception):  # there is no group, or no longer
+            with suppress(Exception):  # there is no group, or no longer
                 if dist.get_backend() == "nccl":
                     self._links = set()
                     _compat.abort_process_groups()
             for descriptor, *_ in self._links & _connections():
-                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as link:
+                with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as link:
                     link.shutdown(socket.SHUT_RDWR)
 
     def failure(self, number: int) -> Exception | None:
@@ -191,7 +192,7 @@ class Watchdog:
         try:
             self.disconnect()
             for child in psutil.Process().children():
-                with contextlib.suppress(psutil.Error):  # a loader waits 5 s for each that hangs
+                with suppress(psutil.Error):  # a loader waits 5 s for each that hangs
                     if child not in task.older_children:
                         child.kill()
             while not task.over.wait(0.5):
