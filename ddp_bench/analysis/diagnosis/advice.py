@@ -5,7 +5,7 @@ from ddp_bench.analysis.diagnosis.cache_advice import Room
 from ddp_bench.analysis.diagnosis.causes import Cause, causes_of, is_wrapper_time
 from ddp_bench.analysis.diagnosis.predictions import WORTH_SAYING, with_what_ifs
 from ddp_bench.base.records.profile import Profile, Resources
-from ddp_bench.base.records.run import Breakdown, CauseKind, Diagnosis, WhatIf
+from ddp_bench.base.records.run import Breakdown, CauseKind, Diagnosis, Finding, WhatIf
 from ddp_bench.base.records.trial import Bottleneck, Trial
 
 _CLEAR_GAIN = 1.2  # the gain from which a cause outside the dataset is worth naming
@@ -45,8 +45,7 @@ def diagnose(
         bottleneck=trial.bottleneck,
         ceiling_samples_per_s=ceiling,
         breakdown=breakdown,
-        findings=(*findings.limit(trial, limit, profile), *context),
-    )
+    ).with_findings([*findings.limit(trial, limit, profile), *context])
     if not (profile and limit and trial.samples_per_s):
         return diagnosis
     predictor = predictions.Predictor(trial, profile, resources, ceiling)
@@ -66,21 +65,21 @@ def diagnose(
         waits = any(stage.waits for stage in breakdown.elsewhere if stage.part == "wrapper")
         more["bottleneck"], limit = "io" if waits else "cpu", None
     said = (
-        *([main.finding] if main else ()),
+        *([Finding("cause", main.finding)] if main else ()),
         *findings.limit(trial, limit, profile),
         *findings.unexplained(trial, predictor.explained),
         *context,
         *findings.costliest_stages(breakdown),
         *findings.missing_cores(cores if limit == "cpu" else None, resources),
     )
-    more |= {"findings": said, "cause": main and main.kind, "where": main and main.where}
+    more |= {"cause": main and main.kind, "where": main and main.where}
     what_ifs = [
         what_if
         for cause, what_if in found
         if cause is main or cause.kind in _IN_THE_MAKING or what_if.gain >= _CLEAR_GAIN
     ]
     what_ifs += predictor.what_ifs(breakdown)
-    return with_what_ifs(diagnosis.model_copy(update=more), what_ifs)
+    return with_what_ifs(diagnosis.with_findings(said).model_copy(update=more), what_ifs)
 
 
 def _main_cause(found: list[tuple[Cause, WhatIf]], limit: Bottleneck) -> Cause | None:

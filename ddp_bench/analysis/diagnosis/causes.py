@@ -10,7 +10,7 @@ from ddp_bench.analysis.diagnosis.cache_advice import Room, cache_advice
 from ddp_bench.analysis.diagnosis.stage_costs import StageCosts, with_fewer_bytes, with_one_tensor
 from ddp_bench.base import units
 from ddp_bench.base.records.profile import Profile, Resources
-from ddp_bench.base.records.run import Breakdown, CauseKind, Stage
+from ddp_bench.base.records.run import Breakdown, CauseKind, Stage, WhatIfKind
 from ddp_bench.base.records.stacks import COLLATING, DECODING, GARBAGE, OTHER, READING, UNEXPLAINED
 from ddp_bench.base.records.trial import Trial
 
@@ -30,6 +30,8 @@ class Cause:
     resources: Resources | None = None  # after the remedy, if it changes them
     where: str | None = None
     code: str | None = None
+    remedy_kind: WhatIfKind = "remove_cause"
+    stage: str | None = None
 
 
 def causes_of(
@@ -122,6 +124,8 @@ def _stages(
             costs.without(dict.fromkeys(group, removed)),
             where=stage.where,
             code=_FREEZE if kind == "gc" else None,
+            remedy_kind="decoded_cache" if kind == "decoding" and cache else "remove_cause",
+            stage=stage.name,
         )
     if not any(stage.waits for group in ranked for stage in group):
         yield Cause(

@@ -68,14 +68,23 @@ class Predictor:
 
     def without(self, cause: Cause) -> WhatIf:
         what_if = self._with(cause.profile, cause.remedy, cause.code, cause.resources)
-        return what_if.model_copy(update={"cause": cause.kind, "where": cause.where})
+        return what_if.model_copy(
+            update={
+                "cause": cause.kind,
+                "where": cause.where,
+                "kind": cause.remedy_kind,
+                "stage": cause.stage,
+            }
+        )
 
     def what_ifs(self, breakdown: Breakdown) -> Iterator[WhatIf]:
         """Those that remove no one cause."""
         costs = StageCosts(self._profile, breakdown)
         if costs.float_stages:
             change = with_uint8_note(SEND_UINT8, self._trial)
-            yield self._with(costs.sent_as_uint8(), change, _UINT8_CODE)
+            yield self._with(costs.sent_as_uint8(), change, _UINT8_CODE).model_copy(
+                update={"kind": "uint8"}
+            )
         yield from self._more_cores()
 
     @cached_property
@@ -100,7 +109,9 @@ class Predictor:
         if self._trial.settings.num_workers >= self._resources.cores * 0.6 - 1:
             (_, now), (cores, doubled), *_ = self.rates_by_cores.items()
             change = f"Run on {units.count(cores, 'core')} a node, twice as many, and tune again."
-            yield WhatIf(change=change, gain=doubled / now, measured=False, cause="cores")
+            yield WhatIf(
+                change=change, gain=doubled / now, measured=False, cause="cores", kind="more_cores"
+            )
 
     @property
     def _steps_per_s(self) -> float | None:

@@ -1,6 +1,7 @@
 """The result of `sweep`, `tune` or `run`: the document that is stored, and that `--json` prints."""
 
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
 
 from ddp_bench.base.records.base import Record
 from ddp_bench.base.records.case import Variant
@@ -16,6 +17,19 @@ FORMAT = 1
 CauseKind = Literal[
     "cpu", "io", "stalls", "gc", "collate", "sampler", "wrapper", "handoff", "start", "stop",
     "idle_workers", "affinity", "straggler", "hang", "cores", "settings", "decoding", "memory",
+    "snapshot", "other_load", "uneven_steps",
+]  # fmt: skip
+
+# What a finding is about. `cause` describes the main cause, and `limit` the bottleneck's cost.
+FindingKind = Literal[
+    "cause", "limit", "unexplained", "loss", "slowed_step", "idle_device", "stages",
+    "slow_samples", "missing_cores",
+]  # fmt: skip
+
+# What a what-if changes. The last four are image pipelines, by their names in `--pipeline`.
+WhatIfKind = Literal[
+    "remove_cause", "settings", "more_cores", "decoded_cache", "reuse_memory", "fetch_in_threads",
+    "uint8", "tensor", "resized", "spdl",
 ]  # fmt: skip
 
 
@@ -133,6 +147,15 @@ class WhatIf(Record):
     cores_freed: float | None = None  # for each rank
     cause: CauseKind | None = None  # that it removes
     where: str | None = None  # file.py:line
+    kind: WhatIfKind | None = None  # None in a run that an earlier release stored
+    stage: str | None = None  # the name of the `Stage` that it removes; a line may have several
+
+
+class Finding(NamedTuple):
+    """One statement of a diagnosis. It is stored in `findings` and `finding_kinds`."""
+
+    kind: FindingKind
+    text: str
 
 
 class Diagnosis(Record):
@@ -151,6 +174,18 @@ class Diagnosis(Record):
     findings: tuple[str, ...] = ()  # plain sentences
     remedies: tuple[str, ...] = ()  # best first
     what_ifs: tuple[WhatIf, ...] = ()  # best first
+    finding_kinds: tuple[FindingKind, ...] = ()  # of each finding; empty in an earlier release
+
+    def findings_with_kinds(self) -> list[Finding]:
+        """Empty for a run that an earlier release stored, whose findings have no kinds."""
+        return list(map(Finding, self.finding_kinds, self.findings))
+
+    def with_findings(self, findings: Iterable[Finding]) -> "Diagnosis":
+        """A copy that has these findings in place of its own."""
+        listed = list(findings)
+        texts = tuple(finding.text for finding in listed)
+        kinds = tuple(finding.kind for finding in listed)
+        return self.model_copy(update={"findings": texts, "finding_kinds": kinds})
 
 
 class Notice(Record):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ddp_bench.analysis.diagnosis.advice import diagnose
 from ddp_bench.analysis.diagnosis.bottleneck import with_bottleneck
 from ddp_bench.analysis.diagnosis.cache_advice import Room
-from ddp_bench.analysis.diagnosis.findings import CORE_WAIT_WORTH_SAYING, slowed_step
+from ddp_bench.analysis.diagnosis.findings import CORE_WAIT_WORTH_SAYING
 from ddp_bench.analysis.diagnosis.predictions import WORTH_SAYING, with_what_ifs
 from ddp_bench.analysis.estimates.summary import summarize
 from ddp_bench.analysis.search.pick import TOLERANCE
@@ -16,7 +16,7 @@ from ddp_bench.analysis.search.space import Space, best_guess
 from ddp_bench.analysis.simulation.simulate import predict
 from ddp_bench.base import units
 from ddp_bench.base.records.profile import Profile, Resources
-from ddp_bench.base.records.run import Diagnosis, Recommendation, WhatIf
+from ddp_bench.base.records.run import Diagnosis, Finding, Recommendation, WhatIf
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trial import Trial
 from ddp_bench.base.telemetry.sharing import cores_per_rank
@@ -77,15 +77,15 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
     breakdown = breakdown_of(tally, [slow[0]] if slow else list(tally.ranks))
     diagnosis = diagnose(trial, profile, resources, None, breakdown, _room(record))
     # That finding compares with a measured ceiling. Here the run-queue delay is what was measured.
-    replaced = list(slowed_step(trial, resources))
+    replaced = {"slowed_step"}
     if slow and diagnosis.cause == "straggler":
-        replaced.append(diagnosis.findings[0])
+        replaced.add("cause")
     findings = (
-        *([slow[1]] if slow else ()),
-        *(text for text in diagnosis.findings if text not in replaced),
-        *_slowed_step(tally),
+        *([Finding("cause", slow[1])] if slow else ()),
+        *(each for each in diagnosis.findings_with_kinds() if each.kind not in replaced),
+        *(Finding("slowed_step", text) for text in _slowed_step(tally)),
     )
-    diagnosis = diagnosis.model_copy(update={"loader": record.name, "findings": findings})
+    diagnosis = diagnosis.model_copy(update={"loader": record.name}).with_findings(findings)
     most_gain = 1 / trial.ceiling_share if trial.ceiling_share else math.inf
     model = _Model(profile, resources, most_gain, trial.bottleneck == "step") if profile else None
     pick = _recommend(record, tally, model)
@@ -95,6 +95,7 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
             gain=min(each.gain, most_gain),
             measured=False,
             cause="settings",
+            kind="settings",
         )
         for each in (record.advice.by_hand if record.advice else ())
         if each.condition and diagnosis.bottleneck != "step"

@@ -11,7 +11,7 @@ from ddp_bench.analysis.diagnosis.predictions import with_what_ifs
 from ddp_bench.analysis.diagnosis.stages import images_of, making_stages, other_stages
 from ddp_bench.base import units
 from ddp_bench.base.records.profile import Resources
-from ddp_bench.base.records.run import Breakdown, Diagnosis, WhatIf
+from ddp_bench.base.records.run import Breakdown, Diagnosis, Finding, WhatIf
 from ddp_bench.base.records.stacks import StackTimes
 from ddp_bench.job.collector.loader_record import LoaderRecord
 from ddp_bench.job.collector.tally import SettingTally
@@ -92,8 +92,16 @@ def with_hang(diagnosis: Diagnosis, record: LoaderRecord) -> Diagnosis:
         return diagnosis
     change = f"Give the call that hangs{f' at {hang.where}' if hang.where else ''} a timeout."
     gain = 1 + hang.seconds / others_s
-    what_if = WhatIf(change=change, gain=gain, measured=False, cause="hang", where=hang.where)
+    what_if = WhatIf(
+        change=change,
+        gain=gain,
+        measured=False,
+        cause="hang",
+        where=hang.where,
+        kind="remove_cause",
+    )
     found = {"bottleneck": "stalls", "cause": "hang", "where": hang.where}
     return with_what_ifs(
-        diagnosis.model_copy(update=found | {"findings": (hang.sentence,)}), [what_if]
+        diagnosis.model_copy(update=found).with_findings([Finding("cause", hang.sentence)]),
+        [what_if],
     )

@@ -1,7 +1,7 @@
 """The answer that every report begins with: one sentence, and at most three things to do.
 Nothing here is escaped."""
 
-import re
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from ddp_bench.analysis.diagnosis.findings import CORE_WAIT_WORTH_SAYING
@@ -25,11 +25,7 @@ class Action:
     note: str = ""
     code: str | None = None
     worth: float = 0.0  # to rank by
-
-    @property
-    def cause(self) -> str:
-        """The change, without its figures. A line cannot tell: it may call several transforms."""
-        return re.sub(r"\d+(%|[MG]B)", "", self.change)
+    target: Hashable = None  # what it changes, where two loaders may have that in common
 
     def __str__(self) -> str:
         return f"{self.change.removesuffix('.')}: {self.gain}. {self.note}".rstrip()
@@ -123,9 +119,9 @@ def _watched(run: Run) -> Answer:
         verdict = f"{view.label} {waits}{cores} {rate}{gain}."
     actions = [a for each in views for a in _loader_actions(run, each, each is view, total_s)]
     # Loaders of one dataset have the same causes.
-    ranked: dict[str, Action] = {}
+    ranked: dict[Hashable, Action] = {}
     for action in sorted(actions, key=lambda action: -action.worth):
-        ranked.setdefault(action.cause, action)
+        ranked.setdefault(action.target or action.change, action)
     why = "" if view.keeps_up else next(iter(view.diagnosis.findings), "")
     return Answer(verdict, tuple(ranked.values())[:_MOST_ACTIONS], why, view.keeps_up, view)
 
@@ -169,4 +165,7 @@ def _action(what_if: WhatIf, after: str, before: str) -> Action:
     basis = "measured" if what_if.measured else "predicted"
     worth = 1.0 if what_if.cause == "cores" else what_if.gain
     gain = f"{before}{units.ratio(what_if.gain)}, {basis}{after}"
-    return Action(what_if.change, gain, code=what_if.code, worth=worth)
+    target = None
+    if what_if.kind not in (None, "settings"):
+        target = what_if.kind, what_if.cause, what_if.where, what_if.stage
+    return Action(what_if.change, gain, code=what_if.code, worth=worth, target=target)

@@ -85,6 +85,17 @@ def test_waiting_is_put_down_to_storage_and_more_cores_do_not_help():
     assert "cores" not in words(found)
 
 
+def test_every_finding_and_what_if_has_a_kind():
+    found = diagnose(trial(10), costs(0.4), FOUR_CORES, 100, stages(tokenize=6, ToTensor=4))
+    kinds = [finding.kind for finding in found.findings_with_kinds()]
+    assert kinds == ["cause", "limit", "loss", "stages", "missing_cores"]
+    assert {(each.kind, each.stage) for each in found.what_ifs} == {
+        ("remove_cause", "tokenize"),
+        ("uint8", None),
+        ("more_cores", None),
+    }
+
+
 def test_uint8_is_one_what_if_with_code():
     breakdown = stages(decoding=5, ToTensor=2, Normalize=2, collating=1)
     found = diagnose(trial(10), costs(0.36, send_s=0.04), FOUR_CORES, 100, breakdown)

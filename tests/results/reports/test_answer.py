@@ -91,9 +91,8 @@ def test_validation_leads_where_it_is_what_the_job_waits_for():
 
 def test_a_cause_of_two_loaders_is_listed_once_and_two_causes_on_one_line_both_are():
     def with_changes(each, *changes):
-        found = [
-            WhatIf(change=c, gain=3, measured=False, cause="cpu", where="a.py:9") for c in changes
-        ]
+        common = {"kind": "remove_cause", "cause": "cpu", "where": "a.py:9", "measured": False}
+        found = [WhatIf(change=c, gain=3, stage=c[5:9], **common) for c in changes]
         return each | {"diagnoses": each["diagnoses"].model_copy(update={"what_ifs": found})}
 
     training = loader("train.py:88", "training", 50, (0.8,))
