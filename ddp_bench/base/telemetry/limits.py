@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from ddp_bench.base.process.launchers import slurm_tasks_on_node
 from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.base.telemetry import cgroups
 
@@ -85,7 +86,7 @@ def _used_bytes(folder: Path) -> int:
 
 def _slurm_cores() -> int | None:
     """For all of the job's tasks on this node."""
-    tasks = _slurm("STEP_TASKS_PER_NODE") or _slurm("TASKS_PER_NODE") or 1
+    tasks = slurm_tasks_on_node() or 1
     allowed = [_slurm("CPUS_ON_NODE"), _slurm("CPUS_PER_TASK") * tasks]
     return min(filter(None, allowed), default=None)
 
@@ -97,6 +98,6 @@ def _slurm_bytes() -> int:
 
 
 def _slurm(name: str) -> int:
-    """The leading number of a value such as "8(x2),4"; 0 if unset."""
+    """The number that one of Slurm's variables starts with, or 0 if the variable is not set."""
     found = re.match(r"\d+", os.environ.get(f"SLURM_{name}", ""))
     return int(found[0]) if found else 0

@@ -1,24 +1,22 @@
 """Finds the job's other ranks when `autotune` is called before `init_process_group`."""
 
 import os
-import re
 import time
 from datetime import timedelta
 
 import torch.distributed as dist
 
+from ddp_bench.base.process.launchers import ranks_on_node
 from ddp_bench.base.suppression import suppress
 from ddp_bench.trials.ranks.control_group import ControlGroup
 
-_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
-
 
 def local_ranks() -> int:
-    """The ranks on this node, by the launcher's word. 1 once the process group can tell."""
+    """The number of ranks on this node, as the launcher gives it. It is 1 once there is a process
+    group, because the ranks can then count each other."""
     if dist.is_available() and dist.is_initialized():
         return 1
-    counts = (re.match(r"\d+", os.environ.get(name, "")) for name in _LOCAL_RANKS)
-    return next((max(1, int(count[0])) for count in counts if count), 1)
+    return ranks_on_node() or 1
 
 
 def join_by_launcher(wait_s: float) -> ControlGroup | None:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
+from ddp_bench.base.process.launchers import slurm_rank_variables, slurm_task_count, under_torchrun
 from ddp_bench.base.records.case import Case
 from ddp_bench.base.records.machine import Machine
-from ddp_bench.trials.ranks import slurm
 from ddp_bench.trials.ranks.executor import Executor
 from ddp_bench.trials.ranks.local import LocalExecutor
 
@@ -71,21 +70,17 @@ class JoinedLauncher(Launcher):
         return self._joined.executor(ranks, self.cuda, self.timeout_s)
 
 
-def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ
-
-
 @contextmanager
 def open_launcher() -> Iterator[Launcher | None]:
     """Under torchrun or srun, the other ranks serve rank 0 until it is done, and then get None."""
-    if not under_torchrun() and slurm.task_count() == 1:
+    if not under_torchrun() and slurm_task_count() == 1:
         with closing(Launcher()) as launcher:
             yield launcher
         return
     from ddp_bench.trials.ranks.rank_server import RankServer
     from ddp_bench.trials.ranks.torchrun import TorchrunJob
 
-    with closing(RankServer({} if under_torchrun() else slurm.rank_variables())) as server:
+    with closing(RankServer({} if under_torchrun() else slurm_rank_variables())) as server:
         if server.rank:
             server.serve()
             yield None

@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from ddp_bench.base.errors import UserError
 from ddp_bench.base.process.heartbeat import STACKS_VARIABLE, Heartbeat, Phase, enable_stack_dumps
+from ddp_bench.base.process.launchers import ranks_on_node
 from ddp_bench.base.process.process_tree import KillForksOnExit
 from ddp_bench.base.records.machine import Machine
 from ddp_bench.base.telemetry.gpus import busy_gpus
@@ -132,7 +133,7 @@ class RankServer:
     def _describe_nodes(self) -> dict[int, NodeInfo]:
         node = None
         if os.environ["LOCAL_RANK"] == "0":
-            busy = busy_gpus(int(os.environ["LOCAL_WORLD_SIZE"]))
+            busy = busy_gpus(ranks_on_node() or 1)
             address = network.address_towards(os.environ["MASTER_ADDR"])
             node = NodeInfo(this_machine(), busy, address)
         self.put(f"node/{self.rank}", node)
