@@ -1,5 +1,9 @@
-"""Walks the objects that a dataset can reach: through attributes, slots, containers, closures,
-and the globals that the user's own code names. It runs none of the user's code."""
+"""Walks the objects that a dataset can reach, without running any of the user's code.
+
+The walk follows attributes, slots, containers, closures, and the globals that the user's own
+functions name. The safety checks and the audit search what it finds for random generators, open
+files and state that changes.
+"""
 
 import dis
 import functools
@@ -8,9 +12,7 @@ import io
 import itertools
 import logging
 import os
-import site
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -19,42 +21,57 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp_bench.base.location import PACKAGE_FOLDER
 from ddp_bench.base.suppression import suppress
+from ddp_bench.loader.hooks.user_code import is_users as is_users
+from ddp_bench.loader.hooks.user_code import is_users_class as is_users_class
+from ddp_bench.loader.hooks.user_code import is_users_file
 
+# An object with the path by which it was reached, such as ("dataset.transform", Compose(...)).
 Named = tuple[str, Any]
 
-SMALL = 64  # a longer container is data, not structure
+SMALL = 64  # a longer container holds data, not structure
 CACHED_FUNCTION = type(functools.lru_cache(len))
-_ITEMS_OF_DATA, _DEPTH, _MOST_OBJECTS = 4, 14, 6000
-_LIBRARIES = (
-    *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    f"{PACKAGE_FOLDER}{os.sep}",  # this package, however it is installed
-    "<frozen",
-)
+
+_ITEMS_OF_DATA = 4  # the items of a long container are alike, so its first few stand for all
+_MAX_DEPTH = 14  # enough for transforms nested in datasets nested in datasets
+_MAX_OBJECTS = 6000  # bounds the time of a walk
+_MAX_MODULE_DEPTH = 3  # as in `package.module.submodule.name`
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
-_OPAQUE = (np.ndarray, torch.Tensor, io.IOBase, types.ModuleType, types.CodeType)
-_OPAQUE += (logging.Logger, logging.LoggerAdapter, logging.Handler)  # type: ignore[assignment]
+# The walk does not look inside these.
+_OPAQUE: tuple[type, ...] = (
+    np.ndarray,
+    torch.Tensor,
+    io.IOBase,
+    types.ModuleType,
+    types.CodeType,
+    logging.Logger,
+    logging.LoggerAdapter,
+    logging.Handler,
+)
 
 
 def reachable(roots: Iterable[Named]) -> Iterator[Named]:
-    """The roots and what they refer to, nearest first, each once and with its dotted name."""
+    """The roots and all that they refer to, nearest first, each once and with its dotted path."""
     queue = deque((name, root, 0) for name, root in roots)
     seen = {id(root): root for _, root, _ in queue}  # keeps each alive, so that ids stay unique
     while queue:
         path, owner, depth = queue.popleft()
         yield path, owner
-        if depth < _DEPTH and len(seen) < _MOST_OBJECTS:
-            for name, part in references(owner):
-                if type(part) not in _SCALARS and id(part) not in seen:
-                    seen[id(part)] = part
-                    queue.append((path + name if name[:1] in ".[" else name, part, depth + 1))
+        if depth >= _MAX_DEPTH or len(seen) >= _MAX_OBJECTS:
+            continue
+        for name, part in references(owner):
+            if type(part) not in _SCALARS and id(part) not in seen:
+                seen[id(part)] = part
+                extends_path = not name or name.startswith((".", "["))
+                queue.append((path + name if extends_path else name, part, depth + 1))
 
 
 def references(thing: Any) -> Iterator[Named]:
-    """What it refers to directly. A name is ".attribute", "[]", "", or that of a global."""
+    """The objects that `thing` refers to directly.
+
+    Each is named ".attribute", "[]" for a container's item, a global's own name, or "" where the
+    user would not think of it as a separate object, as with a bound method's function.
+    """
     kind = type(thing)
     if issubclass(kind, _OPAQUE):
         return
@@ -91,20 +108,17 @@ def attributes(thing: Any) -> dict[str, Any]:
     with suppress(AttributeError, TypeError):
         found.update(object.__getattribute__(thing, "__dict__"))
     for base in type(thing).__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            with suppress(AttributeError):  # not yet set
-                if isinstance(slot, types.MemberDescriptorType):
+        if "__slots__" not in vars(base):
+            continue
+        for name, slot in vars(base).items():
+            if isinstance(slot, types.MemberDescriptorType):
+                with suppress(AttributeError):  # the slot is not yet set
                     found[name] = slot.__get__(thing)
     return found
 
 
-def is_users(code: types.CodeType) -> bool:
-    """Whether the code is outside the standard library and the installed packages."""
-    return not code.co_filename.startswith(_LIBRARIES)
-
-
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    """The code, and that of the functions and comprehensions in it."""
+    """A code object, and those of the functions and comprehensions inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -112,57 +126,62 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _of_function(function: types.FunctionType) -> Iterator[Named]:
+    """A function's closure and, if the function is the user's, its defaults and its globals."""
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # not yet filled
+        with suppress(ValueError):  # the cell is not yet filled
             yield name, cell.cell_contents
     if not is_users(code):
         return
     yield from (("", code), ("", function.__defaults__), ("", function.__kwdefaults__))
-    if code.co_name == "__init__":  # it has run, and what it kept is in attributes
+    if code.co_name == "__init__":  # it has already run, and what it kept is in attributes
         return
-    names, global_names = _names(code)
+    names, global_names = _names_used(code)
     for name in global_names:
         if name in function.__globals__:
             yield name, function.__globals__[name]
-        yield from _of_module(function.__globals__.get(name, sys.modules.get(name)), names, 3)
+        module = function.__globals__.get(name, sys.modules.get(name))
+        yield from _of_module(module, names, _MAX_MODULE_DEPTH)
 
 
 @functools.lru_cache(4096)
-def _names(code: types.CodeType) -> tuple[list[str], list[str]]:
+def _names_used(code: types.CodeType) -> tuple[list[str], list[str]]:
     """All the names that the code uses, and those of them that are globals or imports."""
-    steps = [step for inner in nested_code(code) for step in dis.get_instructions(inner)]
-    names = (name for inner in nested_code(code) for name in inner.co_names)
-    loads = ("LOAD_GLOBAL", "LOAD_NAME", "IMPORT_NAME")
-    return [*dict.fromkeys(names)], [*dict.fromkeys(s.argval for s in steps if s.opname in loads)]
+    names = [name for inner in nested_code(code) for name in inner.co_names]
+    global_names = [
+        instruction.argval
+        for inner in nested_code(code)
+        for instruction in dis.get_instructions(inner)
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "IMPORT_NAME")
+    ]
+    return list(dict.fromkeys(names)), list(dict.fromkeys(global_names))
 
 
 def _of_module(module: Any, names: list[str], depth: int) -> Iterator[Named]:
     """The members of one of the user's modules that a function may reach as `module.name`."""
-    if depth and issubclass(type(module), types.ModuleType):
-        members = object.__getattribute__(module, "__dict__")
-        file = members.get("__file__") or next(iter(members.get("__path__", ())), "<frozen")
-        for name in () if file.startswith(_LIBRARIES) else names:
-            if name in members:
-                yield f"{module.__name__}.{name}", members[name]
-                yield from _of_module(members[name], names, depth - 1)
-
-
-@functools.lru_cache(4096)
-def is_users_class(kind: type) -> bool:
-    if file := getattr(sys.modules.get(kind.__module__), "__file__", None):
-        return not file.startswith(_LIBRARIES)
-    # It is built in, or from a notebook.
-    return any(is_users(m.__code__) for m in vars(kind).values() if type(m) is types.FunctionType)
+    if not depth or not issubclass(type(module), types.ModuleType):
+        return
+    members = object.__getattribute__(module, "__dict__")
+    file = members.get("__file__")
+    if not file and (folder := next(iter(members.get("__path__", ())), None)):
+        file = os.path.join(folder, "__init__.py")  # a namespace package has only its folder
+    if not file or not is_users_file(file):
+        return
+    for name in names:
+        if name in members:
+            yield f"{module.__name__}.{name}", members[name]
+            yield from _of_module(members[name], names, depth - 1)
 
 
 def _of_class(kind: type) -> Iterator[Named]:
-    for base in kind.__mro__:
-        if is_users_class(base):
-            for name, member in list(vars(base).items()):
-                if isinstance(member, property | staticmethod | classmethod):
-                    member = member.fget if isinstance(member, property) else member.__func__
-                if name == "__annotate_func__":  # Python 3.14's own, which holds the class's caches
-                    continue
-                if callable(member) or not name.startswith(("__", "_abc_")):
-                    yield f"{base.__name__}.{name}", member
+    """The methods and class attributes that the user's own classes among its bases define."""
+    for base in filter(is_users_class, kind.__mro__):
+        for name, member in list(vars(base).items()):
+            if name == "__annotate_func__":  # Python 3.14's own, which holds the class's caches
+                continue
+            if isinstance(member, property):
+                member = member.fget
+            elif isinstance(member, staticmethod | classmethod):
+                member = member.__func__
+            if callable(member) or not name.startswith(("__", "_abc_")):
+                yield f"{base.__name__}.{name}", member

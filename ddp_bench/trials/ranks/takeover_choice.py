@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from ddp_bench.loader.hooks.user_code import file_and_line
+from ddp_bench.loader.hooks.user_code import file_and_line, is_same_place
 from ddp_bench.trials.ranks import takeover_source as source
 
 _RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
@@ -24,7 +24,7 @@ class LoaderChoice:
         # The latest of each name. One that the script has dropped cannot be its training loader.
         self.loaders: WeakValueDictionary[str, DataLoader[Any]] = WeakValueDictionary()
         self._wanted_loader: DataLoader[Any] | None = None  # keeps it alive
-        self._wanted = wanted and os.path.basename(wanted)
+        self._wanted = wanted
         self._evaluating: set[str] = set()
         self._files: set[str] = set()
 
@@ -34,8 +34,11 @@ class LoaderChoice:
             self.names.append(name)
             if source.purpose(frames) == "evaluation":
                 self._evaluating.add(name)
-        if self._wanted not in self.names and self._wanted in set(map(file_and_line, frames)):
-            self._wanted = name  # `run` names a helper's loaders by the lines that call it
+        if self._wanted and self._wanted not in self.names:
+            # `run` names a helper's loaders by the lines that call it, so those count too.
+            places = [name, *map(file_and_line, frames)]
+            if any(is_same_place(self._wanted, place) for place in places):
+                self._wanted = name
         if name == self._wanted:
             self._wanted_loader = loader
         self.loaders[name] = loader
@@ -95,11 +98,13 @@ class LoaderChoice:
         files = set(self._files)
         if self._wanted:
             paths = (getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values()))
-            file_name = self._wanted.rpartition(":")[0]
+            file_name = os.path.basename(self._wanted.rpartition(":")[0])
             files |= {path for path in paths if path and os.path.basename(path) == file_name}
         calls = source.loader_calls(sorted(files))
-        if self._wanted and (first := self._wanted.partition("#")[0]) in calls:
-            calls[self._wanted] = calls[first]
+        if self._wanted:
+            line = self._wanted.partition("#")[0]
+            if texts := [text for place, text in calls.items() if is_same_place(line, place)]:
+                calls[self._wanted] = texts[0]
         return {name: text for name, text in calls.items() if name not in self.names}
 
 

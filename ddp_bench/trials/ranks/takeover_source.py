@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Literal
 
-from ddp_bench.loader.hooks.user_code import is_user_code
+from ddp_bench.loader.hooks.user_code import is_user_code, short_file_name
 
 Purpose = Literal["training", "evaluation"]
 
@@ -73,7 +73,7 @@ def loader_calls(files: Iterable[str]) -> dict[str, str]:
         for node in _nodes(file):
             if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(_LOADER_CLASSES):
                 lines = linecache.getlines(file)[node.lineno - 1 : node.end_lineno]
-                found[f"{os.path.basename(file)}:{node.lineno}"] = "".join(lines)
+                found[f"{short_file_name(file)}:{node.lineno}"] = "".join(lines)
     return found
 
 
