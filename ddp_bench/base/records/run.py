@@ -12,49 +12,55 @@ from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.stacks import Part
 from ddp_bench.base.records.trial import Bottleneck, Trial
 
-FORMAT = 1
+FORMAT = 1  # the version of the stored document
 
+# Why a loader is slow.
 CauseKind = Literal[
     "cpu", "io", "stalls", "gc", "collate", "sampler", "wrapper", "handoff", "start", "stop",
     "idle_workers", "affinity", "straggler", "hang", "cores", "settings", "decoding", "memory",
-    "snapshot", "other_load", "uneven_steps",
+    "snapshot", "other_load", "uneven_steps", "padding",
 ]  # fmt: skip
 
 # What a finding is about. `cause` describes the main cause, and `limit` the bottleneck's cost.
 FindingKind = Literal[
     "cause", "limit", "unexplained", "loss", "slowed_step", "idle_device", "stages",
-    "slow_samples", "missing_cores",
+    "slow_samples", "missing_cores", "padding", "token_imbalance",
 ]  # fmt: skip
 
 # What a what-if changes. The last four are image pipelines, by their names in `--pipeline`.
 WhatIfKind = Literal[
     "remove_cause", "settings", "more_cores", "decoded_cache", "reuse_memory", "fetch_in_threads",
+    "group_by_length", "pack",
     "uint8", "tensor", "resized", "spdl",
 ]  # fmt: skip
 
 
 class Recommendation(Record):
+    """The loader settings to use for one dataset at one GPU count, and what they gain."""
+
     dataset: str
     world_size: int
     batch_size: int | None
     step: str
     settings: Settings
     samples_per_s: float | None
-    gain_over_default: float | None = None  # a ratio, over num_workers=0
-    gain_over_rule: float | None = None  # over rule_workers
+    gain_over_default: float | None = None  # a ratio, over the rate with num_workers=0
+    gain_over_rule: float | None = None  # over the rate with `rule_workers` workers
     interval: tuple[float, float] | None = None  # 95%, of samples_per_s
     loader: str | None = None  # in a watched job: where it was built
-    rule_workers: int | None = None  # min(cores // gpus, 4)
+    rule_workers: int | None = None  # the rule of thumb, min(cores // gpus, 4)
     gain_over_start: float | None = None  # in a watched job: over the settings that it began with
-    start_predicted: bool = False  # those ran too briefly, so their rate is a prediction
+    start_predicted: bool = False  # the first settings ran too briefly, so their rate is predicted
     predicted: bool = False  # these settings were not run, so the rate and the gain are predicted
 
 
 class ScalingPoint(Record):
+    """The recommended setting's rate at one GPU count."""
+
     world_size: int
     samples_per_s: float
     speedup: float  # over the fewest GPUs measured
-    efficiency: float
+    efficiency: float  # the speedup, as a share of a linear one
 
 
 class Scaling(Record):
@@ -101,19 +107,20 @@ class Stage(Record):
 
     @property
     def cpu_s(self) -> float:
-        known = self.cpu_seconds_per_sample is not None
-        return (
-            min(self.cpu_seconds_per_sample or 0.0, self.seconds_per_sample)
-            if known
-            else self.seconds_per_sample
-        )
+        """The CPU time for one sample. If it was not measured, all the time is taken as CPU."""
+        if self.cpu_seconds_per_sample is None:
+            return self.seconds_per_sample
+        return min(self.cpu_seconds_per_sample, self.seconds_per_sample)
 
     @property
     def waits(self) -> bool:
+        """Whether most of the stage's time is spent waiting, as for storage."""
         return self.cpu_s < self.seconds_per_sample / 2
 
 
 class SlowSample(Record):
+    """A sample that took far longer to load than the median one."""
+
     sample: str  # its index, or its path
     seconds: float
 
@@ -149,6 +156,8 @@ class WhatIf(Record):
     where: str | None = None  # file.py:line
     kind: WhatIfKind | None = None  # None in a run that an earlier release stored
     stage: str | None = None  # the name of the `Stage` that it removes; a line may have several
+    upper_bound: bool = False  # `gain` is the most that the change can give
+    padding: float | None = None  # the share of positions that is predicted to stay padding
 
 
 class Finding(NamedTuple):
@@ -196,9 +205,14 @@ class Notice(Record):
 
 
 class Run(Record):
+    """Everything that one `sweep`, `tune` or `run` command measured and concluded.
+
+    Runs that earlier releases stored must still open, so every new field needs a default.
+    """
+
     format: int = FORMAT
     command: Literal["sweep", "tune", "run"] = "sweep"
-    run_dir: str | None = None  # where it was read from; not stored
+    run_dir: str | None = None  # the folder that the run was read from; not stored
     created: str  # ISO 8601, UTC
     complete: bool = False
     seconds: float | None = None
@@ -207,7 +221,7 @@ class Run(Record):
     nodes: tuple[Machine, ...] = ()  # every node, where there are several
     slowest_node: int | None = None  # an index into `nodes`
     software: Software
-    replicas_agree: bool | None = None
+    replicas_agree: bool | None = None  # all ranks ended with the same model parameters
     trials: tuple[Trial, ...] = ()
     recommendations: tuple[Recommendation, ...] = ()
     scaling: tuple[Scaling, ...] = ()
@@ -218,3 +232,5 @@ class Run(Record):
     loaders: tuple[LoaderHistory, ...] = ()  # of a watched job
     memory: tuple[MemoryPoint, ...] = ()  # of a watched job, over time
     decoded_cache: CacheUse | None = None  # on the node of rank 0
+    slurm_job_name: str | None = None  # of a watched job
+    job_ranks: int | None = None  # the ranks that were watched, whether or not they read a loader

@@ -1,10 +1,14 @@
-"""One setting of one case, and what was measured of it. None means not measured."""
+"""A trial is one loader setting of one case, with what was measured of it.
+
+In these records, None means that a figure was not measured.
+"""
 
 from typing import Literal
 
 from ddp_bench.base.records.base import Record
 from ddp_bench.base.records.case import PageCache, Variant
 from ddp_bench.base.records.settings import Settings
+from ddp_bench.base.records.tokens import TokenCounts
 
 Status = Literal["ok", "failed", "timeout", "skipped", "unsafe"]
 Bottleneck = Literal[
@@ -15,8 +19,8 @@ Bottleneck = Literal[
 class Observation(Record):
     """One fresh run of a loader on all ranks at once."""
 
-    # What ran: a whole epoch, or the start of one and a steady part.
-    whole: bool
+    # What was really run.
+    whole: bool  # True: a whole epoch. False: the start of one, and a steady part.
     batches: int  # on each rank
     samples: int  # on all ranks
     seconds: float
@@ -24,7 +28,8 @@ class Observation(Record):
     start_s: float  # until every rank has its first batch
     cpu_s: float  # of all ranks and workers
 
-    # The same, extended to the real epoch. Of a stream of unknown length: the steady part alone.
+    # The same, extrapolated to a whole epoch. For an IterableDataset of unknown length, these
+    # describe the steady part alone.
     epoch_samples: float
     epoch_s: float
     wait_s: tuple[float, ...]  # by rank
@@ -40,6 +45,7 @@ class Observation(Record):
     gpu_memory_bytes: int | None = None
     nvml_utilization: float | None = None
     all_reduce_s: float | None = None  # per batch
+    token_counts: TokenCounts | None = None  # in the same batches as `samples`
 
     @property
     def samples_per_s(self) -> float:
@@ -47,20 +53,26 @@ class Observation(Record):
 
 
 class Percentiles(Record):
+    """The median, the 90th and the 99th percentile of a time, in seconds."""
+
     p50: float
     p90: float
     p99: float
 
 
 class RankTimeline(Record):
-    """An epoch's first batches, in seconds from its start. A rank waits from the end of one
-    step to the arrival of the next batch."""
+    """When one rank got and finished an epoch's first batches, in seconds from the epoch's start.
+
+    A rank waits for data from the end of one step to the arrival of the next batch.
+    """
 
     arrived_s: tuple[float, ...]
     stepped_s: tuple[float, ...]
 
 
 class Trial(Record):
+    """One loader setting of one case, and the figures from all its observations."""
+
     dataset: str
     loader: str | None = None  # in a watched job: where it was built, such as train.py:88
     world_size: int
@@ -77,7 +89,9 @@ class Trial(Record):
     finished: bool = False  # False: interrupted, and `--resume` would observe it further
 
     samples_per_s: float | None = None
-    interval: tuple[float, float] | None = None  # 95%
+    interval: tuple[float, float] | None = None  # the 95% confidence interval of samples_per_s
+    tokens_per_s: float | None = None  # without padding, where the batches are token sequences
+    padding: float | None = None  # the share of those batches' positions that holds no token
     data_wait: float | None = None  # share of time, the mean of the ranks
     data_wait_by_rank: tuple[float, ...] | None = None
     epoch_start_s: float | None = None
