@@ -1,4 +1,4 @@
-"""A job whose loader is measured: everything but the loader's settings."""
+"""A case is a job whose loader is measured: everything about it but the loader's settings."""
 
 from typing import Any, Literal
 
@@ -16,7 +16,9 @@ EMULATED_SAMPLES_PER_S = {"v100": 1200.0, "a100": 2470.0, "h100": 2790.0}
 
 
 class Variant(Record):
-    """Choices that change the training. None: the axis was not asked for."""
+    """The choices that change the training itself, such as precision. None: that flag was not
+    given.
+    """
 
     precision: Precision | None = None
     accumulation: int | None = None
@@ -31,6 +33,7 @@ class Variant(Record):
 
     @model_serializer
     def asked(self) -> dict[str, Any]:
+        """The choices that were given. Only these are stored."""
         return {name: value for name, value in self if value is not None}
 
     def __str__(self) -> str:
@@ -38,7 +41,7 @@ class Variant(Record):
 
 
 class StepSpec(Record):
-    """What consumes the batches."""
+    """Describes the training step that consumes the batches."""
 
     kind: Literal["none", "emulated", "model", "user"] = "none"
     name: str | None = None  # the emulated card, the torchvision model or the step's factory
@@ -46,6 +49,7 @@ class StepSpec(Record):
     cpu_seconds: float | None = None  # the part of an emulated step that the host spends working
 
     def emulated_s(self, batch_size: float) -> float:
+        """How long an emulated step takes on a batch of this size."""
         if self.seconds is not None:
             return self.seconds
         return batch_size / EMULATED_SAMPLES_PER_S[str(self.name)]
@@ -58,6 +62,8 @@ class StepSpec(Record):
 
 
 class Case(Record):
+    """A dataset, a GPU count, a batch size and a step, for which loader settings are compared."""
+
     dataset: str  # as the user named it
     world_size: int  # GPUs; under DataParallel one process drives them all
     batch_size: int  # per GPU; a factory's DataLoader keeps its own

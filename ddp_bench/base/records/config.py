@@ -1,4 +1,4 @@
-"""A TOML file whose keys are the flags' names."""
+"""Reads `--config`: a TOML file whose keys are the flags' names."""
 
 import codecs
 import sys

@@ -1,4 +1,4 @@
-"""How one loader of a watched job fared over time. Times are seconds from the command's start."""
+"""How the loaders of a watched job fared over time. Times are seconds from the command's start."""
 
 from typing import Literal
 
@@ -8,6 +8,8 @@ from ddp_bench.base.records.settings import Settings
 
 
 class RatePoint(Record):
+    """A loader's rate and wait around one moment: a point of the report's plots."""
+
     at_s: float
     samples_per_s: float
     data_wait: float  # share of the time, the mean of the ranks
@@ -15,6 +17,8 @@ class RatePoint(Record):
 
 
 class MemoryPoint(Record):
+    """The memory that the job used at one moment."""
+
     at_s: float
     pss_bytes: int  # of the ranks and workers on the node of rank 0
 
@@ -44,12 +48,16 @@ class CacheUse(Record):
 
 
 class SettingsChange(Record):
+    """A change that `--tune` made to a loader's settings while the job ran."""
+
     at_s: float
     settings: Settings
     reason: str
 
 
 class LoaderHistory(Record):
+    """What is known of one loader of a watched job, besides its trial at each setting."""
+
     loader: str  # where it was built, such as train.py:88
     purpose: Literal["training", "validation"]
     initial_settings: Settings  # the script's own
@@ -62,5 +70,5 @@ class LoaderHistory(Record):
     ranks: tuple[int, ...] = ()  # those that the figures are of, as in `data_wait_by_rank`
     nodes: tuple[int, ...] = ()  # the node of each
     label: str | None = None  # for people: the nearest line that tells it from the other loaders
-    framework: str | None = None  # that built it, if that has flags of its own: Trainer
+    framework: str | None = None  # "Trainer", if Hugging Face's Trainer built the loader
     worker_growth_bytes_per_s: float | None = None  # of a node's workers, if their memory grows

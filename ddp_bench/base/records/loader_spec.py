@@ -1,4 +1,4 @@
-"""What each rank tells us about its loader and its node before any trial."""
+"""What each rank reports about its loader and its node, before any trial is run."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ class RankInfo:
 
 @dataclass(frozen=True)
 class DatasetFacts:
-    """What `safety.probe` found. Text names the cause; None means that nothing was seen."""
+    """What `safety.probe` learned by reading a few samples of the dataset in a child process.
+
+    A text field describes a problem that was seen, and is None if there was none.
+    """
 
     fork_problem: str | None = None  # why a fork cannot read it, and the remedy, as sentences
     error: str | None = None  # what reading raised, where the fork is not to blame
@@ -52,7 +55,7 @@ class DatasetFacts:
 
 @dataclass(frozen=True)
 class LoaderSpec:
-    """One rank's loader."""
+    """Describes one rank's loader: its size, its settings, and what limits the settings to try."""
 
     place: RankInfo
     own_settings: Settings | None = None  # None for a bare Dataset

@@ -7,12 +7,14 @@ from ddp_bench.base.records.base import Record
 
 
 class Gpu(Record):
+    """A GPU's model and memory."""
+
     name: str
     memory_bytes: int
 
 
 class Machine(Record):
-    """One node as the job may use it. Its identity is this, never its host name."""
+    """One node's hardware, as far as the job may use it. The host name is never recorded."""
 
     cpu: str
     cores: float  # the least of affinity, the cgroup's quota and Slurm's allocation
@@ -22,7 +24,10 @@ class Machine(Record):
 
     @property
     def id(self) -> str:
-        """A folder name. Sizes are rounded, since a reboot moves them by a few megabytes."""
+        """The name of the folder that holds this machine's runs, such as `cpu-2c-600b9483`.
+
+        Sizes are rounded, since a reboot moves them by a few megabytes.
+        """
         sizes = round(self.memory_bytes / 2**30), f"{self.shm_bytes / 2**20:.1e}"
         names = [gpu.name for gpu in self.gpus]
         digest = hashlib.sha256(repr((self.cpu, self.cores, sizes, names)).encode()).hexdigest()
@@ -31,5 +36,7 @@ class Machine(Record):
 
 
 class Software(Record):
+    """The versions and environment variables that can change a loader's speed."""
+
     versions: dict[str, str]  # python, torch, torchvision, pillow, ddp_bench, driver, kernel, ...
     environment: dict[str, str]  # known settings only: NCCL_*, OMP_* and the like

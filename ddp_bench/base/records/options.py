@@ -1,4 +1,4 @@
-"""The flags of `sweep` and `tune`. None, or an empty axis, leaves the choice to us."""
+"""The flags of `sweep` and `tune`: how they are parsed, merged with `--config` and checked."""
 
 import math
 import shlex
@@ -20,6 +20,7 @@ from ddp_bench.base.records.case import (
 from ddp_bench.base.records.config import read_config
 from ddp_bench.base.records.parsing import flag_name
 
+# Larger values than these are taken for typing errors, and refused.
 MAX_WORKERS = 1024
 MAX_RANKS = 1024
 MAX_BATCH_SIZE = 2**24
@@ -27,6 +28,12 @@ MAX_SECONDS = 7 * 24 * 3600
 
 
 class Options(Record):
+    """The parsed flags of `sweep` and `tune`.
+
+    A tuple is an axis: each of its values is tried. None, or an empty tuple, means that the flag
+    was not given.
+    """
+
     dataset: tuple[str, ...] = ("synthetic", "imagenet-style")
     batch_size: tuple[int, ...] = ()
     global_batch_size: int | None = None
@@ -61,20 +68,23 @@ class Options(Record):
 
 
 def split_flags(flags: Mapping[str, Any]) -> tuple[Options, str]:
-    """A command's flags or keyword arguments, `config` and `out` among them, as the options and
-    the folder for results."""
+    """Parses a command's flags or keyword arguments into the options and the results folder.
+
+    `config` and `out` may be among the flags.
+    """
     given = dict(flags)
     config, out = given.pop("config", None), given.pop("out", None)
     stored = {} if config is None else read_config(config)
     stored_out = stored.pop("out", "results")  # where results go is no part of what is measured
-    folder = parsing.parse_path(
-        *((stored_out, f"out in {config}") if out is None else (out, "--out"))
-    )
+    if out is None:
+        folder = parsing.parse_path(stored_out, f"out in {config}")
+    else:
+        folder = parsing.parse_path(out, "--out")
     return _merge(given, stored, config), folder
 
 
 def parse_options(given: Mapping[str, Any], config: str | Path | None = None) -> Options:
-    """Options from flags or keyword arguments, over those of a TOML file."""
+    """Parses flags or keyword arguments. They override the values in the TOML file `config`."""
     _check_names(given, "", list(_PARSERS))
     return split_flags({**given, "config": config})[0]
 
@@ -111,6 +121,7 @@ def _check_names(values: Mapping[str, Any], where: str, known: list[str]) -> Non
 
 
 def _check_together(values: dict[str, Any]) -> None:
+    """Refuses options that are valid alone but not in combination."""
     for group in _EXCLUSIVE:
         if len(flags := [flag_name(key) for key in group if key in values]) > 1:
             raise UserError(f"{' and '.join(flags)} exclude each other: give only one.")
@@ -129,7 +140,7 @@ def _check_together(values: dict[str, Any]) -> None:
 
 
 def _single(parse: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
-    """For an option that is no axis. A list of one is as good as its item."""
+    """Makes a parser for an option that takes one value. A list of one value is accepted too."""
 
     def parse_one(value: Any, name: str) -> Any:
         parsed = [parse(item, name) for item in parsing.as_list(value, name)]
@@ -142,12 +153,13 @@ def _single(parse: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
 
 
 def _each(parse: Callable[[Any, str], str], *, split: bool) -> Callable[[Any, str], Any]:
-    """For an axis of names. Without `split`, commas are part of a value."""
+    """Makes a parser for an axis of names. Without `split`, commas are part of a value."""
     items = parsing.split_words if split else parsing.as_list
     return lambda value, name: tuple(dict.fromkeys(parse(v, name) for v in items(value, name)))
 
 
 def _choice(choices: Any, **aliases: str) -> Callable[[Any, str], str]:
+    """Makes a parser for one of `choices`. `aliases` maps other spellings to them."""
     return lambda value, name: parsing.parse_choice(
         aliases.get(str(value).lower(), value), name, choices
     )
@@ -171,6 +183,7 @@ _sizes = partial(parsing.parse_ints, least=1, most=MAX_BATCH_SIZE)
 _precision = _choice(
     get_args(Precision), none="off", false="off", fp32="off", float16="fp16", bfloat16="bf16"
 )
+# Of each group, only one flag may be given.
 _EXCLUSIVE = (("model", "step", "step_time", "emulate"), ("batch_size", "global_batch_size"))
 _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "dataset": _each(parsing.parse_path, split=False),

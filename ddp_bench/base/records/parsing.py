@@ -1,4 +1,7 @@
-"""Values as people type them. `name` is what an error calls the value, such as `--budget`."""
+"""Parses times, sizes, lists and other values as people type them.
+
+In every parser, `name` is what an error message calls the value, such as `--budget`.
+"""
 
 import difflib
 import math
@@ -12,7 +15,7 @@ from typing import Any
 
 from ddp_bench.base.errors import UserError
 
-MAX_COMBINATIONS = 2000
+MAX_COMBINATIONS = 2000  # of a grid; a larger one would take days
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _SECONDS = {
@@ -174,6 +177,7 @@ def nearest(word: str, known: Iterable[str], otherwise: str | None = None) -> st
 
 
 def refusal(name: str, value: object, remedy: str) -> UserError:
+    """The error for a value that cannot be used. `remedy` says what to write instead."""
     shown = value if isinstance(value, str | numbers.Number) else type(value).__name__
     end = "" if remedy[-1] in "?." else "."
     return UserError(f"{name} cannot be {shown!r:.80}: {remedy}{end}")

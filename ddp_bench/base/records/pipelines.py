@@ -1,4 +1,4 @@
-"""Image pipelines: what `sweep --pipeline` found for each, and a change that can be tried."""
+"""Records of the image pipelines that `sweep --pipeline` compares."""
 
 from ddp_bench.base.location import PACKAGE_FOLDER
 from ddp_bench.base.records.base import Record

@@ -1,4 +1,4 @@
-"""What a batch costs, and what a loader's start costs: all that a prediction needs."""
+"""The inputs of a prediction: what a loader's batches and start cost, and what it runs on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -68,10 +68,15 @@ class Profile:
 
     @property
     def all_cpu_s(self) -> float:
+        """The CPU time that one batch costs, in the worker and the training process together."""
         return self.mean_cpu_s + self.side_cpu_s + self.send_s + self.receive_cpu_s + self.pin_s
 
     def with_handoff(self) -> "Profile":
-        """Until workers have run, the handoff is taken to be that of a few small tensors."""
+        """A copy that has a cost for passing a batch from a worker to the training process.
+
+        A profile that was measured without workers lacks that cost, so it gets that of a few small
+        tensors.
+        """
         if self.workers:
             return self
         return replace(self, workers=1, send_s=5e-4, receive_s=5e-4, receive_cpu_s=5e-4)
@@ -101,7 +106,7 @@ class Profile:
 
 
 def pooled(profiles: Sequence[Profile]) -> Profile:
-    """Several runs' costs as one profile. Each cost comes from the runs that could show it."""
+    """Merges the profiles of several runs. Each cost comes from the runs that could show it."""
     main = [profile for profile in profiles if profile.workers] or list(profiles)
     pinned = [profile for profile in main if profile.pin_s]
     unpinned = [profile for profile in main if not profile.pin_s]

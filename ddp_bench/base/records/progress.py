@@ -1,4 +1,4 @@
-"""What a long command tells whoever is watching."""
+"""Progress reports, which a long command sends to whatever displays them."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,8 @@ from ddp_bench.base.records.base import Record
 
 
 class Progress(Record):
+    """What a command is doing now, and how much longer it expects to take."""
+
     doing: str
     seconds_left: float | None = None
     notable: bool = False  # worth a line that stays on the screen

@@ -1,4 +1,4 @@
-"""The four DataLoader arguments that we tune."""
+"""The four DataLoader arguments that are tuned."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""The recipe in `synthetic:cpu=1ms,wait=5ms,...`."""
+"""Parses the name of a synthetic dataset, such as `synthetic:cpu=1ms,wait=5ms`."""
 
 import re
 
@@ -8,6 +8,8 @@ from ddp_bench.base.records.parsing import nearest, parse_seconds
 
 
 class Recipe(Record):
+    """How many samples a synthetic dataset has, and the shape and cost of each."""
+
     samples: int = 100_000
     shape: tuple[int, ...] = (3, 224, 224)
     cpu: float = 0.0005  # seconds of work for each sample

@@ -1,4 +1,7 @@
-"""What passes between a command and its ranks. None of it is stored."""
+"""What passes between a command and its ranks for one timed run of a loader.
+
+The command sends a `Window`, and each rank answers with a `Trace`. None of it is stored.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ BATCH_RECORD = np.dtype(
 
 @dataclass(frozen=True)
 class Window:
-    """One fresh run of a loader: a whole epoch, or the start of one and a steady part."""
+    """Asks for one fresh run of a loader: a whole epoch, or the start of one and a steady part."""
 
     settings: Settings
     batches: int  # the steps to take, unless the epoch ends first
@@ -53,13 +56,15 @@ class Window:
 
 @dataclass(frozen=True)
 class Memory:
+    """The memory that one rank and its workers used during a run."""
+
     pss_bytes: int  # of the rank and its workers
     worker_bytes: int  # the most that one worker has to itself
 
 
 @dataclass(frozen=True)
 class Trace:
-    """One rank's view of one run. Times are in seconds from the start of the epoch."""
+    """What one rank measured in one run. Times are in seconds from the start of the epoch."""
 
     started_s: float  # iter() returned
     arrived_s: Array
@@ -96,7 +101,7 @@ class Trace:
 
 @dataclass(frozen=True)
 class Ceiling:
-    """One rank's step with no loader running. Times are for one step."""
+    """The time of one rank's step with no loader running, which no loader setting can beat."""
 
     samples: float
     step_s: float
