@@ -47,7 +47,6 @@ PRIVATE_NAMES = {
     "torch.utils.data.dataloader": ("_BaseDataLoaderIter",),
     "multiprocessing.forkserver": ("_forkserver",),
     "multiprocessing.process": ("_children",),
-    "multiprocessing.resource_tracker": ("_resource_tracker",),
     "multiprocessing.util": ("_finalizer_registry", "_run_after_forkers"),
     "a DataLoader": (
         "_DataLoader__multiprocessing_context",
@@ -78,9 +77,8 @@ PRIVATE_NAMES = {
         "_workers_done_event",
     ),
     "an iterator that pins": ("_pin_memory_thread", "_pin_memory_thread_done_event"),
-    "a storage": ("_new_shared_fd_cpu", "_new_using_fd_cpu", "_share_fd_cpu_"),
+    "a storage": ("_new_using_fd_cpu", "_share_fd_cpu_"),
     "a tensor": ("_version",),
-    "a resource tracker": ("_fd",),
     "a Process": ("_config", "_popen"),
     "a Queue": ("_reader", "_writer", "_thread"),
     "an Event": ("_flag",),
@@ -172,7 +170,7 @@ def _join(workers: Iterable[BaseProcess], timeout_s: float) -> None:
 
 
 def _kill(workers: list[Any]) -> None:
-    """Kills workers, and removes the sockets and shared memory that they would have removed."""
+    """Kills workers, and removes the sockets that they would have removed."""
     sockets = {path for worker in workers if worker.is_alive() for path in _sockets(worker.pid)}
     for worker in workers:
         worker.kill()
@@ -184,9 +182,6 @@ def _kill(workers: list[Any]) -> None:
             if str(path.parent) != own_folder:
                 path.parent.rmdir()
     for worker in workers:
-        for path in Path("/dev/shm").glob(f"torch_{worker.pid}_*"):
-            if str(path) not in Path("/proc/self/maps").read_text():  # not a batch that we hold
-                path.unlink(missing_ok=True)
         if not worker.is_alive():
             worker._popen.close()  # its pipes; after worker.close(), torch 2.6 fails at exit
 
@@ -352,6 +347,21 @@ def worker_info(worker: int, num_workers: int, seed: int, dataset: Any) -> Any:
     return WorkerInfo(id=worker, num_workers=num_workers, seed=seed, dataset=dataset)
 
 
+def observed_worker_info(
+    worker: int, num_workers: int, seed: int, dataset: Any, on_read: Callable[[], None]
+) -> Any:
+    """Like `worker_info`, but it calls back when its id, its seed or the worker count is read."""
+    from torch.utils.data._utils.worker import WorkerInfo
+
+    class ObservedWorkerInfo(WorkerInfo):
+        def __getattribute__(self, name: str) -> Any:
+            if name in ("id", "num_workers", "seed"):
+                on_read()
+            return super().__getattribute__(name)
+
+    return ObservedWorkerInfo(id=worker, num_workers=num_workers, seed=seed, dataset=dataset)
+
+
 def is_loader_iterator(value: object) -> bool:
     from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -373,7 +383,7 @@ class BatchObserver(Protocol):
     def collate_for(self, loader: Any) -> Callable[[Any], Any]: ...
 
     def indices(
-        self, indices: Any, source: object, draw_s: float, outstanding: int | None
+        self, indices: Any, is_first: bool, draw_s: float, outstanding: int | None
     ) -> Any: ...
 
 
@@ -397,7 +407,10 @@ def observe_iterators(observer_for: Callable[[Any], BatchObserver | None]) -> No
         indices = stock_next_index(iterator)
         if observer := getattr(iterator, "batch_observer", None):
             sent = iterator._send_idx - iterator._rcvd_idx if iterator._num_workers else None
-            return observer.indices(indices, iterator._sampler_iter, time.monotonic() - began, sent)
+            # The sampler is kept on the iterator, so that it goes when the script lets go of that.
+            is_first = iterator._sampler_iter is not vars(iterator).get("observed_sampler")
+            iterator.observed_sampler = iterator._sampler_iter
+            return observer.indices(indices, is_first, time.monotonic() - began, sent)
         return indices
 
     base.__init__, base._next_index = init, next_index
@@ -433,10 +446,7 @@ def _iterator_class() -> Any:
             loader.check_worker_number_rationality()
             super().__init__(loader)
             self.source = make_source(int(self._base_seed))
-            if self._num_workers:
-                self._reset(loader, first_iter=True)
-            else:
-                self.source.begin_epoch(self._index_sampler, self._sampler_iter)
+            self._reset(loader, first_iter=True)
 
         def _reset(self, loader: Any, first_iter: bool = False) -> None:
             super()._reset(loader, first_iter)
@@ -480,8 +490,8 @@ def has_own_iterator(loader: Any) -> bool:
     return type(loader)._get_iterator is not DataLoader._get_iterator
 
 
-def share(storage: Any) -> int:
-    """Moves it to shared memory, if it is not there yet. The storage owns the descriptor."""
+def shared_descriptor(storage: Any) -> int:
+    """The file descriptor of a storage in shared memory. The storage owns it."""
     return int(storage._share_fd_cpu_()[0])
 
 
@@ -512,24 +522,14 @@ def set_iterator_maker(loader: Any, make: Callable[[], Any]) -> None:
     vars(loader)["_get_iterator"] = make
 
 
-def map_shared(descriptor: int, size: int) -> Any:
-    """The storage that another process has shared. It takes a copy of the descriptor."""
-    import torch
-
-    return torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)  # type: ignore[attr-defined]
+def may_start_processes() -> bool:
+    """A daemonic process, such as one of a `multiprocessing.Pool`, may not."""
+    return not _process_config().get("daemon")
 
 
 def allow_children() -> None:
     """Lets this daemonic process start others."""
     _process_config().pop("daemon", None)
-
-
-def resource_tracker_descriptor() -> int:
-    """The pipe on which multiprocessing notes shared memory, or -1. A process that lost it would
-    start a tracker of its own, which removes at exit the memory that it was told of."""
-    from multiprocessing import resource_tracker
-
-    return resource_tracker._resource_tracker._fd or -1  # type: ignore[attr-defined]
 
 
 def tensor_version(tensor: Any) -> int:
@@ -544,12 +544,20 @@ def is_ctypes_data(value: object) -> bool:
 
 def start_as_worker(base_seed: int, worker_id: int) -> None:
     """Sets this process's signal handlers, name and seeds as a DataLoader's worker does."""
-    import numpy as np
     import torch
-    from torch.utils.data._utils import signal_handling, worker
+    from torch.utils.data._utils import signal_handling
 
     signal_handling._set_worker_signal_handlers()  # type: ignore[attr-defined]
     torch.multiprocessing._set_thread_name("pt_data_worker")
+    seed_as_worker(base_seed, worker_id)
+
+
+def seed_as_worker(base_seed: int, worker_id: int) -> None:
+    """Seeds the global generators of Python, torch and NumPy as a DataLoader's worker does."""
+    import numpy as np
+    import torch
+    from torch.utils.data._utils import worker
+
     random.seed(base_seed + worker_id)
     torch.manual_seed(base_seed + worker_id)
     np.random.seed(worker._generate_state(base_seed, worker_id))

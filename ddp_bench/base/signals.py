@@ -7,6 +7,7 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -16,8 +17,9 @@ _log = logging.getLogger(__name__)
 
 _FINALIZER_ENDED_S = 0.01
 
-# Signals of our own, on Linux. SIGUSR1 and SIGUSR2 belong to Slurm and to users.
-SAMPLING = getattr(signal, "SIGURG", 0)  # ignored by default, so a stray one ends nothing
+# Our own signals are real-time ones, on Linux. Schedulers, scripts and language runtimes have uses
+# for all the standard ones.
+SAMPLING = getattr(signal, "SIGRTMAX", 0) - 6
 STACK_DUMP = getattr(signal, "SIGRTMIN", 0) + 3
 
 
@@ -41,6 +43,13 @@ def script_handlers() -> Handlers:
 def script_signals() -> set[int]:
     """What a thread of ours blocks, so that it takes no signal from the script's threads."""
     return set(map(int, signal.valid_signals())) - {STACK_DUMP}
+
+
+def is_handled(number: int) -> bool:
+    """Whether this process has a handler for the signal, also one that a C library has set."""
+    status = Path("/proc/self/status").read_bytes()
+    caught = int(status.partition(b"SigCgt:")[2].split()[0], 16)
+    return bool(caught >> (number - 1) & 1)
 
 
 def has_wakeup_descriptor() -> bool:

@@ -58,7 +58,7 @@ class OnlineSearch:
         if self.settled:
             self._watch(reading)
             return None
-        if self.best and self.best.settings.num_workers and is_other_job(reading, self.best):
+        if self.best and is_other_job(reading, self.best):
             self._begin_round()
         self._readings.append(reading)
         return self._tune(merged(self._readings), _capped(space, self._cap) if self._cap else space)
@@ -100,7 +100,7 @@ class OnlineSearch:
         if room and (proposal := self._round.propose(self.best, space, may_give_back)):
             settings, reason = proposal
             return self._change(settings, f"{verdict}; {reason}" if verdict else reason)
-        if not (room or self._round.taken_back) and now.wait > _RATE_CHANGE < now.headroom:
+        if not (room or self._round.taken_back) and min(now.wait, now.headroom) > _RATE_CHANGE:
             self._begin_round()  # every change so far has helped, and the job still waits
             return None
         self.settled, self._readings = True, []
@@ -139,10 +139,9 @@ class OnlineSearch:
 
 def _capped(space: Space, cap: Settings) -> Space:
     def allows(settings: Settings) -> bool:
-        fits = settings.num_workers <= cap.num_workers
-        return fits and settings.queued_batches <= cap.queued_batches and space.allows(settings)
+        return settings.fits_within(cap) and space.allows(settings)
 
-    return replace(space, allows=allows, pin=space.pin and cap.pin_memory)
+    return replace(space, allows=allows)
 
 
 def _similar(batch_s: float, other_s: float) -> bool:

@@ -99,7 +99,7 @@ def merged(readings: Sequence[JobReading]) -> JobReading:
 
 
 def is_cheaper(one: Settings, other: Settings) -> bool:
-    return one.cost < other.cost and one.pin_memory == other.pin_memory
+    return one.cost < other.cost
 
 
 def is_other_job(new: JobReading, old: JobReading) -> bool:

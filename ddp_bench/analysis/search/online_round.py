@@ -1,6 +1,7 @@
 """Which of the search's proposals are worth a trial in a job that is training."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from ddp_bench.analysis.search.evidence import Result
@@ -11,17 +12,19 @@ from ddp_bench.base.records.settings import Settings
 
 _LOSS = 0.01  # of the rate: less is left alone
 _STARVED = 0.3
-_HANDOFF_S = 1.5e-3  # about what taking a batch of tensors from a worker costs
+_QUICK_BATCH_S = 3e-3  # handing over such a batch costs about as much as making it
 _HINDERED = 0.05  # a step this much slower than it could be may be the workers' doing
 _SPARE_WAITING = 0.5  # a worker that waits uses no core, so plan for half as much waiting again
 _GIVE_BACK = 0.75  # of the workers: giving back fewer is not worth a change
-_PREDICTED_LOSS, _PREDICTED_GAIN, _WORTH_ADVISING = 0.97, 1.03, 1.1
+_PREDICTED_LOSS = 0.97  # fewer workers are tried if they are predicted to keep so much of the rate
+_PREDICTED_GAIN = 1.03
+_WORTH_ADVISING = 1.1
 
 
 def seconds_needed(reading: JobReading) -> float:
     """How long to measure before choosing a change. A starved job needs no certainty, and one at
     its best rate has time to meet its rare slow batches."""
-    if _is_starved(reading) and not 0 < reading.typical_batch_s < 2 * _HANDOFF_S:
+    if _is_starved(reading) and not 0 < reading.typical_batch_s < _QUICK_BATCH_S:
         return 0.0
     return 0.6 if _is_slowed(reading) else 2.0
 
@@ -50,7 +53,7 @@ class Round:
         """The next setting to try against the best so far, and why."""
         now, may_give_back = best.settings, may_give_back and not self._too_few
         surplus = may_give_back and best.workers_needed <= _GIVE_BACK * now.num_workers
-        if not (surplus or _is_slowed(best) or space.pinned > now.pin_memory):
+        if not (surplus or _is_slowed(best)):
             return None
         pick = _with_spare_workers(self._pick(best, space, surplus), best, space)
         if pick and pick not in self._tried and space.allows(pick):
@@ -58,7 +61,7 @@ class Round:
             if self._is_worth_trying(best, pick, gain, may_give_back):
                 self._promised = best.rate * math.sqrt(gain or 0.0) * (1 - _HINDERED)
                 return pick, _reason(best, pick, gain)
-        if now.num_workers and _is_waiting(best) and not self.taken_back:
+        if _is_waiting(best) and not self.taken_back:
             for larger in _larger(best, space):
                 if larger not in self._tried and space.allows(larger):
                     return larger, _reason(best, larger, None)
@@ -67,10 +70,6 @@ class Round:
     def _pick(self, best: JobReading, space: Space, surplus: bool) -> Settings | None:
         """A starved job, or one with idle workers, goes straight to the model's setting. Its first
         readings are too rough to contradict the model, which would send the search in steps."""
-        zero = Settings.of(0, pin=best.settings.pin_memory)
-        may_return = best.settings.num_workers and zero not in self._tried and space.allows(zero)
-        if may_return and (_predicted_gain(best, zero) or 0.0) > _WORTH_ADVISING:
-            return zero
         if best.profile and (surplus or _is_starved(best)) and not self._model_missed:
             guess = best_guess(space, best.profile.with_handoff(), best.resources)
             if guess and is_cheaper(guess, best.settings) == surplus and guess != best.settings:
@@ -82,13 +81,6 @@ class Round:
         self, best: JobReading, pick: Settings, gain: float | None, may_give_back: bool
     ) -> bool:
         now = best.settings
-        if not now.num_workers:
-            quick = best.profile and best.typical_batch_s + best.resources.step_s < _HANDOFF_S
-            return (gain or math.inf) >= _PREDICTED_GAIN and not (quick or self.taken_back)
-        if pick.pin_memory != now.pin_memory:
-            return True
-        if not pick.num_workers:
-            return True
         if not is_cheaper(pick, now):
             return _is_waiting(best)
         least_gain = 1.0 if _is_starved(best) else _PREDICTED_LOSS
@@ -97,17 +89,21 @@ class Round:
         return harmless and (fewer or (gain or 1.0) >= _PREDICTED_GAIN)
 
 
-def advice(best: JobReading, space: Space) -> tuple[Settings, float] | None:
-    """A setting that is predicted to be faster but may not be tried in this job, and its gain."""
+def advice(
+    best: JobReading, tried_space: Space, fits: Callable[[Settings], bool]
+) -> tuple[Settings, float] | None:
+    """A setting outside `tried_space` that `fits` and is predicted to be faster, and its gain."""
     if best.profile is None or not _is_slowed(best):
         return None
     options = [Settings.of(0, pin=best.settings.pin_memory)]
     fixed = {name: best.settings[name] for name in ("pin_memory", "persistent_workers")}
-    guess = best_guess(Space(space.cores, fixed), best.profile.with_handoff(), best.resources)
-    if guess and ("num_workers" in space.fixed or not space.allows(guess)):
+    space = Space(tried_space.cores, fixed, allows=fits)
+    guess = best_guess(space, best.profile.with_handoff(), best.resources)
+    if guess and ("num_workers" in tried_space.fixed or not tried_space.allows(guess)):
         options.append(guess)
-    gain, _, pick = max((_predicted_gain(best, each) or 0.0, each.cost, each) for each in options)
-    return (pick, gain) if gain > _WORTH_ADVISING else None
+    gains = {option: _predicted_gain(best, option) or 0.0 for option in options}
+    pick = max(gains, key=gains.__getitem__)
+    return (pick, gains[pick]) if gains[pick] > _WORTH_ADVISING else None
 
 
 def persistence_gain(best: JobReading, epoch_batches: int | None) -> float | None:
@@ -180,6 +176,4 @@ def _reason(best: JobReading, pick: Settings, gain: float | None) -> str:
             else "the job needs fewer workers"
         )
     cause = f"the job waits for data {best.wait:.0%} of the time"
-    if pick.pin_memory != now.pin_memory and not _is_waiting(best):
-        cause = f"to measure the job {'with' if pick.pin_memory else 'without'} pinning"
     return f"{cause}; predicted {gain:.1f}x" if gain and gain >= 1.05 else cause

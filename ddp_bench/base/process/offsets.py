@@ -35,26 +35,6 @@ def unshare_positions() -> None:
             os.close(own)
 
 
-def release_descriptors(keep: set[int]) -> None:
-    """In a fork: lets go of the parent's pipes, sockets and file locks. Files stay readable, and
-    logs writable. Any other use of such a descriptor raises, and its number is not used again."""
-    import fcntl
-
-    unshare_positions()
-    unusable = os.open(os.devnull, os.O_PATH)
-    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, unusable, *keep}:
-        with suppress_in_script(OSError):
-            mode, flags = os.fstat(descriptor).st_mode, fcntl.fcntl(descriptor, fcntl.F_GETFL)
-            written = stat.S_ISREG(mode) and flags & os.O_ACCMODE == os.O_WRONLY
-            if written and flags & os.O_APPEND:
-                log = os.open(f"/proc/self/fd/{descriptor}", os.O_WRONLY | os.O_APPEND)
-                os.dup2(log, descriptor, os.get_inheritable(descriptor))
-                os.close(log)
-            elif written or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
-                os.dup2(unusable, descriptor, inheritable=False)
-    os.close(unusable)
-
-
 def _readable_files() -> Iterator[tuple[int, str, int, tuple[int, int]]]:
     """The descriptor, path, flags, position and size of each, deleted temporary files too."""
     import fcntl  # not on Windows, where nothing is forked

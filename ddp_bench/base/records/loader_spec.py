@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from ddp_bench.base.records.settings import Settings
 
 # Keys in `vars(loader)`, so that they survive pickling.
-NAME = "_ddp_bench_name"  # where the script built it
+OUR_COPY = "_ddp_bench_copy"  # we made this loader, so it is neither watched nor tuned
 MARK = "_ddp_bench_adaptive"  # what `adaptive` was told
 
 
@@ -43,7 +43,6 @@ class DatasetFacts:
     caches: bool = False  # reading fills a cache in the process, and a second read is much cheaper
     repeats_each_epoch: str | None = None  # a generator or state that new workers start over
     repeats_in_workers: str | None = None  # one that draws the same in every worker
-    worker_state: str | None = None  # makes a sample depend on what its worker has read before
     most_workers: int | None = None  # of a stream that raises in a worker with no shard
     sample_bytes: int = 0
     unverified_generator: str | None = None  # one that it holds, and that the reads told nothing of
@@ -69,5 +68,4 @@ class LoaderSpec:
     saves_state: bool = False  # its place in the epoch, which fits one worker count only
     fixed_settings: str | None = None  # why it ignores a change of settings, as a sentence
     asks_for_spawn: bool = False  # the user chose not to fork
-    may_draw_ahead: bool = False  # its sampler may be read further ahead than its own queue
     facts: DatasetFacts = DatasetFacts()

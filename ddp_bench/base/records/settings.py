@@ -38,6 +38,10 @@ class Settings(Record):
         """Sorts the cheapest first: fewest workers, then least memory."""
         return self.num_workers, self.queued_batches, self.persistent_workers, self.pin_memory
 
+    def fits_within(self, other: "Settings") -> bool:
+        """Whether it has no more workers than `other`, and no longer a queue."""
+        return self.num_workers <= other.num_workers and self.queued_batches <= other.queued_batches
+
     def keys(self) -> tuple[str, ...]:
         return TUNABLE
 

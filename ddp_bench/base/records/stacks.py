@@ -30,6 +30,7 @@ class StackTimes:
     batches: int = 0  # without those of the part `start`
     approximate: bool = False  # CPU time was sampled from another thread, which the GIL biases
     cores: frozenset[int] = frozenset()  # on which any of the processes may run
+    peak_bytes: int = 0  # the most memory that one of them has had to itself; 0 if not read
     # Of decoding that the cache could serve: its seconds; those of images of known size; and these
     # weighted by 1 / decoded bytes and by encoded / decoded bytes. Large images are sampled more.
     images: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
@@ -49,6 +50,7 @@ class StackTimes:
         self.batches += other.batches
         self.approximate |= other.approximate
         self.cores |= other.cores
+        self.peak_bytes = max(self.peak_bytes, other.peak_bytes)
 
     def brief(self) -> "StackTimes":
         """A copy with only the costliest sites."""
@@ -61,6 +63,8 @@ class StackTimes:
 
 
 class LoaderStacks(NamedTuple):
+    """The samples that were taken for one loader, in one period."""
+
     workers: StackTimes
     rank: StackTimes  # while it was inside the loader
     worker_pids: frozenset[int] = frozenset()

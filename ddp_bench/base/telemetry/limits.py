@@ -57,6 +57,18 @@ def shm_available() -> int:
     return memory_available()
 
 
+def shm_spare() -> int:
+    """The bytes of /dev/shm that we may add to a running job's use.
+
+    Half of it, and at least 1 GiB, stays free for the job's other loaders. So nothing is spare in
+    Docker's default 64 MB.
+    """
+    with suppress_in_script(OSError):
+        usage = shutil.disk_usage(_SHM)
+        return max(0, usage.free - max(usage.total // 2, 2**30))
+    return 0
+
+
 def _quota_cores(folder: Path) -> float | None:
     both = cgroups.read(folder / "cpu.max") or " ".join(
         cgroups.read(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")

@@ -19,10 +19,12 @@ _log = logging.getLogger("ddp_bench")
 def adaptive(
     loader: AnyLoader, max_memory: int | str | None = None, decoded_cache: int | str | None = None
 ) -> AnyLoader:
-    """Has `loader` change its workers, prefetching and pinning as the job runs, and returns it.
+    """Has `loader` change `num_workers` and `prefetch_factor` as the job runs, and returns it.
 
-    It begins with the loader's own settings. Batches keep their order, but random augmentations
-    differ from an untuned run's. `loader.tuning_report` holds the evidence so far.
+    It begins with the loader's own settings, and changes them only if they have two or more
+    workers. The batches then keep their samples and their order, but their random augmentations
+    differ from an untuned run's. Any other loader gives exactly the batches that it would have
+    given, and gets advice. `loader.tuning_report` holds the changes and the advice so far.
 
     Args:
         loader: A DataLoader, or a wrapper around one, such as Accelerate's.

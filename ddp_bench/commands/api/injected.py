@@ -19,8 +19,13 @@ def start(mode: Mode) -> None:
     from ddp_bench.job.in_rank.watcher import start_watching
 
     start_watching()
+    if count := int(os.environ.get("DDP_BENCH_MIN_WORKERS") or 0):
+        from ddp_bench.job.in_rank.min_workers import MinWorkers
+
+        min_workers = MinWorkers(count, os.environ.get("DDP_BENCH_LOADER"))
+        interception.listen(on_build=min_workers.on_build)
     if mode == "tune":
-        interception.listen(lambda loader, start: start(), _tune)
+        interception.listen(on_build=_tune)
 
 
 def _tune(loader: interception.Loader, frame: FrameType) -> None:

@@ -30,6 +30,8 @@ def watch_command(
     out: Path,
     tune: bool,
     steps: int | None,
+    min_workers: int | None,
+    loader: str | None,
     decoded_cache: int | None,
     tensorboard: Path | None,
     say: Callable[[str], None],
@@ -44,6 +46,8 @@ def watch_command(
             raise UserError(
                 "--tensorboard needs TensorBoard: pip install 'ddp-bench[tensorboard]'."
             )
+    if loader and not min_workers:
+        raise UserError("--loader chooses the loader for --min-workers: add --min-workers N.")
     if decoded_cache is not None:
         from ddp_bench.loader.decoded.node import check_size
 
@@ -53,11 +57,22 @@ def watch_command(
     with tempfile.TemporaryDirectory(prefix="ddp-bench-run-", ignore_cleanup_errors=True) as name:
         folder, origin = Path(name), time.monotonic()
         environment = command_environment("tune" if tune else "watch", folder)
-        environment |= {"DDP_BENCH_PID": str(os.getpid()), "DDP_BENCH_STEPS": str(steps or "")}
-        environment["DDP_BENCH_OUT"] = str(out.absolute())
-        environment["DDP_BENCH_DECODED_CACHE"] = str(decoded_cache or "")
-        options: dict[str, object] = {"tune": tune, "steps": steps, "decoded_cache": decoded_cache}
-        options["command"] = masked(command)
+        environment |= {
+            "DDP_BENCH_PID": str(os.getpid()),
+            "DDP_BENCH_OUT": str(out.absolute()),
+            "DDP_BENCH_STEPS": str(steps or ""),
+            "DDP_BENCH_MIN_WORKERS": str(min_workers or ""),
+            "DDP_BENCH_LOADER": loader or "",
+            "DDP_BENCH_DECODED_CACHE": str(decoded_cache or ""),
+        }
+        options: dict[str, object] = {
+            "tune": tune,
+            "steps": steps,
+            "min_workers": min_workers,
+            "loader": loader,
+            "decoded_cache": decoded_cache,
+            "command": masked(command),
+        }
         follower = None
         with foreground(command, environment) as child:
             try:
@@ -90,7 +105,7 @@ def watch_command(
                 say(f"Details and plots: {stored.path / 'report.html'}")
         except Exception as error:
             _report(error, "could not finish its report", say)
-        return 0 if follower.collector.steps_reached_at else child.returncode
+        return 0 if follower.ended_the_command else child.returncode
 
 
 def _check_writable(out: Path, flag: str) -> None:

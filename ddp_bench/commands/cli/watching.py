@@ -17,6 +17,9 @@ from ddp_bench.commands.cli.streams import say
 if TYPE_CHECKING:
     from ddp_bench.base.records.run import Run
 
+_TEXT_FLAGS = "--out", "--loader", "--decoded-cache", "--tensorboard"
+_COUNT_FLAGS = "--steps", "--min-workers"
+
 
 def plain_flags(arguments: list[str]) -> dict[str, Any] | None:
     """The arguments of `watch`, from a line of the usual form. Any other is left to typer."""
@@ -29,10 +32,10 @@ def plain_flags(arguments: list[str]) -> dict[str, Any] | None:
                 return {"command": command, **flags}
             case ["--tune", *words]:
                 flags["tune"] = True
-            case ["--out" | "--decoded-cache" | "--tensorboard" as flag, value, *words]:
-                flags[flag[2:].replace("-", "_")] = value
-            case ["--steps", steps, *words] if steps.isdecimal() and int(steps):
-                flags["steps"] = int(steps)
+            case [flag, text, *words] if flag in _TEXT_FLAGS:
+                flags[flag[2:].replace("-", "_")] = text
+            case [flag, count, *words] if flag in _COUNT_FLAGS and count.isdecimal() and int(count):
+                flags[flag[2:].replace("-", "_")] = int(count)
             case _:
                 return None
 
@@ -44,6 +47,8 @@ def watch(
     out: str | None = None,
     decoded_cache: str | None = None,
     tensorboard: str | None = None,
+    min_workers: int | None = None,
+    loader: str | None = None,
 ) -> int:
     from ddp_bench.commands.api.run import watch_command
 
@@ -59,6 +64,8 @@ def watch(
         out=folder,
         tune=tune,
         steps=steps,
+        min_workers=min_workers,
+        loader=loader,
         decoded_cache=cache,
         tensorboard=logs,
         say=say,

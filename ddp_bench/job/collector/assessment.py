@@ -1,7 +1,6 @@
 """From a watched loader's record to its trials, its diagnosis and the settings to use."""
 
 import math
-from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -97,7 +96,7 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
             cause="settings",
             kind="settings",
         )
-        for each in (record.advice.by_hand if record.advice else ())
+        for each in (record.advice.suggestions if record.advice else ())
         if each.condition and diagnosis.bottleneck != "step"
     )
     diagnosis = with_what_ifs(diagnosis, [*by_hand, *diagnosis.what_ifs])
@@ -131,10 +130,11 @@ def _recommend(
     record: LoaderRecord, tally: SettingTally, model: _Model | None
 ) -> Recommendation | None:
     """What --tune found, or else the setting that is predicted to be best."""
-    by_hand = {each.settings: each.gain for each in record.advice.by_hand} if record.advice else {}
-    if record.advice and record.advice.settings in by_hand:
-        settings = record.advice.settings
-    elif record.advice or record.changes:
+    advice = record.advice if record.advice and record.advice.settings else None
+    by_hand = {each.settings: each.gain for each in advice.suggestions} if advice else {}
+    if advice and advice.settings in by_hand:
+        settings = advice.settings
+    elif advice or record.changes:
         settings = tally.settings
     elif model:
         settings = _predicted_best(record, tally, model)
@@ -181,16 +181,10 @@ def _mean_step_s(tally: SettingTally) -> float:
 
 def _predicted_best(record: LoaderRecord, tally: SettingTally, model: _Model) -> Settings:
     profile, resources = model.profile, model.resources
-    now, places = tally.settings, [facts.spec.place for facts in record.facts.values()]
-    on_a_node = max(Counter(place.host for place in places).values())
-    all_ranks_bytes = tally.by_rank[0][-1].batch_bytes * on_a_node
-    room_bytes = min(min(place.shm_available, place.memory_available) for place in places) / 2
-
-    policy = record.policy
+    now, policy, budget = tally.settings, record.policy, record.memory_budget()
 
     def allows(settings: Settings) -> bool:
-        batches = settings.queued_batches
-        fits = batches <= now.queued_batches or batches * all_ranks_bytes <= room_bytes
+        fits = settings.fits_within(now) or not budget.lacks(settings)
         return fits and not policy.objection(settings)
 
     pin = now.pin_memory or record.first_facts.gpu_uuid is not None

@@ -15,6 +15,7 @@ from ddp_bench.base.suppression import suppress
 from ddp_bench.base.telemetry.machine import this_machine, this_software
 from ddp_bench.job.collector.collector import JobCollector
 from ddp_bench.job.collector.tensorboard import TensorBoardLog
+from ddp_bench.job.in_rank.messages import MATCHED_FILE
 from ddp_bench.results.store.runs import RunFolder
 
 _POLL_S = 1.0
@@ -26,7 +27,7 @@ _EXIT_GRACE_S = 20.0  # after --steps, before the command is sent SIGTERM
 
 
 class JobFollower:
-    """Saves as often as a small share of one core allows."""
+    """Gathers a running command's figures, and saves them as often as little CPU time allows."""
 
     def __init__(
         self,
@@ -49,10 +50,11 @@ class JobFollower:
         self._log = TensorBoardLog(tensorboard) if tensorboard else None
         self._stored: RunFolder | None = None
         self._save_at, self._assess_at = 0.0, 0.0
+        self.ended_the_command = False  # it went on after --steps, and we sent it SIGTERM
 
     def follow(self, child: "subprocess.Popen[bytes]", announce: Callable[[Path], None]) -> None:
         """Returns when the command has ended. `announce(folder)` is called at the first save."""
-        unsaved = terminated = False
+        unsaved = False
         waiter = threading.Thread(target=child.wait, daemon=True)  # wait(timeout) wakes too often
         waiter.start()
         while waiter.is_alive():
@@ -65,9 +67,13 @@ class JobFollower:
                 if self._stored and not announced:
                     announce(self._stored.path)
             reached = self.collector.steps_reached_at
-            if reached and not terminated and time.monotonic() > reached + _EXIT_GRACE_S:
+            if (
+                reached
+                and not self.ended_the_command
+                and time.monotonic() > reached + _EXIT_GRACE_S
+            ):
                 child.terminate()
-                terminated = True
+                self.ended_the_command = True
             waiter.join(_POLL_S)
 
     def conclude(self) -> Run:
@@ -84,6 +90,8 @@ class JobFollower:
                 message = f"The command ended after batch {batches:,}, too soon for any figures."
                 notice = Notice(kind="ended_early", message=message)
             return run.model_copy(update={"warnings": (notice,)})
+        if run.options.get("min_workers") and not (self._folder / MATCHED_FILE).exists():
+            return run.model_copy(update={"warnings": (_unmatched(run), *run.warnings)})
         return run
 
     def save(self, run: Run) -> RunFolder:
@@ -109,3 +117,14 @@ class JobFollower:
         self.save(self.collector.fill(self._run))
         pause_s = (time.process_time() - began_s) / _SAVING_DUTY
         self._save_at = now + max(min(pause_s, _LONGEST_UNSAVED_S - _POLL_S), pause_s / 10)
+
+
+def _unmatched(run: Run) -> Notice:
+    """The warning for a `--min-workers` that applied to no loader."""
+    names = ", ".join(history.label or history.loader for history in run.loaders)
+    if wanted := run.options.get("loader"):
+        cause = f"the command built no loader at {wanted}"
+    else:
+        cause = "an IterableDataset or a loader with saved state gets workers only if it is named"
+    message = f"--min-workers changed nothing: {cause}. Give --loader one of {names}."
+    return Notice(kind="min_workers_unused", message=message)

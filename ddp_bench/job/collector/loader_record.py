@@ -23,6 +23,7 @@ from ddp_bench.job.in_rank.messages import (
 )
 from ddp_bench.job.in_rank.periods import LateSteps, Period
 from ddp_bench.job.in_rank.rank_tally import RankTally
+from ddp_bench.loader.safety.memory_budget import MemoryBudget
 from ddp_bench.loader.safety.policy import SafetyPolicy
 
 LEAST_BATCHES = 8  # for a diagnosis or a recommendation
@@ -31,7 +32,10 @@ _KEPT_EVENTS = 1000
 
 
 class LoaderRecord:
-    """`origin` is the `time.monotonic()` at which the command started."""
+    """The figures, settings and events of one loader, over all ranks.
+
+    `origin` is the `time.monotonic()` at which the command started.
+    """
 
     def __init__(self, name: str, origin: float) -> None:
         self.name, self._origin = name, origin
@@ -43,6 +47,7 @@ class LoaderRecord:
         self.ranks_by_pid: dict[int, int] = {}
         self._processes: dict[int, str] = {}  # of the ranks that are under another `run`
         self.worker_pids: set[int] = set()  # on this node
+        self.worker_peak_bytes = 0  # of the memory that a worker does not share
         self.cache: CacheUse | None = None
         self.memory_growth = MemoryGrowth()
         self.stuck: dict[int, Stuck | None] = {}  # by rank, for a batch that has not come
@@ -127,8 +132,10 @@ class LoaderRecord:
     @property
     def chosen(self) -> SettingTally:
         """The setting that --tune settled on, or else the latest that ran long enough to judge."""
-        advised = [self.tallies.get(self.advice.settings)] if self.advice else []
-        known = filter(None, [*advised, self.current, *reversed(self.tallies.values())])
+        advised = (
+            self.tallies.get(self.advice.settings) if self.advice and self.advice.settings else None
+        )
+        known = filter(None, [advised, self.current, *reversed(self.tallies.values())])
         return next((tally for tally in known if tally.batches >= LEAST_BATCHES), self.current)
 
     @property
@@ -139,6 +146,13 @@ class LoaderRecord:
     def policy(self) -> SafetyPolicy:
         facts = self.facts.values()
         return SafetyPolicy([replace(f.spec, own_settings=f.values.settings()) for f in facts])
+
+    def memory_budget(self) -> MemoryBudget:
+        """The budget that advice must keep, with the sizes of this loader's batches and workers."""
+        budget = MemoryBudget([facts.spec for facts in self.facts.values()])
+        batch_bytes = max(period.batch_bytes for period in self.latest.values())
+        budget.learn_sizes(batch_bytes, batch_bytes, self.worker_peak_bytes)
+        return budget
 
     @property
     def trains(self) -> bool:
@@ -197,7 +211,9 @@ class LoaderRecord:
     def _add_period(self, rank: int, period: Period) -> None:
         self._tally(period.settings).add(rank, period)
         self.latest[rank], self.heard_at = period, time.monotonic()
-        self.worker_pids |= period.stacks.worker_pids if period.stacks else set()
+        if period.stacks:
+            self.worker_pids |= period.stacks.worker_pids
+            self.worker_peak_bytes = max(self.worker_peak_bytes, period.stacks.workers.peak_bytes)
         if period.start_s is not None:
             self._epoch_starts_s[rank].append(round(period.start_s, 4))
         self._plot(

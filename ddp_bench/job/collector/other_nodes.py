@@ -1,4 +1,4 @@
-"""What `ddp-bench run` knows of the ranks that are under another `run`. See `monitor.relay`."""
+"""What `ddp-bench run` knows of the ranks that are under another `run`. See `in_rank.relay`."""
 
 import pickle
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ from ddp_bench.job.in_rank.messages import NOTES_FILE, WHOLE_FILE, LoaderNote, R
 
 
 class OtherNodes:
+    """Reads the notes that rank 0 has gathered from all ranks, and has left in `folder`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._run = folder, run_id(folder)
         self._notes: dict[int, RankNote] = {}  # of this node's ranks too
@@ -43,4 +45,8 @@ class OtherNodes:
 
     def lost(self) -> set[int]:
         """Those that did not send their last figures."""
-        return {n for n, note in self._notes.items() if note.run != self._run and not note.is_last}
+        return {
+            rank
+            for rank, note in self._notes.items()
+            if note.run != self._run and not (note.is_last or note.at_epoch_end)
+        }

@@ -39,6 +39,8 @@ class LoaderFacts:
 
 @dataclass(frozen=True)
 class SettingsChanged:
+    """The tuner has given the loader other settings."""
+
     at: float  # time.monotonic()
     settings: Settings
     reason: str
@@ -58,13 +60,17 @@ class Suggestion(NamedTuple):
 
 @dataclass(frozen=True)
 class TunerAdvice:
-    settings: Settings
-    note: str | None
-    by_hand: tuple[Suggestion, ...] = ()
+    """What the tuner has concluded about a loader so far."""
+
+    settings: Settings | None  # to write into the script; None if it has not tuned the loader
+    note: str | None  # what it has left alone, and why
+    suggestions: tuple[Suggestion, ...] = ()
 
 
 @dataclass(frozen=True)
 class CacheUsed:
+    """How the node's decoded cache stands."""
+
     use: CacheUse
 
 
@@ -74,17 +80,20 @@ class StepsReached:
 
 
 class LoaderNote(NamedTuple):
+    """One rank's sums for one loader, as it sends them to the `run` of another node."""
+
     facts: LoaderFacts
     tallies: dict[SettingsValues, RankTally]  # the one in use comes last
 
 
 class RankNote(NamedTuple):
-    """What a rank keeps in the job's store. See `relay`."""
+    """A rank's letter to rank 0 about all its loaders. See `relay`."""
 
     run: str  # the `run_id` of the `run` around it
     process: str  # a restarted rank has another
     world_size: int
     is_last: bool
+    at_epoch_end: bool  # the rank was between epochs, so it had no batches that are not in it
     loaders: bytes  # a pickled `LoaderNote` for each name, which only `run` itself opens
 
     def to_bytes(self) -> bytes:
@@ -97,6 +106,7 @@ class RankNote(NamedTuple):
 
 NOTES_FILE = "notes"  # in the folder of rank 0: a `RankNote` for each rank
 WHOLE_FILE = "whole"  # in the other folders: where the `run` of rank 0 stores the job's figures
+MATCHED_FILE = "matched"  # it exists once `--min-workers` has applied to some loader
 
 
 def run_id(folder: Path) -> str:
@@ -111,6 +121,8 @@ Content = (
 
 @dataclass(frozen=True)
 class Message:
+    """One message, with the process that sent it and the name of the loader that it is about."""
+
     pid: int
     loader: str
     content: Content

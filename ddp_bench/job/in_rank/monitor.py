@@ -46,6 +46,8 @@ class LoaderMonitor:
         self.period_s = _FIRST_PERIOD_S
         self.step_limit = 0  # training batches after which the process ends; 0 for no limit
         self.listeners: list[Callable[[Period], None]] = []
+        self.tuner: Callable[[Period], None] | None = None  # one more listener, which may change
+        self.why_left_alone: str | None = None  # why a loader that was to be tuned is not
         self.costs = BatchCosts()
         self.log = BatchLog(self.costs)
         self.progress = progress_cells()
@@ -109,7 +111,7 @@ class LoaderMonitor:
         self.settings = SettingsValues.of(settings)
 
     def recommend(
-        self, settings: Settings, note: str | None = None, by_hand: tuple[Suggestion, ...] = ()
+        self, settings: Settings | None, note: str | None, suggestions: tuple[Suggestion, ...]
     ) -> None:
         """Tells `run`, if it is there, what the tuner would write into the script."""
 
@@ -200,6 +202,8 @@ class LoaderMonitor:
             self._recent = recent
             for listener in self.listeners:
                 listener(period)
+            if self.tuner:
+                self.tuner(period)
 
 
 class TimedIterator:

@@ -45,7 +45,10 @@ _PROCESS = _Process()
 
 
 class RankStacks:
-    """One loader's. A loader that another thread reads is sampled only in its workers."""
+    """Collects stack samples for one loader, from its rank and its workers.
+
+    A loader that a background thread reads is sampled only in its workers.
+    """
 
     def __init__(self, costs: BatchCosts) -> None:
         self._costs, self._times, self._wanted = costs, StackTimes(), True
@@ -83,8 +86,6 @@ class RankStacks:
         least_s = max(_LEAST_SHARE * period.seconds, _LEAST_WAIT_S * period.batches)
         only_waits = period.values.num_workers and not self.has_own_code
         self._wanted = (period.draws_s if only_waits else period.wait_s) > least_s
-        if _PROCESS.sampler and not _PROCESS.sampler.running:
-            _PROCESS.sampler.check_signal()
         own, self._times = self._times, StackTimes()
         workers, pids = (
             take_worker_stacks(self._path) if self._path else (StackTimes(), frozenset())

@@ -1,8 +1,7 @@
-"""Brings every rank's figures to the `run` around rank 0, through the process group's store.
+"""Brings the figures of a job's other nodes to the `run` around rank 0, through the `mailbox`.
 
-Each rank keeps one note there, which holds its sums so far and replaces its last. So a lost note
-loses nothing, and the store does not grow. Only a thread of ours uses the store, and it ends as
-soon as it finds that this rank's `run` sees all that it would bring.
+Rank 0's bulletin names its `run`. Each other rank's letter is a `RankNote`. It holds the rank's
+sums so far, unless that rank is under the same `run`, which sees its figures anyway.
 """
 
 from __future__ import annotations
@@ -10,17 +9,15 @@ from __future__ import annotations
 import os
 import pickle
 import socket
+import sys
 import threading
 import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch.distributed as dist
 
 from ddp_bench.base.files import write_whole
-from ddp_bench.base.suppression import suppress
+from ddp_bench.job.in_rank.mailbox import Mailbox
 from ddp_bench.job.in_rank.messages import (
     NOTES_FILE,
     WHOLE_FILE,
@@ -32,151 +29,107 @@ from ddp_bench.job.in_rank.messages import (
 from ddp_bench.job.in_rank.periods import LateSteps, Period
 from ddp_bench.job.in_rank.rank_tally import RankTally
 
-_PREFIX = "ddp_bench/run/"
-_FIRST_S, _EVERY_S = 1.0, 4.0
-_NOTES_A_SECOND = 64  # over all ranks, since rank 0 may serve the store
-_GATHERING_DUTY = 0.003  # of rank 0's time
-_LAST_NOTES_S = 2.0  # that rank 0 waits for them, once its training is over
-_MOST_LOADERS, _MOST_SETTINGS = 8, 3  # in a note: the latest
+_USUAL_PAUSE_S = 4.0
+_PAUSE_AT_EPOCH_END_S = 0.5  # the job may end soon after, so those figures go out promptly
+_NOTES_A_SECOND = 64  # over all ranks, since rank 0 may serve the store and must read them all
+_MOST_LOADERS = 8  # a note holds the latest so many
+_MOST_SETTINGS = 3  # and the latest so many settings of each
 
 
-class _Place(NamedTuple):
-    """Of the `run` around rank 0."""
+class Relay:
+    """The mailbox's topic for `run`. `flush_monitors` has the loaders `add` all that they have."""
 
-    run: str
-    where: str
+    name = "run"
+    most_writers = sys.maxsize
 
+    def __init__(self, box: Mailbox, folder: Path, flush_monitors: Callable[[], None]) -> None:
+        self._box, self._folder, self._flush_monitors = box, folder, flush_monitors
+        self._run, self._process = run_id(folder), uuid.uuid4().hex
+        self._began = time.monotonic()
+        self._leading_run: str | None = None  # the one around rank 0, once its bulletin has come
+        self._gathered: dict[int, RankNote] = {}  # on rank 0
 
-class Notes:
-    """This process's sums, which last from one process group to the next."""
-
-    def __init__(self) -> None:
-        self.process, self.changes = uuid.uuid4().hex, 0
-        self._loaders: dict[str, LoaderNote] = {}
+        # The loaders' threads add to these, under the lock.
         self._lock = threading.Lock()
+        self._loaders: dict[str, LoaderNote] = {}
+        self._at_epoch_end = False
+        self._pickled: bytes | None = None  # None while there are changes that were not posted
 
     def add(self, name: str, facts: LoaderFacts, period: Period | LateSteps) -> None:
+        """Adds a loader's latest figures to this rank's sums, if another `run` needs them."""
+        if not self._is_needed:
+            return
         with self._lock:
             known = name in self._loaders and period.values in self._loaders[name].tallies
             if isinstance(period, LateSteps) and not known:
                 return
+            # Each is removed and added again, so that the latest comes last.
             tallies = self._loaders.pop(name, LoaderNote(facts, {})).tallies
             tally = tallies[period.values] = tallies.pop(period.values, RankTally())
             tally.add(period)
-            self._loaders[name] = LoaderNote(facts, tallies)
-            self.changes += 1
+            self._loaders[name], self._pickled = LoaderNote(facts, tallies), None
+            self._at_epoch_end = isinstance(period, LateSteps) or period.ends_epoch
+        self._box.wake()
 
-    def pickled(self) -> bytes:
-        with self._lock:
-            loaders = {}
-            for name, (facts, tallies) in list(self._loaders.items())[-_MOST_LOADERS:]:
-                latest = list(tallies.items())[-_MOST_SETTINGS:]
-                loaders[name] = LoaderNote(facts, {key: tally.brief() for key, tally in latest})
-            return pickle.dumps(loaders)
+    def flush(self) -> None:
+        if self._is_needed:
+            self._flush_monitors()
 
+    def pause_s(self) -> float:
+        is_urgent = self._at_epoch_end and self._pickled is None
+        pause_s = _PAUSE_AT_EPOCH_END_S if is_urgent else _USUAL_PAUSE_S
+        if self._box.store_keeps_old_values:
+            pause_s = max(pause_s, (time.monotonic() - self._began) / 10)
+        return max(pause_s, self._box.world_size / _NOTES_A_SECOND)
 
-class Relay:
-    """Lasts as long as one process group. A store that fails ends it, silently."""
+    def bulletin(self) -> bytes:
+        where = f"{socket.gethostname()}, under {os.environ.get('DDP_BENCH_OUT')}"
+        return f"{self._run}\n{where}".encode(errors="replace")
 
-    def __init__(self, store: Any, rank: int, world_size: int, folder: Path, notes: Notes) -> None:
-        self._store, self._rank, self._world_size = store, rank, world_size
-        self._folder, self._notes, self._run = folder, notes, run_id(folder)
-        self._ended = threading.Event()
-        self._gathered: dict[int, RankNote] = {}
-        self._posted = notes.changes
-        self._thread = threading.Thread(target=self._work, name="ddp-bench", daemon=True)
-        self._thread.start()
+    def read_bulletin(self, bulletin: bytes) -> None:
+        self._leading_run, _, where = bulletin.decode().partition("\n")
+        if self._leading_run == self._run:
+            (self._folder / WHOLE_FILE).unlink(missing_ok=True)
+        else:
+            write_whole(self._folder / WHOLE_FILE, where, sync=False)
 
-    @property
-    def is_needed(self) -> bool:
-        return self._thread.is_alive()
+    def letter(self, is_last: bool) -> bytes:
+        return self._note(is_last).to_bytes()
 
-    def close(self) -> None:
-        """Posts the last note, or gathers those of the others, and lets go of the store."""
-        self._ended.set()
-        self._thread.join(2 * _LAST_NOTES_S)
-
-    def gather(self) -> None:
-        """Hands the latest notes to our `run`. It never asks for a key that is not there."""
-        listed = {int(rank) for rank in self._store.get(_PREFIX + "ranks").split()}
-        ranks = [rank for rank in listed if rank < self._world_size]
-        values = self._store.multi_get([f"{_PREFIX}note/{rank}" for rank in ranks])
-        notes = zip(ranks, map(RankNote.from_bytes, values), strict=True)
-        self._gathered |= {n: note for n, note in notes if note.world_size == self._world_size}
+    def read_letters(self, letters: dict[int, bytes]) -> None:
+        """Hands the latest notes to our `run`."""
+        own = self._note(is_last=False)
+        if not letters and self._gathered.get(0) == own:
+            return
+        (self._folder / WHOLE_FILE).unlink(missing_ok=True)  # rank 0 may have moved to this node
+        notes = self._gathered | {rank: RankNote.from_bytes(data) for rank, data in letters.items()}
+        self._gathered = {n: note for n, note in notes.items() if note.world_size == own.world_size}
+        self._gathered[0] = own
         write_whole(self._folder / NOTES_FILE, pickle.dumps(self._gathered), sync=False)
 
-    def _work(self) -> None:
-        with suppress(Exception):  # `run` reports the ranks that it did not hear from
-            is_new = not self._store.check([f"{_PREFIX}note/{self._rank}"])
-            self._post(is_last=False)
-            if is_new:
-                self._store.append(_PREFIX + "ranks", f"{self._rank} ")
-            if self._rank:
-                self._keep_posting()
-            else:
-                self._keep_gathering()
-        self._store = None
+    def awaits_letters(self) -> bool:
+        return any(note.run != self._run and not note.is_last for note in self._gathered.values())
 
-    def _post(self, is_last: bool) -> None:
-        notes, self._posted = self._notes, self._notes.changes
-        note = RankNote(self._run, notes.process, self._world_size, is_last, notes.pickled())
-        self._store.set(f"{_PREFIX}note/{self._rank}", note.to_bytes())
+    @property
+    def _is_needed(self) -> bool:
+        return self._box.rank > 0 and self._leading_run != self._run
 
-    def _keep_posting(self) -> None:
-        place: _Place | None = None
+    def _note(self, is_last: bool) -> RankNote:
+        with self._lock:
+            if self._pickled is None:
+                self._pickled = pickle.dumps(self._latest_sums())
+            return RankNote(
+                run=self._run,
+                process=self._process,
+                world_size=self._box.world_size,
+                is_last=is_last,
+                at_epoch_end=self._at_epoch_end,
+                loaders=self._pickled,
+            )
 
-        def post(is_last: bool) -> bool:
-            nonlocal place
-            if not place and self._store.check([_PREFIX + "place"]):
-                place = _Place(*self._store.get(_PREFIX + "place").decode().split("\n", 1))
-                if place.run == self._run:
-                    return False
-                write_whole(self._folder / WHOLE_FILE, place.where, sync=False)
-            if place and (is_last or self._posted != self._notes.changes):
-                self._post(is_last)
-            return True
-
-        self._repeat(post)
-
-    def _keep_gathering(self) -> None:
-        (self._folder / WHOLE_FILE).unlink(missing_ok=True)  # rank 0 may have moved here
-        where = f"{socket.gethostname()}, under {os.environ.get('DDP_BENCH_OUT')}"
-        self._store.set(_PREFIX + "place", f"{self._run}\n{where}".encode(errors="replace"))
-
-        def gather(is_last: bool) -> bool:
-            self.gather()
-            ours = sum(note.run == self._run for note in self._gathered.values())
-            return ours < self._world_size
-
-        self._repeat(gather)
-        deadline = time.monotonic() + _LAST_NOTES_S
-        while time.monotonic() < deadline and any(
-            note.run != self._run and not note.is_last for note in self._gathered.values()
-        ):
-            time.sleep(0.1)
-            self.gather()
-
-    def _repeat(self, action: Callable[[bool], bool]) -> None:
-        """Every few seconds and once more at the end, unless it returns false."""
-        started, pause_s, ended = time.monotonic(), _FIRST_S, False
-        while not ended:
-            ended, began = self._ended.wait(pause_s), time.monotonic()
-            if not action(ended):
-                return
-            pause_s = interval_s(self._world_size)
-            if not self._rank:
-                pause_s = max(pause_s, min(60.0, (time.monotonic() - began) / _GATHERING_DUTY))
-            if _keeps_old_values(self._store):
-                pause_s = max(pause_s, (began - started) / 10)
-
-
-def interval_s(world_size: int) -> float:
-    """From one of a rank's notes to the next."""
-    return max(_EVERY_S, world_size / _NOTES_A_SECOND)
-
-
-def _keeps_old_values(store: Any) -> bool:
-    """A FileStore appends each new value to its file."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return isinstance(store, dist.FileStore)
+    def _latest_sums(self) -> dict[str, LoaderNote]:
+        sums = {}
+        for name, (facts, tallies) in list(self._loaders.items())[-_MOST_LOADERS:]:
+            latest = list(tallies.items())[-_MOST_SETTINGS:]
+            sums[name] = LoaderNote(facts, {values: tally.brief() for values, tally in latest})
+        return sums

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from ddp_bench.base.process.injection import exchange_folder
-from ddp_bench.base.records.loader_spec import MARK
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.base.telemetry.usage import this_rank
 from ddp_bench.job.in_rank import messages
 from ddp_bench.job.in_rank.activity import ACTIVITY
@@ -43,7 +43,6 @@ class ReportingMonitor(LoaderMonitor):
         self._tell_others = tell_others
         self._folder, self._collector = exchange_folder(), int(os.environ["DDP_BENCH_PID"])
         self.step_limit = int(os.environ.get("DDP_BENCH_STEPS") or 0)
-        self._tunes = os.environ.get("DDP_BENCH_MODE") == "tune"
         self._facts: LoaderFacts | None = None
         self._sent_facts: LoaderFacts | None = None
         self._late: LateSteps | None = None
@@ -58,9 +57,9 @@ class ReportingMonitor(LoaderMonitor):
         self.safely(self._send, messages.SettingsChanged(time.monotonic(), settings, reason))
 
     def recommend(
-        self, settings: Settings, note: str | None = None, by_hand: tuple[Suggestion, ...] = ()
+        self, settings: Settings | None, note: str | None, suggestions: tuple[Suggestion, ...]
     ) -> None:
-        self.safely(self._send, messages.TunerAdvice(settings, note, by_hand))
+        self.safely(self._send, messages.TunerAdvice(settings, note, suggestions))
 
     def cache_used(self, use: CacheUse) -> None:
         self._send(messages.CacheUsed(use))
@@ -75,7 +74,7 @@ class ReportingMonitor(LoaderMonitor):
         self._send_late_steps()
         if self.stacks:
             self.stacks.has_own_code = type(loader).__iter__ is not DataLoader.__iter__
-        if self.stacks and (loader.num_workers or self._tunes or MARK in vars(loader)):
+        if self.stacks and loader.num_workers:
             self.stacks.expect_workers()
         if not self._facts:  # what the script set first; a rebuilt loader is not looked into again
             self._spec = inspect_loader(loader, this_rank())
@@ -145,5 +144,7 @@ def _gpu_uuid() -> str | None:
     """Of the device that holds most of this process's tensors; many scripts set no current one."""
     if not torch.cuda.is_initialized():
         return None
-    device = max(range(torch.cuda.device_count()), key=torch.cuda.memory_reserved)
+    device = torch.cuda.current_device()
+    with suppress_in_script(RuntimeError):  # a pluggable allocator keeps no statistics
+        device = max(range(torch.cuda.device_count()), key=torch.cuda.memory_reserved)
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}"

@@ -6,9 +6,7 @@ A loader's spawned workers come here too, so the monitor is imported only once a
 
 from __future__ import annotations
 
-import atexit
 import functools
-import multiprocessing.util
 import os
 import time
 import weakref
@@ -27,56 +25,14 @@ if TYPE_CHECKING:
     from ddp_bench.job.in_rank.messages import LoaderFacts
     from ddp_bench.job.in_rank.monitor import LoaderMonitor
     from ddp_bench.job.in_rank.periods import LateSteps, Period
-    from ddp_bench.job.in_rank.relay import Notes, Relay
+    from ddp_bench.job.in_rank.relay import Relay
     from ddp_bench.job.in_rank.reporting import ReportingMonitor
 
 _MONITORS: dict[str, ReportingMonitor | None] = {}  # under `run`, by name; None after a fault
 _MARKED: dict[int, LoaderMonitor] = {}  # otherwise by the loader's id, for as long as it lives
 _BRIEF_S = 0.2  # a marked loader that is gone sooner costs next to nothing
 _under_run = False
-
-
-class _DefaultGroup:
-    """Keeps a `Relay` for as long as the job has a process group of several ranks."""
-
-    def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self._relay: Relay | None = None
-        self._notes: Notes | None = None
-
-    def changed(self, group: Any = None) -> None:
-        try:
-            self._close()
-            if group is not None and group.size() > 1:
-                self._open(group)
-        except Exception as error:
-            report_fault(error, "the other nodes")
-
-    def add(self, name: str, facts: LoaderFacts, period: Period | LateSteps) -> None:
-        if self._notes and self._relay and self._relay.is_needed:
-            self._notes.add(name, facts, period)
-
-    def _open(self, group: Any) -> None:
-        from ddp_bench.job.in_rank.relay import Notes, Relay
-
-        if not self._notes:
-            self._notes = Notes()
-            atexit.register(self.changed)
-            multiprocessing.util.Finalize(None, self.changed, exitpriority=0)  # under mp.spawn
-        place = group.rank(), group.size(), exchange_folder()
-        self._relay = Relay(_compat.default_store(), *place, self._notes)
-
-    def _close(self) -> None:
-        if self._relay and self._relay.is_needed:
-            for monitor in filter(None, _MONITORS.values()):
-                monitor.flush()
-            self._relay.close()
-        self._relay = None
-
-
-_GROUP = _DefaultGroup()
+_relay: Relay | None = None
 
 
 def start_watching() -> None:
@@ -84,10 +40,33 @@ def start_watching() -> None:
     global _under_run
     _under_run = True
     os.register_at_fork(after_in_child=_MONITORS.clear)
-    os.register_at_fork(after_in_child=_GROUP.forget)
-    _compat.observe_default_group(_GROUP.changed)
+    _compat.observe_default_group(_on_group)
     ACTIVITY.count_optimizer_steps_and_saves()
     install()
+
+
+def _on_group(group: Any) -> None:
+    """Starts the relay at the first process group of several ranks."""
+    global _relay
+    if _relay is None and group is not None and group.size() > 1:
+        try:
+            from ddp_bench.job.in_rank.mailbox import mailbox
+            from ddp_bench.job.in_rank.relay import Relay
+
+            _relay = Relay(mailbox(), exchange_folder(), _flush_monitors)
+            mailbox().subscribe(_relay)
+        except Exception as error:
+            report_fault(error, "the other nodes")
+
+
+def _flush_monitors() -> None:
+    for monitor in filter(None, _MONITORS.values()):
+        monitor.flush()
+
+
+def _tell_other_nodes(name: str, facts: LoaderFacts, period: Period | LateSteps) -> None:
+    if _relay:
+        _relay.add(name, facts, period)
 
 
 @functools.cache
@@ -123,7 +102,7 @@ def _reporting_monitor(name: str) -> LoaderMonitor | None:
         try:
             from ddp_bench.job.in_rank.reporting import ReportingMonitor
 
-            _MONITORS[name] = ReportingMonitor(name, _GROUP.add)
+            _MONITORS[name] = ReportingMonitor(name, _tell_other_nodes)
         except Exception as error:
             report_fault(error, name)
     return _MONITORS[name]

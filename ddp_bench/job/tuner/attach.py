@@ -1,31 +1,38 @@
-"""Puts a tuner behind a loader: each loader of `run --tune`, or one given to `adaptive`."""
+"""Puts a tuner behind a loader: each loader of `run --tune`, or one given to `adaptive`.
+
+What a loader gets depends on the workers that its script asks for. With none, it gets only the
+decoded cache. With one or more, its workers also reuse their memory. With two or more, and nothing
+against it in `loader_rules`, it gets a resizable iterator and a `LiveTuner`. All others keep
+torch's own iterator.
+"""
 
 import functools
 import itertools
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from ddp_bench.base import _compat
-from ddp_bench.base.records.loader_spec import MARK
+from ddp_bench.base.records.loader_spec import MARK, LoaderSpec
+from ddp_bench.base.telemetry.usage import this_rank
 from ddp_bench.job.in_rank import watcher
 from ddp_bench.job.in_rank.monitor import LoaderMonitor
 from ddp_bench.job.in_rank.periods import Period, SettingsValues
 from ddp_bench.job.tuner.decoded_cache import node_cache, use_of
-from ddp_bench.job.tuner.report import ChangeLog, TuningReport, log_line
-from ddp_bench.job.tuner.tuner import LiveTuner
+from ddp_bench.job.tuner.report import ChangeLog, TuningReport, left_alone_note
 from ddp_bench.loader.hooks import interception
 from ddp_bench.loader.hooks.loader_names import rebuilds_loaders
 from ddp_bench.loader.inspection import loaders
 from ddp_bench.loader.resizable.allocator import keep_freed_memory
+from ddp_bench.loader.resizable.buffers import reuse_buffers
 from ddp_bench.loader.resizable.control import LoaderControl
 from ddp_bench.loader.resizable.iterator import resizable_iterator
-from ddp_bench.loader.resizable.stock_workers import reuse_buffers
-from ddp_bench.loader.safety.loader_rules import why_own_iterator, why_stock
+from ddp_bench.loader.safety.inspection import inspect_loader
+from ddp_bench.loader.safety.loader_rules import why_not_resizable, why_own_iterator
 
 _REBUILDING_FRAMES = 12
 _tunes_all = False
@@ -64,11 +71,11 @@ def make_adaptive(
     mark: _Mark = vars(loader).setdefault(MARK, _Mark(name, report, max_memory))
     mark.max_memory, mark.decoded_cache = max_memory, decoded_cache
     interception.intercept_iter(type(loader))
-    reason = why_own_iterator(loader)
-    if reason and not _tuner_in(_monitor_of(loader)):
+    monitor, reason = _monitor_of(loader), why_own_iterator(loader)
+    if monitor and reason and not monitor.tuner:
         if not (_tunes_all or _compat.has_own_iterator(loader)):
             reason += " ddp-bench run --tune sees that iterator start, and may tune it."
-        mark.report.notes[:] = [_left_alone(name, reason)]
+        monitor.safely(_leave_alone, loader, monitor, reason)
     return mark.report
 
 
@@ -80,16 +87,21 @@ def _install() -> None:
 
 
 def _inherit_mark(loader: loaders.Loader, frame: FrameType) -> None:
-    """Lightning and Accelerate have the user's loader at hand while they build its replacement."""
-    datasets = loader.dataset, getattr(loader.dataset, "__dict__", {}).get("dataset")  # a stream's
+    """Passes `adaptive` on to the loader that Lightning or Accelerate builds in the user's place.
+
+    They have the user's loader in a local variable while they do so.
+    """
+    # Accelerate wraps an IterableDataset in one of its own.
+    datasets = loader.dataset, getattr(loader.dataset, "__dict__", {}).get("dataset")
     stack = itertools.islice(traceback.walk_stack(frame), _REBUILDING_FRAMES)
-    for value in (v for each, _ in stack if rebuilds_loaders(each) for v in each.f_locals.values()):
-        marked = issubclass(type(value), DataLoader) and MARK in vars(value)
-        if marked and any(value.dataset is dataset for dataset in datasets):
-            mark = vars(loader)[MARK] = vars(value)[MARK]
-            vars(loader)["tuning_report"] = mark.report
-            interception.intercept_iter(type(loader))
-            return
+    for rebuilder in filter(rebuilds_loaders, (each for each, _ in stack)):
+        for value in rebuilder.f_locals.values():
+            is_marked = issubclass(type(value), DataLoader) and MARK in vars(value)
+            if is_marked and any(value.dataset is dataset for dataset in datasets):
+                mark = vars(loader)[MARK] = vars(value)[MARK]
+                vars(loader)["tuning_report"] = mark.report
+                interception.intercept_iter(type(loader))
+                return
 
 
 def _monitor_of(loader: loaders.Loader) -> LoaderMonitor | None:
@@ -98,20 +110,83 @@ def _monitor_of(loader: loaders.Loader) -> LoaderMonitor | None:
 
 
 def _on_iter(loader: loaders.Loader, start: interception.StartIterator) -> Iterator[Any]:
-    monitor = _monitor_of(loader)
-    if monitor:
-        monitor.safely(_speed_up_workers, loader, monitor)
-    if monitor and not _tuner_in(monitor):
-        monitor.safely(_note_own_iterator, loader, monitor)
+    """Sees to a loader that makes its own iterator, and so never comes to `_make_iterator`."""
+    if monitor := _monitor_of(loader):
+        monitor.safely(_speed_up, loader, monitor)
+        is_new = not (monitor.tuner or monitor.why_left_alone)
+        if is_new and (reason := monitor.safely(why_own_iterator, loader)):
+            monitor.safely(_leave_alone, loader, monitor, reason)
     return start()
 
 
-def _speed_up_workers(loader: loaders.Loader, monitor: LoaderMonitor) -> None:
-    """This serves torch's own workers too, such as a stream's."""
+def _make_iterator(loader: loaders.Loader, make_stock: Callable[[], Any]) -> Any:
+    monitor = _monitor_of(loader)
+    control = monitor.safely(_prepare, loader, monitor) if monitor else None
+    return resizable_iterator(loader, control) if control else make_stock()
+
+
+def _prepare(loader: loaders.Loader, monitor: LoaderMonitor) -> LoaderControl | None:
+    """The control of the loader's tuner, or None if it keeps torch's iterator.
+
+    Under `run`, a tuner outlives a loader that the script builds again with the same settings.
+    """
+    _speed_up(loader, monitor)  # a subclass may start its iterator as it is built, before `iter`
+    if reason := why_not_resizable(loader):
+        _leave_alone(loader, monitor, reason)
+        return None
+    # The search is slow to import, and a job with no such loader never needs it.
+    from ddp_bench.job.tuner.team import Team
+    from ddp_bench.job.tuner.tuner import LiveTuner
+
+    given = loaders.settings_of(loader)
+    if isinstance(monitor.tuner, LiveTuner) and monitor.tuner.control.script_settings == given:
+        return monitor.tuner.control
+    change_log, control = _new_change_log(loader, monitor), LoaderControl(given, monitor.costs)
+    team = Team(f"{change_log.name} {given} {type(loader.dataset).__name__}")
+    monitor.tuner = LiveTuner(
+        control, monitor, change_log, _spec_of(loader), team, _max_memory_of(loader)
+    )
+    monitor.settings, monitor.tuned = SettingsValues.of(given), True
+    return control
+
+
+def _leave_alone(loader: loaders.Loader, monitor: LoaderMonitor, reason: str) -> None:
+    """Says once why the loader's settings stay. `adaptive` also gets advice for its report."""
+    if monitor.why_left_alone == reason and not monitor.tuned:
+        return
+    monitor.why_left_alone, monitor.tuner, monitor.tuned = reason, None, False
+    change_log = _new_change_log(loader, monitor)
+    change_log.note(left_alone_note(reason))
+    if MARK in vars(loader):
+        from ddp_bench.job.tuner.adviser import Adviser
+
+        monitor.tuner = Adviser(change_log, _spec_of(loader), _max_memory_of(loader))
+
+
+def _new_change_log(loader: loaders.Loader, monitor: LoaderMonitor) -> ChangeLog:
+    monitor.describe(loader)
+    mark, given = vars(loader).get(MARK), loaders.settings_of(loader)
+    report = mark.report if mark else TuningReport(given, given, given)
+    report.given = report.settings = report.recommended = given
+    return ChangeLog(mark.name if mark else monitor.name, report, monitor)
+
+
+def _spec_of(loader: loaders.Loader) -> LoaderSpec:
+    spec = inspect_loader(loader, this_rank())
+    return replace(spec, own_settings=loaders.settings_of(loader))
+
+
+def _max_memory_of(loader: loaders.Loader) -> int | None:
+    mark: _Mark | None = vars(loader).get(MARK)
+    return mark.max_memory if mark else None
+
+
+def _speed_up(loader: loaders.Loader, monitor: LoaderMonitor) -> None:
+    """Adds what makes batches cheaper and leaves them the same. It serves torch's workers too."""
     setups, mark = monitor.costs.worker_setups, vars(loader).get(MARK)
     if keep_freed_memory not in setups:
         setups.append(keep_freed_memory)
-        if not mark or mark.max_memory is None:  # no tuner could stop torch's workers keeping them
+        if _max_memory_of(loader) is None:  # idle buffers are memory that no budget counts
             setups.append(reuse_buffers)
     size_bytes = (mark and mark.decoded_cache) or _cache_for_all
     if size_bytes and (cache := node_cache(size_bytes)).setup not in setups:
@@ -124,49 +199,3 @@ def _speed_up_workers(loader: loaders.Loader, monitor: LoaderMonitor) -> None:
                     mark.report.decoded_cache = use
 
         monitor.listeners.append(report_use)
-
-
-def _note_own_iterator(loader: loaders.Loader, monitor: LoaderMonitor) -> None:
-    if reason := why_own_iterator(loader):
-        text = _left_alone(monitor.name, reason) if MARK not in vars(loader) else reason
-        monitor.describe(loader)
-        monitor.recommend(loaders.settings_of(loader), text)
-
-
-@functools.lru_cache(256)
-def _left_alone(name: str, reason: str) -> str:
-    """Logs it, once."""
-    log_line(name, text := f"Its settings stay as they are. {reason}")
-    return text
-
-
-def _make_iterator(loader: loaders.Loader, make_stock: Callable[[], Any]) -> Any:
-    monitor = _monitor_of(loader)
-    if monitor:  # a subclass may start its iterator as it is built
-        monitor.safely(_speed_up_workers, loader, monitor)
-    tuner = monitor.safely(_prepare, loader, monitor) if monitor else None
-    return (
-        resizable_iterator(loader, tuner.control) if tuner and not tuner.why_stock else make_stock()
-    )
-
-
-def _tuner_in(monitor: LoaderMonitor | None) -> LiveTuner | None:
-    listeners = monitor.listeners if monitor else ()
-    return next((each for each in listeners if isinstance(each, LiveTuner)), None)
-
-
-def _prepare(loader: loaders.Loader, monitor: LoaderMonitor) -> LiveTuner:
-    """The loader's tuner. Under `run`, it outlives a loader that the script builds again."""
-    mark, given, tuner = vars(loader).get(MARK), loaders.settings_of(loader), _tuner_in(monitor)
-    if not (tuner and tuner.control.given == given):
-        monitor.describe(loader)  # a subclass may start its iterator as it is built
-        report = mark.report if mark else TuningReport(given, given, given)
-        report.given = report.settings = report.recommended = given
-        change_log = ChangeLog(mark.name if mark else monitor.name, report, monitor)
-        control, old = LoaderControl(given, monitor.costs), tuner
-        dataset = type(loader.dataset).__name__
-        tuner = LiveTuner(control, monitor, change_log, dataset, mark.max_memory if mark else None)
-        monitor.listeners[:] = [*(each for each in monitor.listeners if each is not old), tuner]
-        monitor.settings, monitor.tuned = SettingsValues.of(given), True
-    tuner.why_stock = why_stock(loader)
-    return tuner

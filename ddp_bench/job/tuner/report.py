@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -16,16 +17,18 @@ if TYPE_CHECKING:  # it needs Linux, and the report does not
 _log = logging.getLogger("ddp_bench")
 
 
-def log_line(loader_name: str, text: str) -> None:
-    """On rank 0 only. It is a warning so that it shows where logging has not been set up."""
-    from ddp_bench.loader.hooks.interception import NAMES  # it needs Linux
+def left_alone_note(reason: str) -> str:
+    return f"Its settings stay as they are. {reason}"
 
-    if rank_and_world_size()[0] == 0:
-        _log.warning("ddp-bench: %s: %s", NAMES.label(loader_name), text)
+
+def fixed_workers_note(given: Settings, reason: str) -> str:
+    return f"num_workers stays at {given.num_workers}. {reason}"
 
 
 @dataclass(frozen=True)
 class AppliedChange:
+    """One change of a loader's settings, as it took effect."""
+
     at_s: float  # since the loader's first epoch began
     batch: int  # the batches that it had given by then, over all epochs
     settings: Settings
@@ -34,7 +37,10 @@ class AppliedChange:
 
 @dataclass
 class TuningReport:
-    """It is kept up to date as the job runs. Worker counts are per rank."""
+    """What `adaptive` has done with a loader, and what it advises.
+
+    It is kept up to date as the job runs. Worker counts are for each rank.
+    """
 
     given: Settings  # what the script asked for
     settings: Settings  # in use now
@@ -59,8 +65,9 @@ class ChangeLog:
         self.name, self.report, self._monitor = name, report, monitor
         self._began = time.monotonic()
         self._notes: list[str] = []  # without the suggestions
-        self._by_hand: tuple[Suggestion, ...] = ()
-        self._suggested: set[str] = set()  # their conditions
+        self._recommended: Settings | None = None  # None until the tuner has a view
+        self._suggestions: tuple[Suggestion, ...] = ()
+        self._suggested: set[str] = set()  # the conditions of those that were logged
 
     def running(self, settings: Settings, reason: str) -> None:
         """Logs the settings in use, if they have changed."""
@@ -69,20 +76,36 @@ class ChangeLog:
             self.report.settings = settings
             self.report.changes.append(AppliedChange(at_s, batch, settings, reason))
             self._monitor.settings_changed(settings, reason)
-            log_line(self.name, f"now {settings} ({reason})")
+            self._say(f"now {settings} ({reason})")
 
     def note(self, text: str) -> None:
+        """Logs what was left alone, once."""
         if text not in self.report.notes:
             self._notes.append(text)
             self.report.notes.append(text)
-            log_line(self.name, text)
-            self.recommend(self.report.recommended, self._by_hand)
+            self._say(text)
+            self._tell_run()
 
-    def recommend(self, settings: Settings, by_hand: tuple["Suggestion", ...]) -> None:
-        self.report.recommended, self._by_hand = settings, by_hand
-        for suggestion in by_hand:
+    def suggest(self, suggestions: Sequence["Suggestion"]) -> None:
+        """Logs settings that only the script can choose, once for each kind."""
+        for suggestion in suggestions:
             if suggestion.condition not in self._suggested:
                 self._suggested.add(suggestion.condition)
                 self.report.notes.append(str(suggestion))
-                log_line(self.name, str(suggestion))
-        self._monitor.recommend(settings, " ".join(self._notes) or None, by_hand)
+                self._say(str(suggestion))
+
+    def recommend(self, settings: Settings, suggestions: tuple["Suggestion", ...]) -> None:
+        self.report.recommended = self._recommended = settings
+        self._suggestions = suggestions
+        self.suggest(suggestions)
+        self._tell_run()
+
+    def _tell_run(self) -> None:
+        self._monitor.recommend(self._recommended, " ".join(self._notes) or None, self._suggestions)
+
+    def _say(self, text: str) -> None:
+        """Logs on rank 0, as a warning, so that it shows where logging has not been set up."""
+        from ddp_bench.loader.hooks.interception import NAMES  # it needs Linux
+
+        if rank_and_world_size()[0] == 0:
+            _log.warning("ddp-bench: %s: %s", NAMES.label(self.name), text)

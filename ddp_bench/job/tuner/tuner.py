@@ -1,105 +1,138 @@
-"""Tunes one loader on one rank: measures it, and follows the deciding rank's plan."""
+"""Tunes one loader on one rank: it measures the loader, and follows the deciding rank's plan.
 
+The tuner runs on the thread that reads the loader, between two batches. It goes through these
+states:
+
+    watching    The script's own workers make their first batches, and report what they see of the
+                dataset and of their memory (`LoaderControl.dataset_was_watched`). Nothing changes.
+    MEASURING   Every rank measures its steps under the present plan, and posts a reading. From
+                those, the deciding rank makes the next plan: a setting to try, or the best so far.
+    SETTLED     The best setting runs. Only the deciding rank measures, and less often. If the job's
+                rate changes, it goes back to MEASURING.
+
+The last two are the plan's `Phase`, which only the deciding rank sets (`decider`). Plans and
+readings travel through the `team`. Each rank checks for itself that a plan fits, and then gives it
+to its iterators through the `LoaderControl`.
+
+A rank that cannot run a plan goes back to smaller settings at once, and posts the failure, so that
+the deciding rank takes the plan back for all. If the deciding rank dies, the others keep their last
+plan. An error in the tuner ends the tuning, and not the job.
+"""
+
+import logging
 import time
 from dataclasses import replace
 from functools import cached_property
 
+from ddp_bench.base.records.loader_spec import LoaderSpec
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.telemetry.usage import MemoryWatch
 from ddp_bench.job.in_rank.monitor import LoaderMonitor
 from ddp_bench.job.in_rank.periods import Period
 from ddp_bench.job.tuner.decider import Decider
-from ddp_bench.job.tuner.limits import RankLimits, budget_of, rank_limits, space_of
-from ddp_bench.job.tuner.rank_reports import Failure, Plan, RankNote, RankReports
-from ddp_bench.job.tuner.report import ChangeLog
+from ddp_bench.job.tuner.limits import RankLimits, rank_limits, space_of
+from ddp_bench.job.tuner.report import ChangeLog, fixed_workers_note
+from ddp_bench.job.tuner.team import Failure, Phase, Plan, RankReading, Team
 from ddp_bench.job.tuner.window import RateWindow
 from ddp_bench.loader.resizable.control import LoaderControl
 
+_log = logging.getLogger(__name__)
+
 _FIRST_LOOK_S = 0.2  # so that a short-lived loader costs next to nothing
-_TUNING_PERIOD_S, _SETTLED_PERIOD_S = 0.15, 1.5
-_TUNING_POLL_S, _SETTLED_POLL_S = 0.05, 0.5
+_PERIOD_S = {Phase.MEASURING: 0.15, Phase.SETTLED: 1.5}  # of the monitor's periods
+_POLL_S = {Phase.MEASURING: 0.05, Phase.SETTLED: 0.5}  # from one look at the plan to the next
 _MEMORY_POLL_S = 2.0
 _PERIODS_SENT = 12
 
 
 class LiveTuner:
-    """It is a listener of the loader's monitor. A fault in it ends the tuning, not the job."""
+    """The tuner of one loader. It is a listener of that loader's monitor."""
 
     def __init__(
         self,
         control: LoaderControl,
         monitor: LoaderMonitor,
         change_log: ChangeLog,
-        dataset: str,
+        spec: LoaderSpec,
+        team: Team,
         max_memory: int | None,
     ) -> None:
-        self.control, self._monitor = control, monitor
-        self.why_stock: str | None = None  # why the loader keeps torch's own iterator
-        self._change_log, self._max_memory = change_log, max_memory
-        given = control.given
-        self._reports = RankReports(f"{change_log.name} {given} {dataset}")
-        self._decider = Decider(self._reports, max_memory)
+        self.control, self._monitor, self._change_log = control, monitor, change_log
+        self._spec, self._team, self._max_memory = spec, team, max_memory
+        given = control.script_settings
+        self._decider = Decider(team, max_memory)
         self._plan = Plan(given, "as the script asks")
-        self._window = RateWindow(given, max(1, given.num_workers))
-        self._limits: RankLimits | None = None
-        self._failed: Settings | None = None  # the plan's setting, if it failed on this rank
-        self._checked: object = None  # the check that `_limits` rests on
-        self._closed_period = self._has_period = False
-        self._poll_at, self._memory_at = time.monotonic() + _FIRST_LOOK_S, 0.0
-        self._first_look_at = self._poll_at
-        self._epoch_began = self._batch_bytes = 0
+        self._received: Plan | None = None  # the plan as it last came from rank 0
+        self._failure: Failure | None = None  # of the present plan, on this rank
+        self._window = RateWindow(given, given.num_workers)
+        self._limits: RankLimits | None = None  # None until they are next needed
+        self._has_had_period = self._has_new_period = False
+        self._first_look_at = self._poll_at = time.monotonic() + _FIRST_LOOK_S
+        self._memory_poll_at = self._all_follow_at = 0.0
+        self._epoch_began = 0  # the number of the epoch's first batch
+        self._batch_bytes = 0
         control.before_batch, control.on_failure = self._before_batch, self._on_failure
-        control.reuses_memory = max_memory is None
-        monitor.period_s = _TUNING_PERIOD_S
+        monitor.period_s = _PERIOD_S[Phase.MEASURING]
+        team.post_plan(self._plan)
 
     def __call__(self, period: Period) -> None:
         self._batch_bytes = period.batch_bytes
         if period.started_s is not None:
             self._epoch_began = period.first_batch
         self._window.add(period, self._epoch_began)
-        self._closed_period = self._has_period = True
-        if self.why_stock:  # torch's iterator does not call us, and only advice is wanted
-            self._before_batch()
+        self._has_had_period = self._has_new_period = True
 
     def _before_batch(self) -> None:
         now = time.monotonic()
-        if now > self._poll_at or (self._closed_period and now > self._first_look_at):
+        if now > self._poll_at or (self._has_new_period and now > self._first_look_at):
             self._monitor.safely(self._poll)
 
     def _poll(self) -> None:
-        control, reports, batches = self.control, self._reports, self._monitor.log.batches
-        poll_s = _TUNING_POLL_S if self._plan.measuring else _SETTLED_POLL_S
-        self._poll_at = time.monotonic() + poll_s
-        if not batches:  # it may be inside another loader, which is timed in its place
+        control, batches = self.control, self._monitor.log.batches
+        self._poll_at = time.monotonic() + _POLL_S[self._plan.phase]
+        # A loader that is read inside another one is not timed, and so has no batches.
+        if not (batches and control.dataset_was_watched):
             return
+        self._team.set_phase(self._plan.phase)
         self._change_log.running(control.running, self._plan.reason)
-        if reason := self.why_stock or control.objection:
-            self._change_log.note(f"num_workers stays at {control.given.num_workers}. {reason}")
-        if control.running != self._window.settings:
-            made_before = self._window.settings.queued_batches + control.running.num_workers
-            self._window = RateWindow(control.running, batches + made_before)
-        if control.starting:
-            self._window.valid_from = batches + control.running.num_workers
-        if self._checked != (checked := (id(control.check), control.objection)):
-            self._checked, self._limits = checked, None
-        if not reports.decides and (plan := reports.plan()) and plan.number > self._plan.number:
-            self._follow(plan)
-        elif reports.decides and (failure := reports.new_failure()):
-            self._follow(self._decider.after_failure(self._plan, failure))
-        else:
-            self._apply(self._plan.settings)
-        if batches >= 3 and not self._has_period:  # slow batches cannot wait for the monitor's
+        if reason := control.why_workers_fixed:
+            self._change_log.note(fixed_workers_note(control.script_settings, reason))
+        self._leave_out_unsteady_batches(batches)
+        if batches >= 3 and not self._has_had_period:  # slow batches cannot wait for the monitor
             self._monitor.close_period()
-        if self._closed_period:
-            self._closed_period = False
+        if not self._has_had_period:
+            return
+        self._take_news()
+        if self._has_new_period:
+            self._has_new_period = False
             self._watch_memory()
             self._measure(batches)
 
+    def _leave_out_unsteady_batches(self, batches: int) -> None:
+        """Those that earlier settings made say nothing of the present ones."""
+        running = self.control.running
+        if running != self._window.settings:
+            made_before = self._window.settings.queued_batches + running.num_workers
+            self._window = RateWindow(running, batches + made_before)
+        if self.control.workers_are_starting or time.monotonic() < self._all_follow_at:
+            self._window.valid_from = max(self._window.valid_from, batches + running.num_workers)
+
+    def _take_news(self) -> None:
+        """Follows a new plan from rank 0 or, on the deciding rank, another rank's failure."""
+        if self._team.decides:
+            for reading in self._team.readings():
+                if reading.failure and reading.plan_number == self._plan.number:
+                    self._follow(self._decider.after_failure(self._plan, reading.failure))
+        elif (plan := self._team.plan()) and plan != self._received:
+            self._received = plan
+            self._follow(plan)
+
     def _own_limits(self) -> RankLimits:
-        if not self._limits:
-            on_node = self._reports.ranks_on_node()
-            self._limits = rank_limits(self.control, self.why_stock, self._batch_bytes, on_node)
-        return self._limits
+        control, old = self.control, self._limits
+        seen = control.why_workers_fixed, control.worker_peak_bytes
+        if old is None or (old.why_workers_fixed, old.worker_bytes) != seen:
+            old = self._limits = rank_limits(self._spec, control, self._batch_bytes)
+        return old
 
     @cached_property
     def _memory(self) -> MemoryWatch:
@@ -107,79 +140,72 @@ class LiveTuner:
 
     def _watch_memory(self) -> None:
         control, now, memory = self.control, time.monotonic(), self._memory
-        if self._max_memory is not None and (running := control.running).num_workers:
-            # Each worker keeps about one buffer more than its queue holds.
-            deeper = running.model_copy(
-                update={"prefetch_factor": (running.prefetch_factor or 0) + 2}
-            )
-            control.reuses_memory = not budget_of(
-                [self._own_limits()], control.given, self._max_memory
-            ).lacks(deeper)
-        if control.running.queued_batches > control.given.queued_batches and now > self._memory_at:
-            self._memory_at = now + _MEMORY_POLL_S
+        if not control.running.fits_within(control.script_settings) and now > self._memory_poll_at:
+            self._memory_poll_at = now + _MEMORY_POLL_S
             if memory.alarm():
                 control.fail("memory or /dev/shm is nearly full")
 
     def _measure(self, batches: int) -> None:
         plan, window = self._plan, self._window
-        valid = window.settings == plan.settings and not self.control.starting
-        periods = window.periods[-_PERIODS_SENT:] if valid else []
-        if not self._reports.decides:
-            if plan.measuring:
-                wait = window.wait if periods else 0.0
-                self._reports.post_note(RankNote(plan.number, self._own_limits(), periods, wait))
+        is_valid = window.settings == plan.settings and not self.control.workers_are_starting
+        periods = window.periods[-_PERIODS_SENT:] if is_valid else []
+        if not self._team.decides:
+            if plan.phase is Phase.MEASURING:
+                self._post_reading(periods)
         elif periods:
-            decided = self._decider.decide(plan, window, self._own_limits(), self.control)
-            if decided:  # the batch that waited for this decision is left out
+            given = self.control.script_settings
+            if decided := self._decider.decide(plan, window, self._own_limits(), given):
+                # The batch that waited for this decision is left out.
                 self._window = RateWindow(window.settings, batches + 1)
                 self._follow(decided)
+
+    def _post_reading(self, periods: list[Period]) -> None:
+        wait = self._window.wait if periods else 0.0
+        limits = self._own_limits()
+        self._team.post_reading(
+            RankReading(self._plan.number, limits, periods, wait, self._failure)
+        )
 
     def _follow(self, plan: Plan) -> None:
         if plan is self._plan:
             return
-        if plan.measuring and not self._plan.measuring:  # free memory and the sampler may differ
-            valid_from = self._monitor.log.batches + 1
-            self._limits, self._window = None, RateWindow(self._window.settings, valid_from)
-        self._plan, self._failed, self._poll_at = plan, None, 0.0
-        if self._reports.decides:
-            self._reports.post_plan(plan)
-        self._monitor.period_s = _TUNING_PERIOD_S if plan.measuring else _SETTLED_PERIOD_S
+        _log.debug("%s: %s", self._change_log.name, plan)
+        if plan.phase is Phase.MEASURING and self._plan.phase is Phase.SETTLED:
+            self._limits = None  # the free memory and the sampler may have changed since
+            self._window = RateWindow(self._window.settings, self._monitor.log.batches + 1)
+        if plan.settings != self._plan.settings and self._team.delay_s > _POLL_S[Phase.MEASURING]:
+            self._all_follow_at = time.monotonic() + self._team.delay_s
+        self._plan, self._failure, self._poll_at = plan, None, 0.0
+        if self._team.decides:
+            self._team.post_plan(plan)
+        elif plan.phase is Phase.SETTLED:
+            self._team.post_reading(None)
+        self._monitor.period_s = _PERIOD_S[plan.phase]
         self._change_log.report.gain = plan.gain
-        self._change_log.recommend(plan.recommended or plan.settings, plan.by_hand)
+        self._change_log.recommend(plan.recommended or plan.settings, plan.suggestions)
         for text in plan.notes:
             self._change_log.note(text)
         self._apply(plan.settings)
 
     def _apply(self, settings: Settings) -> None:
-        """Each rank makes sure for itself that a plan leaves its data as it is, and fits."""
-        control, given = self.control, self.control.given
-        if settings == self._failed:
+        """Gives the settings to the iterators, if they keep this rank's data and fit its memory."""
+        control, given = self.control, self.control.script_settings
+        if settings == control.settings:
             return
-        if (settings.num_workers, settings.prefetch_factor) != (
-            given.num_workers,
-            given.prefetch_factor,
-        ):
-            if not (control.check or control.objection or self.why_stock):
-                control.check_wanted, self._poll_at = True, 0.0
-                return
-            if settings != control.settings and (problem := self._problem_with(settings)):
-                self._take_back(Failure(settings, control.settings, problem))
-                return
-        if settings != control.settings:
+        space = space_of([self._own_limits()], given, control.settings, self._max_memory)
+        if settings == given or (control.may_resize and space.allows(settings)):
             control.settings = settings
-
-    def _problem_with(self, settings: Settings) -> str | None:
-        limits, control = self._own_limits(), self.control
-        space = space_of([limits], control.given, control.settings, self._max_memory)
-        return limits.why_workers_fixed or (None if space.allows(settings) else "it does not fit")
+        else:
+            problem = control.why_workers_fixed or "it does not fit"
+            self._take_back(Failure(settings, control.settings, problem))
 
     def _on_failure(self, failed: Settings, problem: str) -> None:
         self._monitor.safely(self._take_back, Failure(failed, self.control.settings, problem))
 
     def _take_back(self, failure: Failure) -> None:
-        self._failed, self._limits, self._poll_at = failure.failed, None, 0.0
+        self._failure, self._limits, self._poll_at = failure, None, 0.0
         self._plan = replace(self._plan, reason=f"taken back: {failure.problem}")
-        if self._reports.decides:
+        if self._team.decides:
             self._follow(self._decider.after_failure(self._plan, failure))
         else:
-            self._reports.post_failure(failure)
+            self._post_reading([])

@@ -32,7 +32,6 @@ class BatchCosts:
         self.worker_setups: list[Setup] = []
         self.first_draw_s = self.draws_s = 0.0  # in the sampler: an epoch's first batch; the others
         self.was_ready = False  # the latest batch was there before the loop asked, where known
-        self._sampler_iterator: object = None
 
     def recorder(self, collate: Callable[[Any], Any], full_size: int | None, workers: bool) -> Any:
         """A collate function that calls `collate`, and records each batch."""
@@ -70,13 +69,14 @@ class BatchCosts:
         full_size = loader.batch_size if self._stream else None
         return self.recorder(loader.collate_fn, full_size, loader.num_workers > 0)
 
-    def indices(self, indices: Any, source: object, draw_s: float, outstanding: int | None) -> Any:
-        """What to send in place of a batch's indices, which `source` has just given.
+    def indices(self, indices: Any, is_first: bool, draw_s: float, outstanding: int | None) -> Any:
+        """What to send in place of a batch's indices, which the sampler has just given.
 
-        `outstanding` batches are with the workers; it is None if there are no workers.
+        `is_first` marks an epoch's first batch. `outstanding` batches are with the workers; it is
+        None if there are no workers.
         """
-        if is_first := source is not self._sampler_iterator:  # the old one's batches are abandoned
-            self._sampler_iterator, self._to_set_up = source, self._workers
+        if is_first:  # the batches of an earlier epoch were abandoned
+            self._to_set_up = self._workers
             self._pending.clear()
         self.drew(draw_s, is_first)
         if self._stream and outstanding is not None:  # a worker that has run out skips its batches

@@ -1,11 +1,13 @@
 """The one interception of `DataLoader`: tells listeners of each loader that is built or iterated.
 
+It wraps two things that the class already has, and adds no attribute to the class or to a loader.
 Subclasses are covered, and so are the loaders that Lightning and Accelerate rebuild. Accelerate's
 own wrappers are not DataLoaders: what is seen is the DataLoader inside them.
 """
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -14,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ddp_bench.base import _compat
-from ddp_bench.base.records.loader_spec import NAME
+from ddp_bench.base.records.loader_spec import OUR_COPY
 from ddp_bench.loader.hooks.faults import report_fault
 from ddp_bench.loader.hooks.loader_names import LoaderNames
 from ddp_bench.loader.hooks.recorder import worker_id
@@ -27,29 +29,37 @@ OnBuild = Callable[[Loader, FrameType], None]
 NAMES = LoaderNames()
 _ON_ITER: list[OnIter] = []
 _ON_BUILD: list[OnBuild] = []
+_SEEN: dict[int, str | None] = {}  # the name of each living loader that was announced, by its id
 
 
-def listen(on_iter: OnIter, on_build: OnBuild) -> None:
-    """From now on `iter(loader)` returns `on_iter(loader, start)`, where `start()` returns the
-    iterator that the loader would have given. `on_build(loader, frame)` is called as each loader
-    gets its dataset. Neither is called in a worker."""
-    if not _ON_ITER:
-        DataLoader.dataset = _DatasetSetter()  # type: ignore[assignment, misc]
+def listen(on_iter: OnIter | None = None, on_build: OnBuild | None = None) -> None:
+    """Adds listeners, which are not called in a worker.
+
+    From now on `iter(loader)` returns `on_iter(loader, start)`, where `start()` returns the
+    iterator that the loader would have given.
+
+    `on_build(loader, frame)` is called once for each loader, when its constructor has set its
+    dataset and its worker count. For one that was copied or unpickled, that is at its first `iter`.
+    """
+    if not (_ON_ITER or _ON_BUILD):
+        _intercept_building()
         intercept_iter(DataLoader)
-    _ON_ITER.append(on_iter)
-    _ON_BUILD.append(on_build)
+    if on_iter:
+        _ON_ITER.append(on_iter)
+    if on_build:
+        _ON_BUILD.append(on_build)
 
 
 def give_name(loader: Loader, frame: FrameType) -> str:
     """For `on_build`: names the loader by where the user built it, such as `train.py:88`."""
-    name = vars(loader)[NAME] = NAMES.assign(loader.dataset, frame)
+    name = _SEEN[id(loader)] = NAMES.assign(loader.dataset, frame)
     intercept_iter(type(loader))
     return name
 
 
 def loader_name(loader: Loader) -> str | None:
     """None for a copy of our own, and for a loader that was given no name."""
-    return vars(loader).get(NAME)
+    return _SEEN.get(id(loader))
 
 
 def was_built_first(loader: Loader) -> bool:
@@ -57,7 +67,8 @@ def was_built_first(loader: Loader) -> bool:
 
 
 def ignore(loader: Loader) -> Loader:
-    vars(loader).pop(NAME, None)
+    """Takes the loader's name away, so that it is no longer watched."""
+    _SEEN[id(loader)] = None
     return loader
 
 
@@ -82,6 +93,7 @@ def not_compiled(function: Callable[[Any], Any]) -> Any:
 
 
 def intercept_iter(loader_class: type[Loader]) -> None:
+    """Has the class's `__iter__` go through the listeners, unless it does so already."""
     stock_iter = loader_class.__iter__
     if getattr(stock_iter, "intercepted", False):
         return
@@ -93,6 +105,8 @@ def intercept_iter(loader_class: type[Loader]) -> None:
         through_super = outermost is not intercepted_iter and hasattr(outermost, "intercepted")
         if through_super or in_worker():
             return stock_iter(loader)
+        if "dataset" in vars(loader):  # a wrapper may subclass DataLoader only to pass for one
+            _announce((loader, sys._getframe(1)))
         NAMES.mark_used(loader_name(loader) or "")
         start: StartIterator = functools.partial(stock_iter, loader)
         for on_iter in reversed(_ON_ITER):
@@ -103,26 +117,32 @@ def intercept_iter(loader_class: type[Loader]) -> None:
     loader_class.__iter__ = intercepted_iter  # type: ignore[method-assign]
 
 
-class _DatasetSetter:
-    """Stands as `DataLoader.dataset`, and leaves reading it to the loader's own attributes.
+def _intercept_building() -> None:
+    """Wraps the setter of `multiprocessing_context`, which every loader's constructor uses.
 
-    Every loader sets its dataset, but some, such as StatefulDataLoader, skip `DataLoader.__init__`.
-    A patch of `__setattr__` would not last, since Lightning swaps that method and swaps it back.
+    Some loaders, such as StatefulDataLoader, skip `DataLoader.__init__`. A patch of `__setattr__`
+    would not last, since Lightning swaps that method and swaps it back.
     """
+    stock = vars(DataLoader)["multiprocessing_context"]
 
-    def __set__(self, loader: Loader, dataset: Any) -> None:
-        vars(loader)["dataset"] = dataset
-        _tell_of_build((loader, sys._getframe(1)))
+    def set_context(loader: Loader, context: Any) -> None:
+        if "dataset" in vars(loader):
+            _announce((loader, sys._getframe(1)))
+        stock.fset(loader, context)
 
-    def __delete__(self, loader: Loader) -> None:
-        del vars(loader)["dataset"]
+    DataLoader.multiprocessing_context = stock.setter(set_context)  # type: ignore[method-assign]
 
 
 @not_compiled
-def _tell_of_build(build: tuple[Loader, FrameType]) -> None:
-    loader, caller = build
-    for on_build in () if in_worker() else _ON_BUILD:
+def _announce(loader_and_frame: tuple[Loader, FrameType]) -> None:
+    """Tells the listeners of a loader that is new to them."""
+    loader, frame = loader_and_frame
+    if id(loader) in _SEEN or OUR_COPY in vars(loader) or in_worker():
+        return
+    _SEEN[id(loader)] = None
+    weakref.finalize(loader, _SEEN.pop, id(loader)).atexit = False
+    for on_build in _ON_BUILD:
         try:
-            on_build(loader, caller)
+            on_build(loader, frame)
         except Exception as error:
             report_fault(error, type(loader).__name__)

@@ -76,6 +76,10 @@ class LoaderNames:
                     return line
         return name
 
+    def callers(self, name: str) -> tuple[str, ...]:
+        """The lines of the user's code through which the loader was built, innermost first."""
+        return self._origins[name].callers
+
     def framework(self, name: str) -> str | None:
         return self._origins[name].framework if name in self._origins else None
 

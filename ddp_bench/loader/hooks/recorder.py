@@ -92,19 +92,19 @@ def listen(name: str, make: Callable[[], BatchListener]) -> None:
 
 
 def become_worker(worker_id: int) -> None:
-    """For a worker of ours, which may have no `get_worker_info()`."""
+    """Tells this module the id of a resizable iterator's worker.
+
+    There, reading the id from `get_worker_info()` would count as the dataset's asking for it.
+    """
     global _our_worker
     _our_worker = worker_id
 
 
-def in_our_worker() -> bool:
-    return _our_worker is not None
-
-
 def worker_id() -> int | None:
-    """None in the training process."""
-    info = get_worker_info()
-    return info.id if info else _our_worker
+    """The id of the worker that this process is, or None in the training process."""
+    if _our_worker is None and (info := get_worker_info()):
+        return info.id
+    return _our_worker
 
 
 def start_batch(batch: int, indices: Any, setups: Sequence[Setup] = ()) -> Any:
@@ -167,7 +167,8 @@ class Recorder:
         start_s, thread_then_s, process_then_s, queued_then_s = began or ended
         if end_s - start_s < _QUICK_S:
             clocks.skip = _SAMPLED
-        worker, cpu_s = info.id if info else _our_worker, thread_s - thread_then_s
+        worker = info.id if info and _our_worker is None else _our_worker
+        cpu_s = thread_s - thread_then_s
         row = _ROW.pack(
             worker or 0,
             clocks.batch,

@@ -7,6 +7,7 @@ our thread, which sees the line first if that line is in C and has released the 
 """
 
 import _thread
+import atexit
 import ctypes
 import gc
 import os
@@ -36,7 +37,8 @@ STUCK_S = 5.0
 _WAKE = signal.SIGRTMAX - 5
 _INTERVAL_S = 0.0113  # no multiple of a tick, or of a usual sample
 _SLOWER_AFTER_S = (1.5, 8.0, 30.0)  # of sampling: each time, with more in hand, it halves the rate
-_WAKES_IN_VAIN, _WAKES_LEFT_OUT = 12, 8
+_WAKES_IN_VAIN = 12  # after so many wakes of our thread that found nothing new to count,
+_WAKES_LEFT_OUT = 8  # so many are left out
 _IDLE_S = 1.0
 _PROMPT_S = 4e-4  # a later look has waited for the GIL, and so is not at a random moment
 _MOST_WEIGHT = 3  # of a look that found a wait with the GIL held
@@ -72,11 +74,13 @@ class StackSampler:
             signal.signal(signals.SAMPLING, self._handler)
             signal.siginterrupt(signals.SAMPLING, False)
             self._timers.append(ThreadTimer(self._clock, self._thread, signals.SAMPLING))
+            atexit.register(self.stop)  # Python then removes the handler, and the signal would kill
         self.approximate = not self._timers
         # Unlike `threading`, this leaves the script's own list of threads as it is.
         _thread.start_new_thread(self._watch, ())
 
     def start(self) -> None:
+        self._check_signal()
         self.running, self._used_at = True, time.monotonic()
         gc.callbacks.append(on_collection)
         self._set_timers()
@@ -88,15 +92,16 @@ class StackSampler:
         while on_collection in gc.callbacks:
             gc.callbacks.remove(on_collection)
 
-    def check_signal(self) -> None:
-        """Call it now and then, while stopped: the script may have taken our signal since."""
+    def _check_signal(self) -> None:
+        """Gives our signal up, if the script has set a handler for it since."""
         if not self.approximate and signal.getsignal(signals.SAMPLING) is not self._handler:
             self.approximate = True
             del self._timers[0]
 
     def _may_signal(self) -> bool:
         handler = signal.getsignal(signals.SAMPLING)
-        free = handler is signal.SIG_DFL or isinstance(handler, signals.OurHandler)
+        is_unused = handler is signal.SIG_DFL and not signals.is_handled(signals.SAMPLING)
+        free = is_unused or isinstance(handler, signals.OurHandler)
         return free and never_interrupts_calls() and not signals.has_wakeup_descriptor()
 
     def _set_timers(self) -> None:

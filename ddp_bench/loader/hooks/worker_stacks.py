@@ -11,11 +11,13 @@ from typing import Any
 
 from ddp_bench.base.records.stacks import StackTimes
 from ddp_bench.base.suppression import suppress
+from ddp_bench.base.telemetry.peak_memory import peak_private_bytes
 from ddp_bench.loader.hooks import recorder
 from ddp_bench.loader.hooks.stack_sampler import StackSampler
 from ddp_bench.loader.hooks.stuck import report_stuck
 
 _LONGEST_UNSENT_S = 2.0
+_FIRST_WEIGHING_S = 0.3  # reading its own memory takes a worker milliseconds, so it is done rarely
 
 
 class _WorkerStacks:
@@ -25,6 +27,7 @@ class _WorkerStacks:
         self._path, self._worker = path, recorder.worker_id()
         self._indices: Any = None
         self._born = self._send_at = time.monotonic()
+        self._weigh_at = self._born + _FIRST_WEIGHING_S
         self._sampler = StackSampler(self._worker, self._on_stuck)
         self._sampler.is_first = True
         self._sampler.start()
@@ -40,6 +43,9 @@ class _WorkerStacks:
             self._send_at = now + min(_LONGEST_UNSENT_S, max(0.05, (now - self._born) / 4))
             times, sampler.times = sampler.times, StackTimes()
             times.cores = frozenset(os.sched_getaffinity(0))
+            if now > self._weigh_at:
+                self._weigh_at = now + 4 * (now - self._born)
+                times.peak_bytes = peak_private_bytes(os.getpid()) or 0
             with suppress(OSError, RuntimeError), open(self._path, "ab", buffering=0) as file:
                 file.write(pickle.dumps((os.getpid(), times)))
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddp_bench.base import _compat
-from ddp_bench.base.records.loader_spec import MARK, NAME
+from ddp_bench.base.records.loader_spec import MARK, OUR_COPY
 from ddp_bench.base.records.settings import Settings
 
 Loader = DataLoader[Any]
@@ -27,9 +27,8 @@ def altered(loader: Loader, **attributes: Any) -> Loader:
     if hasattr(type(twin), "__del__"):  # it would end the original's workers
         kind: Any = type(twin)
         object.__setattr__(twin, "__class__", _without_finalizer(kind))
-    vars(twin).update({**attributes, _compat.LOADER_ITERATOR: None})
-    for key in (NAME, MARK):  # our own copy is neither watched nor tuned
-        vars(twin).pop(key, None)
+    vars(twin).update({**attributes, _compat.LOADER_ITERATOR: None, OUR_COPY: True})
+    vars(twin).pop(MARK, None)
     if "next_iter_state" in vars(twin):  # a StatefulDataLoader's place fits one worker count only
         vars(twin).update(next_iter_state=None, _initial_iter_for_state_dict=False)
     return twin

@@ -1,185 +1,229 @@
-"""Shared memory that carries batch after batch, so that neither side maps and faults it in again.
+"""Reuses the shared memory in which a worker sends its large tensors.
 
-Each use of a buffer goes through a NumPy view of its own, which the tensor's storage keeps alive.
-So a weak reference to that view says whether any tensor, view or array still uses the memory.
+Torch makes new shared memory for each tensor of each batch, and the kernel must then fault in and
+zero every page of it. A buffer is shared memory that carries one batch after another. It serves
+torch's own workers as well as ours, and the training process needs no code for it: what arrives
+there is an ordinary shared tensor.
+
+A buffer belongs to one worker, and is in one of three states (`_State`):
+
+    FREE    Nothing refers to it. The worker's main thread may fill it.
+    FILLED  A tensor in the worker uses it. That tensor reaches the memory through a NumPy view of
+            its own, so a weak reference to the view says when the last such tensor has gone.
+    LENT    It has been sent. It travels as a newly opened descriptor that holds a shared `flock`.
+            The kernel keeps that lock for as long as any process has the descriptor or a mapping
+            of it, so it covers views, NumPy arrays, forks and other queues.
+
+No field is written to change the state: it is read from the weak reference and the lock. So a
+batch is never overwritten while anything can still see it, and a buffer is free again if the
+training process dies. If the worker dies, or drops a buffer, the memory lasts for as long as the
+training process uses it.
+
+The worker's main thread fills buffers, and whichever thread pickles the batch lends them. A third
+thread drops all buffers of a worker that has gone idle.
 """
 
 import ctypes
+import enum
+import fcntl
 import itertools
-import os
-import shutil
 import threading
+import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from multiprocessing import reduction
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.multiprocessing import reductions
 
 from ddp_bench.base import _compat
 from ddp_bench.base.records.trace import Array
+from ddp_bench.base.suppression import suppress_in_script
+from ddp_bench.base.telemetry.limits import shm_spare
+from ddp_bench.loader.hooks import recorder
+from ddp_bench.loader.inspection.batches import leaves
 
-LEAST_BYTES = 2**18  # a smaller tensor is copied with the rest of the answer
+LEAST_BYTES = 2**18  # a smaller tensor gains nothing from a buffer
 IDLE_S = 1.0  # a worker with nothing to do for so long gives up its buffers
+_IDLE_CPU_S = 0.001  # the most CPU time that an idle worker uses in that time
 _MOST_BUFFERS = 128  # beyond these the oldest are left to the script, which evidently keeps them
 _UNUSED_BATCHES = 8  # after which a free buffer is given up
-_FORKS = itertools.count()
+_MOST_WASTE = 1.5  # a buffer may be so much larger than its tensor
+_MOST_LEAVES = 64  # of a batch, that are looked at
 
 
-class Returned(NamedTuple):
-    """Buffers that the training process has let go of, by id."""
+def reuse_buffers() -> None:
+    """A `recorder.Setup`, which has this worker send its large tensors in buffers."""
+    if torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
+        recorder.listen("buffers", _Lender)
 
-    free: tuple[int, ...] = ()
-    spoiled: tuple[int, ...] = ()  # it forked meanwhile, and the child may still be reading
+
+class _State(enum.Enum):
+    """Who may be using a buffer."""
+
+    FREE = enum.auto()
+    FILLED = enum.auto()
+    LENT = enum.auto()
 
 
-@dataclass(eq=False)
-class Buffer:
-    id: int
-    storage: UntypedStorage
-    memory: Array
-    used_in: int = 0  # the batch
-    view: Callable[[], Array | None] = field(default=lambda: None)
-    lent: int = 0  # times that the training process has it
-    is_mapped: bool = False  # by the training process
+class _Buffer:
+    """One piece of shared memory."""
+
+    def __init__(self, size: int) -> None:
+        self._storage = _compat.new_shared(size)
+        self._memory: Array = torch.empty(0, dtype=torch.uint8).set_(self._storage).numpy()
+        self._view: Callable[[], Array | None] = lambda: None
+        self.descriptor = _compat.shared_descriptor(self._storage)
+        self.address: int = self._storage.data_ptr()
+        self.size = size
+        self.used_in_batch = 0
 
     @property
-    def is_free(self) -> bool:
-        return self.view() is None and not self.lent  # it is lent before its view goes
+    def state(self) -> _State:
+        if self._view() is not None:  # looked at first, since it is lent before its view goes
+            return _State.FILLED
+        return _State.LENT if self.is_locked() else _State.FREE
+
+    def is_locked(self) -> bool:
+        try:
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+        return False
+
+    def new_storage(self, size: int) -> UntypedStorage:
+        """A storage of its first bytes. The buffer is FILLED for as long as that lives."""
+        view = self._memory[:size]
+        self._view = weakref.ref(view)
+        return torch.from_numpy(view).untyped_storage()
 
 
-class BufferPool:
-    """A worker's buffers. Call `begin_batch` before each batch."""
+class _BufferPool:
+    """One worker's buffers."""
 
     def __init__(self) -> None:
-        self._buffers: dict[int, Buffer] = {}  # by address, the least recently used first
-        self._ids, self._batch, self._allowed = itertools.count(), 0, False
-        self._thread = threading.get_native_id()  # a dataset's own threads and forks get none
-        self.dropped: list[int] = []  # the ids that the training process has yet to be told of
+        self._buffers: list[_Buffer] = []  # the least recently used first
+        self._batch = 0
 
-    def __len__(self) -> int:
-        return len(self._buffers)
-
-    def __iter__(self) -> Iterator[Buffer]:
-        return iter(self._buffers.values())
-
-    def begin_batch(self, returned: Returned, allowed: bool) -> None:
+    def begin_batch(self) -> None:
+        """Gives up the buffers that have gone unused, and all of them if /dev/shm is filling."""
         self._batch += 1
-        # Idle buffers are memory that the script's own loader would not hold.
-        self._allowed = allowed and (not self._buffers or _shm_has_room())
-        for buffer in list(self._buffers.values()):
-            buffer.lent -= returned.free.count(buffer.id)
-            stale = buffer.is_free and buffer.used_in < self._batch - _UNUSED_BATCHES
-            if stale or buffer.id in returned.spoiled or not self._allowed:
-                self._drop(buffer)
+        if self._buffers and not shm_spare():
+            self._buffers = []
+        oldest = self._batch - _UNUSED_BATCHES
+        self._buffers = [
+            buffer
+            for buffer in self._buffers[-_MOST_BUFFERS:]
+            if buffer.used_in_batch >= oldest or buffer.state is not _State.FREE
+        ]
 
-    def clear(self) -> None:
-        for buffer in list(self._buffers.values()):
-            self._drop(buffer)
-
-    def take(self, size: int) -> Tensor | None:
-        """Bytes that nothing else uses, with stale contents. None if buffers are not to be used."""
-        if not self._allowed or size <= LEAST_BYTES or threading.get_native_id() != self._thread:
+    def take(self, size: int) -> _Buffer | None:
+        """A free buffer for so many bytes. None if there is none, and no room for one."""
+        fitting = (each for each in self._buffers if size <= each.size <= _MOST_WASTE * size)
+        if buffer := next((each for each in fitting if each.state is _State.FREE), None):
+            self._buffers.remove(buffer)
+        elif size <= shm_spare():
+            self._drop_misfits(size)
+            buffer = _Buffer(size)
+        else:
             return None
-        free = [buffer for buffer in self._buffers.values() if buffer.is_free]
-        fitting = (each for each in reversed(free) if size <= len(each.memory) <= 1.5 * size)
-        if not (buffer := next(fitting, None) or self._new(size, free)):
+        buffer.used_in_batch = self._batch
+        self._buffers.append(buffer)
+        return buffer
+
+    def _drop_misfits(self, size: int) -> None:
+        """Gives up as many free bytes as a new buffer takes, in case the batches' size varies."""
+        for buffer in list(self._buffers):
+            if size > 0 and buffer.used_in_batch < self._batch - 2 and buffer.state is _State.FREE:
+                size -= buffer.size
+                self._buffers.remove(buffer)
+
+
+class _Lender:
+    """A `recorder.BatchListener`, which puts each batch's large tensors into buffers."""
+
+    def __init__(self) -> None:
+        self._pool = _BufferPool()
+        self._main_thread = threading.get_native_id()  # a dataset's own threads and forks get none
+        self._buffer_of = weakref.WeakKeyDictionary[UntypedStorage, _Buffer]()
+        self._copy_of = weakref.WeakKeyDictionary[UntypedStorage, UntypedStorage]()
+        clock = time.pthread_getcpuclockid(threading.get_ident())
+        threading.Thread(target=self._drop_when_idle, args=(clock,), daemon=True).start()
+        reduction.register(UntypedStorage, self._reduce)
+        _compat.stack_with(self._stack)
+
+    def began(self, indices: Any) -> None:
+        with suppress_in_script(OSError):
+            self._pool.begin_batch()
+
+    def ended(self, batch: Any) -> None:
+        """Copies the tensors that the default collate function did not make into buffers.
+
+        Torch would copy them into new shared memory next.
+        """
+        with suppress_in_script(Exception):
+            for leaf in itertools.islice(leaves(batch), _MOST_LEAVES):
+                if type(leaf) is not Tensor or not _fills_a_large_storage(leaf):
+                    continue
+                storage = leaf.untyped_storage()
+                if storage in self._buffer_of:
+                    continue
+                self._copy_of.pop(storage, None)
+                if (copy := self._new_storage(storage.nbytes())) is not None:
+                    ctypes.memmove(copy.data_ptr(), storage.data_ptr(), storage.nbytes())
+                    self._copy_of[storage] = copy
+
+    def _new_storage(self, size: int) -> UntypedStorage | None:
+        if threading.get_native_id() != self._main_thread or not (buffer := self._pool.take(size)):
             return None
-        self._buffers.pop(address := buffer.storage.data_ptr(), None)
-        self._buffers[address], view = buffer, buffer.memory[:size]
-        buffer.view, buffer.used_in = weakref.ref(view), self._batch
-        return torch.from_numpy(view)
+        storage = buffer.new_storage(size)
+        self._buffer_of[storage] = buffer
+        return storage
 
-    def holding(self, storage: UntypedStorage) -> Buffer | None:
-        return self._buffers.get(storage.data_ptr())
-
-    def copy(self, storage: UntypedStorage) -> UntypedStorage | None:
-        """None if it is in a buffer already, or gets none."""
-        if self.holding(storage) or (memory := self.take(storage.nbytes())) is None:
-            return None
-        ctypes.memmove(memory.data_ptr(), storage.data_ptr(), storage.nbytes())
-        return memory.untyped_storage()
-
-    def stack(self, samples: Sequence[Any]) -> Tensor | None:
-        """What the default collate function makes of plain tensors, without new shared memory."""
+    def _stack(self, samples: Sequence[Any]) -> Tensor | None:
+        """What the default collate function makes of plain tensors, in a buffer; or None."""
         first = samples[0]
         if not _is_plain(first) or len(samples) * first.nbytes <= LEAST_BYTES:
             return None
         if not all(_is_plain(each) and each.dtype == first.dtype for each in samples):
             return None
-        if (memory := self.take(len(samples) * first.nbytes)) is None:
+        if (storage := self._new_storage(len(samples) * first.nbytes)) is None:
             return None
-        out = first.new_empty(0).set_(memory.untyped_storage(), 0, (len(samples), *first.shape))
-        return torch.stack(list(samples), 0, out=out)
+        stacked = first.new_empty(0).set_(storage, 0, (len(samples), *first.shape))
+        return torch.stack(list(samples), 0, out=stacked)
 
-    def _new(self, size: int, free: list[Buffer]) -> Buffer | None:
-        """Makes room by giving up free ones that no batch has fitted lately."""
-        if not _shm_has_room(size):
-            return None
-        freed = 0
-        for buffer in free:
-            if freed < size and buffer.used_in < self._batch - 2:
-                freed += len(buffer.memory)
-                self._drop(buffer)
-        if len(self._buffers) >= _MOST_BUFFERS:
-            self._drop(next(iter(self._buffers.values())))
-        storage = _compat.new_shared(size)
-        return Buffer(next(self._ids), storage, _bytes_of(storage))
+    def _reduce(self, storage: UntypedStorage) -> Any:
+        """Pickles a storage: by lending its buffer if it has one, and otherwise as torch does."""
+        sent = self._copy_of.pop(storage, storage)
+        buffer = self._buffer_of.get(sent)
+        if not buffer or buffer.address != sent.data_ptr():  # sharing it again has moved it
+            return reductions.reduce_storage(storage)
+        path = f"/proc/self/fd/{buffer.descriptor}"
+        with suppress_in_script(OSError), open(path, "r+b", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            if buffer.is_locked():  # a sandbox may only pretend to lock
+                lent = reduction.DupFd(file.fileno())
+                return reductions.rebuild_storage_fd, (UntypedStorage, lent, sent.nbytes())
+        return reductions.reduce_storage(sent.clone())  # moving it would strand its NumPy views
 
-    def _drop(self, buffer: Buffer) -> None:
-        del self._buffers[buffer.storage.data_ptr()]
-        self.dropped += [buffer.id] * buffer.is_mapped
-
-
-class Leases:
-    """One worker's buffers in the training process. A receiving thread lends them out."""
-
-    forks = 0
-
-    def __init__(self) -> None:
-        self._memory: dict[int, Array] = {}
-        self._lent: deque[tuple[int, weakref.ref[Array], int]] = deque(maxlen=2 * _MOST_BUFFERS)
-
-    def add(self, buffer_id: int, storage: UntypedStorage) -> None:
-        self._memory[buffer_id] = _bytes_of(storage)
-
-    def lend(self, buffer_id: int, size: int) -> UntypedStorage:
-        forks, view = Leases.forks, self._memory[buffer_id][:size]
-        self._lent.append((buffer_id, weakref.ref(view), forks))
-        return torch.from_numpy(view).untyped_storage()
-
-    def forget(self, ids: Sequence[int] | None = None) -> None:
-        """All of them by default. The memory lasts for as long as a batch uses it."""
-        for buffer_id in list(self._memory) if ids is None else ids:
-            self._memory.pop(buffer_id, None)
-
-    def returned(self) -> Returned:
-        free, spoiled = list[int](), list[int]()
-        for _ in range(len(self._lent)):
-            buffer_id, view, forks = lease = self._lent.popleft()
-            if view() is None:
-                (free if forks == Leases.forks else spoiled).append(buffer_id)
-            elif buffer_id in self._memory:
-                self._lent.append(lease)
-        return Returned(tuple(free), tuple(spoiled))
+    def _drop_when_idle(self, clock: int) -> None:
+        with suppress_in_script(OSError):  # the main thread has ended
+            while True:
+                cpu_s = time.clock_gettime(clock)
+                time.sleep(IDLE_S)
+                if time.clock_gettime(clock) < cpu_s + _IDLE_CPU_S:
+                    self._pool = _BufferPool()
 
 
-def _count_fork() -> None:
-    Leases.forks = next(_FORKS) + 1
+def _fills_a_large_storage(tensor: Tensor) -> bool:
+    """Whether the tensor is worth a buffer.
 
-
-os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
-
-
-def can_be_used() -> bool:
-    return bool(torch.multiprocessing.get_sharing_strategy() == "file_descriptor")
-
-
-def fills_its_storage(tensor: Tensor) -> bool:
-    """Whether it is worth a buffer. A part of a larger tensor, such as the dataset's own, is not:
-    torch moves that to shared memory once, and never copies it again."""
+    A part of a larger tensor, such as the dataset's own, is not: torch moves that to shared memory
+    once, and never copies it again.
+    """
     if tensor.layout is not torch.strided or not tensor.is_cpu or tensor.is_nested:
         return False
     storage = tensor.untyped_storage()
@@ -193,12 +237,3 @@ def _is_plain(sample: Any) -> bool:
         and sample.layout is torch.strided
         and not (sample.requires_grad or sample.is_quantized or sample.is_nested)
     )
-
-
-def _bytes_of(storage: UntypedStorage) -> Array:
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
-
-
-def _shm_has_room(size: int = 0) -> bool:
-    usage = shutil.disk_usage("/dev/shm")
-    return usage.free - size > usage.total / 2

@@ -1,72 +1,78 @@
-"""What a tuner shares with a loader's iterators: the settings, and the fallback if workers fail."""
+"""What a tuner shares with a loader's iterators: the settings, and the fallback if they fail."""
 
+import logging
 from collections.abc import Callable
 
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.loader.hooks.costs import BatchCosts
-from ddp_bench.loader.safety.live_check import DatasetCheck
-from ddp_bench.loader.safety.policy import why_workers_fixed
+from ddp_bench.loader.safety.worker_watch import WorkerReport
+
+_log = logging.getLogger(__name__)
+_REMEMBERED_SETTINGS = 16
 
 
 class LoaderControl:
-    """Assign to `settings`, and each iterator follows at its next batch, as far as `allowed`. It
-    outlives a loader that the script builds again, and holds nothing of the loader's."""
+    """The handle by which a tuner changes a loader's workers.
 
-    def __init__(self, given: Settings, costs: BatchCosts) -> None:
-        self.given = self.settings = self.running = given
+    The tuner assigns to `settings`, and each iterator follows at its next batch, as far as
+    `allowed` says. The control outlives a loader that the script builds again, so it holds nothing
+    of the loader's. Only the thread that reads the loader uses it.
+    """
+
+    def __init__(self, script_settings: Settings, costs: BatchCosts) -> None:
+        self.script_settings = script_settings
         self.costs = costs
-        self.reuses_memory = True  # workers keep the buffers that their batches travel in
-        self.check: DatasetCheck | None = None
-        self.check_wanted = False  # an iterator then runs it before its next batch
+
+        # The tuner writes these.
+        self.settings = script_settings
         self.before_batch: Callable[[], None] = lambda: None
         self.on_failure: Callable[[Settings, str], None] = lambda failed, problem: None
+
+        # The iterators write these.
+        self.running = script_settings
+        self.workers_are_starting = False  # so the job's rate says nothing of `running` yet
+        self.why_workers_fixed: str | None = None  # a sentence
+        self.dataset_was_watched = False  # a worker has compared it before and after a batch
+        self.may_draw_ahead = False  # the sampler may be read beyond the script's own queue
+        self.last_epoch_s: float | None = None
+        self.worker_start_cpu_s = 0.0
+        self.worker_peak_bytes = 0
+        self.batch_tensors = 1  # each holds a file descriptor while it is in the queue
         self._earlier: list[Settings] = []
 
-        # What the iterators have seen.
-        self.why_workers_fixed: str | None = None
-        self.may_draw_ahead = False  # of the script's own queue
-        self.starting = False  # some workers have yet to deliver their first batch
-        self.start_method = "fork"
-        self.start_cpu_s: float | None = None  # of one worker
-        self.batch_tensors = 1  # each holds a descriptor while it is in the queue
-
     @property
-    def objection(self) -> str | None:
-        """Why the workers must stay as the script has them, as a sentence."""
-        return self.why_workers_fixed or (
-            why_workers_fixed(self.check.facts) if self.check else None
-        )
-
-    @property
-    def stateless(self) -> bool:
-        """Whether any process is known to make the same batch from the same indices and seed."""
-        return bool(self.check and not self.objection)
+    def may_resize(self) -> bool:
+        """Whether the workers have shown that a batch does not depend on which of them makes it."""
+        return self.dataset_was_watched and not self.why_workers_fixed
 
     def allowed(self) -> Settings:
-        """`settings`, with the script's own workers unless the dataset is stateless."""
-        if self.stateless:
-            return self.settings
-        return self.given.model_copy(update={"pin_memory": self.settings.pin_memory})
+        """The settings that an iterator should run now."""
+        return self.settings if self.may_resize else self.script_settings
 
     def now_running(self, settings: Settings) -> None:
         if settings != self.running:
-            self._earlier = [*self._earlier[-16:], self.running]
+            self._earlier = [*self._earlier[-_REMEMBERED_SETTINGS:], self.running]
         self.running = settings
+
+    def learn(self, report: WorkerReport) -> None:
+        """Takes in what a worker has seen of the dataset and of its own memory."""
+        self.worker_peak_bytes = max(self.worker_peak_bytes, report.peak_bytes)
+        self.dataset_was_watched = True
+        if report.why_workers_fixed and not self.why_workers_fixed:
+            self.why_workers_fixed = report.why_workers_fixed
+            self.fail(report.why_workers_fixed)
 
     def fail(self, problem: str) -> None:
         """Goes back to the last setting that asked less of the machine, or else the script's."""
         failed = self.settings
         self._earlier = [each for each in (*self._earlier, self.running) if asks_less(each, failed)]
-        self.settings = self._earlier[-1] if self._earlier and self.stateless else self.given
+        has_fallback = self._earlier and self.may_resize
+        self.settings = self._earlier[-1] if has_fallback else self.script_settings
+        _log.debug("going from %s to %s: %s", failed, self.settings, problem)
         if self.settings != failed:
             self.on_failure(failed, problem)
 
-    def fix_workers(self, reason: str) -> None:
-        """Keeps the script's own number of workers from now on."""
-        self.why_workers_fixed = self.why_workers_fixed or reason
-        self.fail(reason)
-
 
 def asks_less(one: Settings, other: Settings) -> bool:
-    sizes = [(s.num_workers, s.queued_batches, s.pin_memory) for s in (one, other)]
-    return sizes[0] != sizes[1] and all(a <= b for a, b in zip(*sizes, strict=True))
+    """Whether `one` has fewer workers or a shorter queue than `other`, and more of neither."""
+    return one.fits_within(other) and not other.fits_within(one)

@@ -1,6 +1,7 @@
 """An epoch's index batches, drawn so that prefetching does not change the sampler's results."""
 
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,20 +13,24 @@ from ddp_bench.loader.safety.loader_rules import fixes_order_at_start, sampler_c
 
 
 class IndexStream:
-    """Call `advance` whenever the script's loader would ask its sampler for a batch.
+    """Hands out the index batches of one epoch.
 
-    `take` draws earlier than that only from a sampler that fixes its order at its first draw.
-    `drew(seconds, is_first)` is told what each draw took.
+    A sampler may depend on the training, as one that picks the hardest samples does. So call
+    `advance` exactly when the script's own loader would ask its sampler for a batch. `take` draws
+    earlier than that only from a sampler that is known to fix its order at its first draw.
+
+    `on_draw(seconds, is_first)` is told what each draw took.
     """
 
     def __init__(
-        self, sampler: Any, iterator: Iterator[Any], drew: Callable[[float, bool], None]
+        self, sampler: Any, iterator: Iterator[Any], on_draw: Callable[[float, bool], None]
     ) -> None:
-        self._sampler, self._iterator, self._drew = sampler, iterator, drew
+        self._sampler, self._iterator, self._on_draw = sampler, iterator, on_draw
         self.may_draw_ahead = fixes_order_at_start(sampler)
+        self.due = 0  # the batches that the script's loader would have drawn by now
+        self._drawn = 0  # the batches that we have drawn
+        self._most_drawn_early = _harmless_draws(sampler) if self.may_draw_ahead else 0
         self._ready: deque[Any] = deque()
-        self.due = self._drawn = 0  # batches that the script's loader would have drawn, and we have
-        self._most_drawn = 0 if not self.may_draw_ahead else _drawn_without_effect(sampler)
         self._batch_size = self._present_batch_size()
 
     def advance(self) -> None:
@@ -33,26 +38,28 @@ class IndexStream:
             self.due += 1
 
     def take(self) -> list[Any]:
-        """The next index batch, or an empty list if none may be drawn yet or none is left."""
-        if not self._ready and 0 < self._drawn < self._most_drawn and not self._draw():
-            self._most_drawn = 0
+        """The next index batch in a list, which is empty if none may be drawn or none is left."""
+        may_draw_early = 0 < self._drawn < self._most_drawn_early
+        if not self._ready and may_draw_early and not self._draw():
+            self._most_drawn_early = 0
         return [self._ready.popleft()] if self._ready else []
 
     @property
-    def is_resized(self) -> bool:
+    def batch_size_changed(self) -> bool:
         """Whether the script has set another batch size since the draws that were made early."""
         return self._batch_size != self._present_batch_size()
 
     def put_back(self, batches: list[Any]) -> None:
-        """Takes back the batches beyond `due`, to cut them to the present size."""
-        sampler, self._batch_size = self._sampler, self._present_batch_size()
-        self._most_drawn = 0
+        """Takes back the batches that were drawn early, to cut them to the present batch size."""
+        sampler = self._sampler
+        self._batch_size, self._most_drawn_early = self._present_batch_size(), 0
         if batches:
             rest = itertools.chain.from_iterable(itertools.chain(batches, self._iterator))
             self._iterator = iter(lambda: list(itertools.islice(rest, sampler.batch_size)), [])
             self._drawn -= len(batches)
 
     def _present_batch_size(self) -> int | None:
+        """None for a sampler that does not follow a change of its size in mid-epoch."""
         follows = type(self._sampler) is BatchSampler and not self._sampler.drop_last
         return self._sampler.batch_size if follows else None
 
@@ -62,13 +69,16 @@ class IndexStream:
             self._ready.append(next(self._iterator))
         except StopIteration:
             return False
-        self._drew(time.monotonic() - began, not self._drawn)
+        self._on_draw(time.monotonic() - began, not self._drawn)
         self._drawn += 1
         return True
 
 
-def _drawn_without_effect(sampler: Any) -> float:
-    """An epoch's last draw may advance a generator or count the epoch, so it is not made early."""
+def _harmless_draws(sampler: Any) -> float:
+    """How many of an epoch's draws have no effect that the script could see.
+
+    The last one may advance the sampler's generator or count the epoch.
+    """
     inner = sampler_chain(sampler)[-1]
     has_effect = getattr(inner, "generator", None) is not None or hasattr(inner, "initial_seed")
-    return len(sampler) - 1 if has_effect else float("inf")
+    return len(sampler) - 1 if has_effect else math.inf

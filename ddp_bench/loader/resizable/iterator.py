@@ -1,6 +1,6 @@
-"""The batches of a tuned loader over a map-style dataset."""
+"""The iterator of a tuned loader: it decides when indices are drawn and batches are returned."""
 
-import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,158 +15,112 @@ from ddp_bench.loader.resizable.indices import IndexStream
 from ddp_bench.loader.resizable.maker import BatchMaker
 from ddp_bench.loader.resizable.worker import Task
 from ddp_bench.loader.resizable.worker_loop import WorkerSpec
-from ddp_bench.loader.safety.live_check import check_dataset
-from ddp_bench.loader.safety.loader_rules import OTHER_THREAD
-from ddp_bench.loader.safety.state import DatasetState
 
-_CHECKED_BATCHES = 5
-_EDITED = "The dataset or the collate function changes in mid-epoch, and workers would miss that."
+# Keeping a template and watching the dataset cost some 20 ms at each start of the workers. Epochs
+# that are shorter than this do without both, and get more workers only at their start.
+_SHORT_EPOCH_S = 2.0
 
 
 def resizable_iterator(loader: loaders.Loader, control: LoaderControl) -> Iterator[Any]:
-    """An iterator of torch's own base class, whose workers follow `control`."""
+    """An iterator of torch's own base class, whose workers follow `control`.
+
+    The loader must have workers and a map-style dataset.
+    """
     return _compat.new_iterator(loader, lambda base_seed: _Batches(loader, control, base_seed))
 
 
 class _Batches:
-    """Uses the sampler, and starts and ends its workers, when the script's loader would."""
+    """The batches behind a resizable iterator, for as long as the script's workers would live.
+
+    That is one epoch, or all of them with `persistent_workers`.
+    """
 
     def __init__(self, loader: loaders.Loader, control: LoaderControl, base_seed: int) -> None:
-        self._control, self._own = control, control.given.num_workers
-        self._spec = WorkerSpec(
+        self._control = control
+        self._batched = loader.batch_sampler is not None
+        self._indices = IndexStream((), iter(()), control.costs.drew)
+        self._earlier_batches = 0  # in earlier epochs of the same workers
+        self._issued = 0  # the tasks of this epoch
+        self._epoch_began = time.monotonic()
+        short_lived = not loader.persistent_workers and _is_short(control.last_epoch_s)
+        is_fixed = bool(control.why_workers_fixed)
+        spec = WorkerSpec(
             dataset=loader.dataset,
             collate_fn=loader.collate_fn,
-            recorder=control.costs.recorder(loader.collate_fn, None, workers=self._own > 0),
-            batched=loader.batch_sampler is not None,
-            worker_init_fn=loader.worker_init_fn if self._own else None,
+            recorder=control.costs.recorder(loader.collate_fn, None, workers=True),
+            batched=self._batched,
+            worker_init_fn=loader.worker_init_fn,
             base_seed=base_seed,
-            own_workers=self._own,
-            keys=None,
-            expected=None,
+            watches_dataset=not is_fixed and not (short_lived and control.dataset_was_watched),
         )
-        control.start_method = loaders.start_method(loader)
-        self._maker = BatchMaker(control, self._spec)
-        self._indices: IndexStream | None = None
-        self._state: DatasetState | None = None  # what added workers see, if the script has none
-        self._earlier_batches = 0
-        if self._own:
-            self._look_at_dataset()
-            self._maker.follow_control()
+        keeps_template = not (short_lived or is_fixed)
+        self._maker = BatchMaker(control, spec, loaders.start_method(loader), keeps_template)
 
     def begin_epoch(self, sampler: Any, iterator: Iterator[Any]) -> None:
-        self._earlier_batches += self._indices.due if self._indices else 0
+        control = self._control
+        self._earlier_batches += self._indices.due
         self._maker.tasks.clear()
-        self._indices, self._issued = IndexStream(sampler, iterator, self._control.costs.drew), 0
-        self._control.may_draw_ahead = self._indices.may_draw_ahead
-        if self._own:
-            for _ in range(self._control.given.queued_batches):
-                self._indices.advance()
-            self._fill(self._maker.settings.queued_batches)
-            self._maker.dispatch()
+        self._indices, self._issued = IndexStream(sampler, iterator, control.costs.drew), 0
+        control.may_draw_ahead = self._indices.may_draw_ahead
+        for _ in range(control.script_settings.queued_batches):
+            self._indices.advance()
+        self._send_tasks()
 
     def next_batch(self) -> Any:
         control, maker, indices = self._control, self._maker, self._indices
-        assert indices
-        if indices.is_resized:
-            self._put_back(indices)
-        if not self._own:
-            self._end_workers_if_seen()
-            if not maker.tasks or maker.tasks[0].number >= indices.due:
-                indices.advance()
-            self._fill(1)
+        if indices.batch_size_changed:
+            self._withdraw_early_tasks()
         if not maker.tasks:
-            if not control.given.persistent_workers:
+            if not control.script_settings.persistent_workers:
                 maker.close()
             raise StopIteration
         was_ready = maker.tasks[0].answer is not None
-        if not (self._own or maker.tasks[0].number):
-            self._look_at_dataset()
         control.before_batch()
-        if control.check_wanted:
-            self._check()
-        maker.follow_control()
-        self._fill(maker.settings.queued_batches)
-        maker.wait_for_first()
-        task, get_batch = maker.take_first()
-        if self._own:
-            indices.advance()
-        self._fill(maker.settings.queued_batches)
-        maker.dispatch()
-        batch = get_batch()
-        control.costs.hand_over(task.record_number, task.indices, self._spec.batched, was_ready)
-        if not task.number:
+        if maker.follow_control():
+            self._send_tasks()
+        task = maker.take_first()
+        indices.advance()
+        self._send_tasks()
+        control.last_epoch_s = time.monotonic() - self._epoch_began
+        batch = task.batch()
+        control.costs.hand_over(task.record_number, task.indices, self._batched, was_ready)
+        if task.number == 0:
             with suppress_in_script(Exception):
                 control.batch_tensors = sum(map(torch.is_tensor, leaves(batch)))
         return batch
 
     def close(self) -> None:
-        if self._own:
-            self._maker.tasks.clear()
-            self._indices = IndexStream((), iter(()), self._control.costs.drew)
+        self._maker.tasks.clear()
+        self._indices = IndexStream((), iter(()), self._control.costs.drew)
         self._maker.close()
 
     @property
     def processes(self) -> list[Any]:
-        pool = self._maker.pool
-        return [worker.process for worker in pool.workers] if pool else []
+        return [worker.process for worker in self._maker.pool.workers]
 
-    def _fill(self, depth: int) -> None:
-        assert self._indices
+    def _send_tasks(self) -> None:
+        """Fills the queue as far as the settings and the sampler allow."""
         tasks = self._maker.tasks
-        while len(tasks) < depth and (drawn := self._indices.take()):
-            number, record = self._issued, self._control.costs.new_number()
-            tasks.append(Task(number, self._earlier_batches + number, record, drawn[0]))
+        while len(tasks) < self._maker.settings.queued_batches and (drawn := self._indices.take()):
+            tasks.append(
+                Task(
+                    number=self._issued,
+                    seed_number=self._earlier_batches + self._issued,
+                    record_number=self._control.costs.new_number(),
+                    indices=drawn[0],
+                )
+            )
             self._issued += 1
+        self._maker.dispatch()
 
-    def _put_back(self, indices: IndexStream) -> None:
+    def _withdraw_early_tasks(self) -> None:
+        """Drops the tasks that the script's loader would not have drawn yet, to draw them again."""
         tasks, early = self._maker.tasks, list[Any]()
-        while tasks and tasks[-1].number >= indices.due:
+        while tasks and tasks[-1].number >= self._indices.due:
             early.insert(0, tasks.pop().indices)
         self._issued -= len(early)
-        indices.put_back(early)
+        self._indices.put_back(early)
 
-    def _look_at_dataset(self) -> None:
-        """A check holds until the script opens or replaces a part of the dataset."""
-        control = self._control
-        if control.check and control.stateless:
-            with suppress_in_script(Exception):
-                state = DatasetState(self._spec.dataset, self._spec.collate_fn)
-                if state.structure == control.check.structure:
-                    self._state = state
-                    return
-            control.check = None
 
-    def _end_workers_if_seen(self) -> None:
-        """A script with no workers may rely on each batch being read when it asks for it."""
-        if threading.current_thread() is not threading.main_thread():
-            reason = OTHER_THREAD
-        elif self._state and self._state.has_changed():
-            reason = _EDITED
-        else:
-            if not self._state and self._issued and self._control.stateless:  # checked by another
-                self._look_at_dataset()
-            return
-        self._state = None
-        if not self._control.why_workers_fixed:
-            self._control.fix_workers(reason)
-        self._maker.close()
-
-    def _check(self) -> None:
-        """Nothing reads the dataset while the check does."""
-        control, maker = self._control, self._maker
-        self._fill(_CHECKED_BATCHES)
-        maker.wait_until_idle()
-        batches = [task.indices for task in maker.tasks]
-        spec = self._spec
-        control.check = check_dataset(
-            batches,
-            spec.batched,
-            control.start_method,
-            dataset=spec.dataset,
-            collate_fn=spec.collate_fn,
-            worker_init_fn=spec.worker_init_fn,
-            num_workers=self._own,
-        )
-        control.check_wanted = False
-        if not self._own:
-            self._look_at_dataset()
+def _is_short(epoch_s: float | None) -> bool:
+    return epoch_s is not None and epoch_s < _SHORT_EPOCH_S

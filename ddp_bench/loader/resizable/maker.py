@@ -1,233 +1,191 @@
-"""Turns tasks into batches, with workers or without, whatever fails on the way."""
+"""Turns tasks into batches, in order, while the workers change and whatever fails on the way.
+
+A task is in one of three states (`TaskState`):
+
+    WAITING  --dispatch()-->  SENT  --the worker's receiving thread-->  ANSWERED  --take_first()
+
+The training thread makes every step but the one to ANSWERED, and it alone uses the maker and the
+pool. A task goes back to WAITING if its worker dies, or if its error may be the tuner's fault.
+
+What happens when a worker dies depends on whose it is:
+
+- One that the script asked for, while we ask no more of the machine than the script does, is the
+  script's own failure. The maker raises the error that torch would raise.
+- Any other death may be our doing, such as a lack of memory. The worker's tasks go to the others,
+  and the settings go back to the last ones that asked less. The dead worker may have held a lock
+  that the others need, so if one of the next few batches is long overdue, torch's error is raised.
+
+An error in a batch reaches the script, with two exceptions that may be our doing. A batch that
+raised in an added worker is made again by worker 0. One that ran out of memory or descriptors in a
+deeper queue is made again once the queue is shorter.
+
+If the training process dies, the workers and the template notice within a second, and leave.
+"""
 
 import itertools
-import multiprocessing
 import multiprocessing.util
 import re
-import threading
 import time
 from collections import deque
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from ddp_bench.base import _compat, signals
-from ddp_bench.loader.hooks.recorder import TimedIndices, start_batch
-from ddp_bench.loader.resizable.control import LoaderControl, asks_less
+from ddp_bench.base import signals
+from ddp_bench.loader.hooks.recorder import TimedIndices
+from ddp_bench.loader.resizable.control import LoaderControl
 from ddp_bench.loader.resizable.pinning import pin_function
 from ddp_bench.loader.resizable.pool import WorkerPool
-from ddp_bench.loader.resizable.seeds import KEYS_BYTES, RankDraws
-from ddp_bench.loader.resizable.worker import Pin, Task
+from ddp_bench.loader.resizable.worker import Task, TaskState, Worker
 from ddp_bench.loader.resizable.worker_loop import WorkerSpec
-from ddp_bench.loader.safety.state import DatasetState
 
-LOST_BATCH_S = 5.0  # and ten times the longest batch: the longest wait just after a worker's death
+# After a worker's death, a batch is overdue after this time plus ten times the slowest batch's.
+LOST_BATCH_S = 5.0
 _POLL_S = 0.05
 _EXHAUSTED = re.compile("shared memory|shm|No space left|Too many open files|MemoryError|mmap")
 _DIED = "DataLoader worker (pid(s) {}) {}"  # as torch words it
-_OWN_STATE = "The dataset or the collate function changes its own attributes as it is read."
 
 
 class BatchMaker:
-    """Add to `tasks` and call `dispatch`. Then `wait_for_first` and `take_first` give the batches
-    in order."""
+    """Starts the workers. Then add to `tasks`, call `dispatch`, and get each from `take_first`."""
 
-    def __init__(self, control: LoaderControl, spec: WorkerSpec) -> None:
-        self._control, self._spec, self._own = control, spec, spec.own_workers
+    def __init__(
+        self, control: LoaderControl, spec: WorkerSpec, start_method: str, keeps_template: bool
+    ) -> None:
+        self._control = control
+        self._script_workers = control.script_settings.num_workers
         self.tasks: deque[Task] = deque()
-        self.settings = control.given
-        self.pool: WorkerPool | None = None
-        self._draws = None if self._own else RankDraws()
-        self._followed: tuple[object, bool] = None, False
-        self._pin: Pin | None = None
+        self.settings = control.script_settings  # those that the pool runs
         self._tended_at = 0.0
-        self._dead_pid = self._in_doubt = 0  # batches that must come soon, since that worker died
-        self._per_process: set[object] = set()  # changes that only a new process makes
-        self._late = False  # a worker that starts now joins a running epoch
-
-    def follow_control(self) -> None:
-        """Starts or retires workers if the settings have changed."""
-        control = self._control
-        while control.settings is not self._followed[0] or control.stateless != self._followed[1]:
-            followed, wanted = (control.settings, control.stateless), control.allowed()
-            try:
-                self._pin = pin_function() if wanted.pin_memory else None
-                if wanted.num_workers and not self.pool:
-                    self._open_pool()
-                if self.pool:
-                    slow = not self._own and control.start_method != "fork"
-                    self.pool.resize(wanted.num_workers, self._pin, self._late or slow)
-            except Exception as error:
-                if wanted == control.given or signals.raised_by_handler(error):
-                    raise
-                control.fail(f"starting workers failed ({error})")
-            else:
-                self.settings, self._followed = wanted, followed
-                control.now_running(wanted)
-                control.starting = bool(self.pool and self.pool.starting)
-
-    def dispatch(self) -> None:
-        """With no workers in the script, the training process makes an epoch's first batch."""
-        if not self.pool:
-            return
-        first = int(not (self._own or self._late))
-        tasks = itertools.islice(self.tasks, first, first + self.settings.queued_batches)
-        given, in_turn = self._control.given, not self._control.stateless
-        beyond_script = self.settings != given and not asks_less(self.settings, given)
-        for worker, task in self.pool.assign(tasks, self.settings.prefetch_factor or 1, in_turn):
-            task.beyond_script = beyond_script
-            setups = self._control.costs.worker_setups[worker.setups_sent :]
-            worker.send(
-                task,
-                TimedIndices(task.record_number, task.indices, setups),
-                self._control.reuses_memory,
-            )
-            worker.setups_sent += len(setups)
-
-    def wait_for_first(self) -> None:
-        """Returns when the first task has its final answer, or is for this process to make."""
-        task, began = self.tasks[0], time.monotonic()
-        while pool := self.pool:
-            pool.news.clear()
-            if time.monotonic() > self._tended_at + _POLL_S:
-                self._tend(pool, began)
-            if task.answer and self._is_final(task):
-                break
-            self.dispatch()
-            if not (self._own or task.worker):
-                break
-            pool.news.wait(_POLL_S)
-
-    def take_first(self) -> tuple[Task, Any]:
-        """Removes the first task, and returns it with a function that gives its batch."""
-        task, self._late = self.tasks.popleft(), True
-        self._in_doubt = max(0, self._in_doubt - 1)
-        return task, partial(self._received if task.answer else self._make_here, task)
-
-    def wait_until_idle(self) -> None:
-        began = time.monotonic()
-        while (pool := self.pool) and not pool.idle:
-            self._tend(pool, began)
-            time.sleep(_POLL_S / 10)
-
-    def close(self) -> None:
-        """Ends the workers, and forgets what they made."""
-        pool, self.pool, self._followed = self.pool, None, (None, False)
-        for task in self.tasks:
-            task.reset()
-        if pool:
-            self._finalizer.cancel()
-            pool.close()
-
-    def _open_pool(self) -> None:
-        keys, spec, expected = multiprocessing.RawArray("B", KEYS_BYTES + 1), self._spec, None
-        if self._draws:
-            keys[:] = self._draws.at_start.keys + b"\1"
-            if self._control.start_method != "fork":
-                expected = DatasetState(spec.dataset, spec.collate_fn).unpickled
-        recorder = self._control.costs.recorder(spec.collate_fn, None, workers=True)
-        spec = replace(spec, keys=keys, expected=expected, recorder=recorder)
-        self.pool = WorkerPool(spec, self._control.start_method)
+        self._dead_pid = 0
+        self._batches_to_watch = 0  # those that must not be overdue, since that worker died
+        pin = pin_function() if control.script_settings.pin_memory else None
+        self.pool = WorkerPool(spec, start_method, self._script_workers, pin)
         # It runs when the iterator is dropped, or at exit before multiprocessing ends the workers.
         self._finalizer = multiprocessing.util.Finalize(
             self, signals.finalize, (self.pool.close,), exitpriority=10
         )
+        if keeps_template:
+            self.pool.keep_template()
+        self._resize()
+        self.pool.begin()
 
-    def _received(self, task: Task) -> Any:
-        assert task.answer
-        if task.pin_error and not self._control.given.pin_memory:
-            self._control.fail(f"pinning a batch raised {_last_line(task.pin_error)}")
-        elif error := task.answer.error or task.pin_error:
-            error.reraise()
-        return task.answer.batch
+    def follow_control(self) -> bool:
+        """Starts or retires workers if the settings have changed. Returns whether it did."""
+        wanted = self._control.allowed()
+        if wanted is self.settings or not self.pool.can_have(wanted.num_workers):
+            return False
+        self._resize()
+        return True
 
-    def _make_here(self, task: Task) -> Any:
-        assert self._draws
-        spec, recorded = self._spec, not self.settings.num_workers
-        fetch = _compat.map_fetcher(
-            spec.dataset, spec.batched, spec.recorder if recorded else spec.collate_fn
-        )
-        read = partial(fetch, task.indices)
-        if recorded:
-            start_batch(task.record_number, None)
-        on_main = threading.current_thread() is threading.main_thread()
-        # On another thread, restoring the generators would undo the step's draws.
-        batch = self._draws.make(task.seed_number, read) if on_main else read()
-        if task.suspect:
-            self._control.fail(task.suspect)
-        if self._pin:
+    def dispatch(self) -> None:
+        """Sends the waiting tasks to the workers that have room for them."""
+        settings, script_settings = self.settings, self._control.script_settings
+        tasks = itertools.islice(self.tasks, settings.queued_batches)
+        in_turn = settings == script_settings
+        for worker, task in self.pool.assign(tasks, settings.prefetch_factor or 1, in_turn):
+            task.beyond_script = not settings.fits_within(script_settings)
+            setups = self._control.costs.worker_setups[worker.setups_sent :]
+            worker.send(task, TimedIndices(task.record_number, task.indices, setups))
+            worker.setups_sent += len(setups)
+
+    def take_first(self) -> Task:
+        """Waits until the first task has its final answer, and removes and returns it."""
+        task, waiting_since = self.tasks[0], time.monotonic()
+        while True:
+            self.pool.news.clear()
+            if time.monotonic() > self._tended_at + _POLL_S:
+                self._tend(waiting_since)
+            if task.state is TaskState.ANSWERED and self._accept(task):
+                break
+            self.dispatch()
+            self.pool.news.wait(_POLL_S)
+        self._batches_to_watch = max(0, self._batches_to_watch - 1)
+        return self.tasks.popleft()
+
+    def close(self) -> None:
+        """Ends the workers."""
+        self._finalizer.cancel()
+        self.pool.close()
+
+    def _resize(self) -> None:
+        """Gives the pool the allowed settings, or the first fallback whose workers can start."""
+        control = self._control
+        while self.pool.can_have((wanted := control.allowed()).num_workers):
             try:
-                return self._pin(batch)
+                self.pool.resize(wanted.num_workers)
             except Exception as error:
-                if self._control.given.pin_memory or signals.raised_by_handler(error):
+                if wanted == control.script_settings or signals.raised_by_handler(error):
                     raise
-                self._control.fail(f"pinning a batch raised {error!r}")
-        return batch
+                control.fail(f"starting workers failed ({error})")
+            else:
+                self.settings = wanted
+                control.now_running(wanted)
+                control.workers_are_starting = self.pool.is_starting
+                return
 
-    def _tend(self, pool: WorkerPool, waiting_since: float) -> None:
-        control, now = self._control, time.monotonic()
-        self._tended_at, control.starting = now, pool.starting
+    def _tend(self, waiting_since: float) -> None:
+        """Looks after the workers: it ends the retired ones, and deals with those that died."""
+        control, pool, now = self._control, self.pool, time.monotonic()
+        self._tended_at, control.workers_are_starting = now, pool.is_starting
         if pool.workers and (ready := pool.workers[-1].ready):
-            control.start_cpu_s = ready.cpu_s
+            control.worker_start_cpu_s = ready.start_cpu_s
         pool.reap()
         if failed := pool.failed():
-            worker, beyond = failed[0], any(task.beyond_script for task in self.tasks)
-            if self._own and worker.id < self._own and not (beyond and control.stateless):
-                raise RuntimeError(_DIED.format(worker.process.pid, worker.problem))
-            self._dead_pid = worker.process.pid
-            self._in_doubt = len(self.tasks) + control.given.queued_batches if self._own else 0
-            pool.remove(failed)
-            if worker.ready and worker.ready.problem:
-                control.fix_workers(f"A worker {worker.problem}.")
-            elif worker.id < self.settings.num_workers:
-                control.fail(f"a worker {worker.problem}")
-            self._followed = None, False
-            self.follow_control()
-        # The dead worker may have held a lock that the others now wait for.
-        if self._in_doubt and pool.ready:
+            self._recover_from(failed)
+        if self._batches_to_watch and all(worker.ready for worker in pool.workers):
             waited_s = now - max(waiting_since, *(worker.busy_since for worker in pool.workers))
-            longest_s = max((worker.longest_s for worker in pool.workers), default=0.0)
-            if waited_s > LOST_BATCH_S + 10 * longest_s:
+            slowest_s = max(worker.slowest_batch_s for worker in pool.workers)
+            if waited_s > LOST_BATCH_S + 10 * slowest_s:
                 raise RuntimeError(_DIED.format(self._dead_pid, "exited unexpectedly"))
 
-    def _is_final(self, task: Task) -> bool:
-        """An answer that our change may have spoiled is not final: the batch is made again."""
-        control, answer = self._control, task.answer
-        assert answer and task.worker
-        changed = answer.changes != ()
-        if changed and self._draws and answer.is_first:
-            # A new process may only have reopened a file. Any other change shows here too.
-            changed = False
-            if answer.changes is None or answer.changes not in self._per_process:
-                self._per_process.add(answer.changes)
-                task.answer = task.pin_error = None
-                return True
-        if changed and not control.why_workers_fixed:
-            control.fix_workers(_OWN_STATE)
-        if self._draws and changed:  # the script is to see that change
-            self.close()
-            self.follow_control()
-            return False
-        if self._draws and not (answer.error or answer.drew <= self._draws.seeded):
-            task.answer = task.pin_error = None  # it is the epoch's first to draw from a generator
-            return True
+    def _recover_from(self, failed: list[Worker]) -> None:
+        """Goes on without workers whose death may be our doing, or else raises torch's error."""
+        control, pool = self._control, self.pool
+        worker = min(failed, key=lambda each: each.id)
+        death = RuntimeError(_DIED.format(worker.process.pid, worker.problem))
+        asked_more = any(task.beyond_script for task in self.tasks)
+        if worker.id < self._script_workers and not (asked_more and pool.has_template):
+            raise death
+        self._dead_pid = worker.process.pid
+        self._batches_to_watch = len(self.tasks) + control.script_settings.queued_batches
+        pool.remove(failed)
+        if worker.id < self.settings.num_workers:
+            control.fail(f"a worker {worker.problem}")
+        while not pool.can_have(control.allowed().num_workers):
+            if control.allowed() == control.script_settings:
+                raise death
+            control.fail(f"a worker {worker.problem}")
+        self._resize()
+
+    def _accept(self, task: Task) -> bool:
+        """Whether the answer is final. If the tuner may have spoiled it, the task waits again."""
+        control, answer, worker = self._control, task.answer, task.worker
+        assert answer and worker
+        if answer.report:
+            control.learn(answer.report)
         if not answer.error:
-            if task.suspect:
-                control.fail(task.suspect)
+            if task.added_workers_error:  # the script's own worker could make it
+                control.fail(f"an added worker raised {task.added_workers_error}")
             return True
-        cause, added = _last_line(answer.error), task.worker.id >= self._own
-        if not (added or (task.beyond_script and control.stateless and _EXHAUSTED.search(cause))):
-            return True
-        task.reset()
-        if added:
-            task.suspect = f"an added worker raised {cause}"
-        elif self.settings != control.given:
-            control.fail(f"a worker raised {cause}")
-            self.follow_control()
-            for later in itertools.islice(self.tasks, self.settings.queued_batches, None):
-                if later.answer:  # frees the memory of the deeper queue
-                    later.reset()
-        return False
+        cause = _last_line(answer.error)
+        if worker.id >= self._script_workers:
+            task.wait_again()
+            task.added_workers_error = cause
+            return False
+        if task.beyond_script and _EXHAUSTED.search(cause):
+            task.wait_again()
+            self._shorten_queue(f"a worker raised {cause}")
+            return False
+        return True
+
+    def _shorten_queue(self, problem: str) -> None:
+        """Falls back to smaller settings, and frees the batches that their queue would not hold."""
+        if self.settings.fits_within(self._control.script_settings):
+            return
+        self._control.fail(problem)
+        self.follow_control()
+        for later in itertools.islice(self.tasks, self.settings.queued_batches, None):
+            if later.state is TaskState.ANSWERED:
+                later.wait_again()
 
 
 def _last_line(error: Any) -> str:

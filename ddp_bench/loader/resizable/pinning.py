@@ -1,17 +1,14 @@
-"""Copies batches to pinned memory, as a DataLoader's pin thread does."""
+"""Copies batches to pinned memory where the script asks for it, as torch's pin thread does."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ddp_bench.base import _compat
-from ddp_bench.loader.resizable.worker import Pin
 
-
-def trains_on_gpu() -> bool:
-    """Whether the current device is the one in use. Pinning would otherwise start another."""
-    return torch.cuda.is_initialized() and torch.cuda.memory_allocated() > 0
+Pin = Callable[[Any], Any]  # from a batch to its pinned copy
 
 
 def pin_function() -> Pin | None:

@@ -4,144 +4,193 @@ import multiprocessing
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
 
-from ddp_bench.base.process.deadlock import waits_for_own_threads
+from ddp_bench.base.process import starting
+from ddp_bench.base.suppression import suppress_in_script
+from ddp_bench.loader.resizable.pinning import Pin
 from ddp_bench.loader.resizable.template import ForkedTemplate, PickledTemplate
-from ddp_bench.loader.resizable.worker import Pin, Task, Worker
-from ddp_bench.loader.resizable.worker_loop import WorkerSpec
+from ddp_bench.loader.resizable.worker import Task, TaskState, Worker
+from ddp_bench.loader.resizable.worker_loop import WorkerSpec, run_worker
 
-DEADLOCK_S = 5.0
-_EXIT_S = 5.0  # what torch allows each of the script's workers
+_EXIT_S = 5.0  # what torch allows each of the script's workers to leave in
+_SILENT_S = 1.0  # after which we ask the kernel whether a busy worker is still alive
 
 
 class WorkerPool:
-    """Workers that stay keep their queues, so a change of size costs no stall, and they are still
-    there if the new ones fail. None is ended for being slow: it may hold a lock."""
+    """The workers of one iterator.
 
-    def __init__(self, spec: WorkerSpec, start_method: str) -> None:
-        self._own, self._forks = spec.own_workers, start_method == "fork"
-        self._slow_to_start = not self._forks or bool(spec.worker_init_fn)
-        self._keys = spec.keys  # its memory must outlive the workers
-        self.workers: list[Worker] = []  # by id
-        self._retiring: list[Worker] = []  # finishing what they were sent
-        self._stopping: list[Worker] = []
+    The first `resize`, at `iter(loader)`, starts workers from the training process, as torch does.
+    After `begin`, new ones can come only from the template, since the dataset may have changed.
+
+    Workers that stay keep their queues, so a change of size costs no stall, and they are still
+    there if the new ones fail. None is ended for being slow, since it may hold a lock.
+    """
+
+    def __init__(
+        self, spec: WorkerSpec, start_method: str, script_workers: int, pin: Pin | None
+    ) -> None:
+        self._spec: WorkerSpec | None = spec  # None after `begin`
+        self._seed_keys = spec.seed_keys  # its shared memory must outlive the workers
+        self._has_init_fn = spec.worker_init_fn is not None
+        self._context: Any = multiprocessing.get_context(start_method)
+        self._forks = start_method == "fork"
+        self._script_workers, self._pin = script_workers, pin
+        self._template: ForkedTemplate | PickledTemplate | None = None
+        self.workers: list[Worker] = []  # those that get tasks, in the order of their ids
+        self._retired: list[Worker] = []  # those that only finish what they were sent
+        self._stopping: list[Worker] = []  # those that were asked to leave
         self.news = threading.Event()  # set when a batch arrives or a worker starts or fails
-        self._suspected: set[Worker] = set()
-        self._template: ForkedTemplate | PickledTemplate | None = (
-            ForkedTemplate(spec)
-            if self._forks
-            else PickledTemplate(spec, multiprocessing.get_context(start_method))
-        )
 
-    def resize(self, count: int, pin: Pin | None, late: bool) -> None:
-        """Raises whatever starting a process raises."""
-        assert self._template
-        self._retiring += [worker for worker in self.workers if worker.id >= count]
-        self.workers = [worker for worker in self.workers if worker.id < count]
+    def keep_template(self) -> None:
+        """Keeps the dataset as it is now, if that can be done, for workers that start later."""
+        assert self._spec
+        with suppress_in_script(Exception):
+            if self._forks:
+                self._template = ForkedTemplate(self._spec)
+            else:
+                self._template = PickledTemplate(self._spec, self._context)
+
+    def begin(self) -> None:
+        """Starts to receive. No thread was started earlier, so that none ran during a fork."""
+        self._spec = None
+        for worker in self._running():
+            worker.start_receiving()
+
+    @property
+    def has_template(self) -> bool:
+        return self._template is not None
+
+    def can_have(self, count: int) -> bool:
+        """Whether each of the first `count` workers is running or can be started."""
+        can_start = self._spec is not None or self.has_template
+        return can_start or set(range(count)) <= {worker.id for worker in self._running()}
+
+    def resize(self, count: int) -> None:
+        """Makes the workers with ids below `count` the ones that get tasks.
+
+        Raises whatever starting a process raises.
+        """
+        running = sorted(self._running(), key=lambda worker: worker.id)
+        self.workers = [worker for worker in running if worker.id < count]
+        self._retired = [worker for worker in running if worker.id >= count]
         for worker_id in sorted(set(range(count)) - {worker.id for worker in self.workers}):
-            worker = Worker(self._template, worker_id, count, late, self.news)
-            self.workers.insert(worker_id, worker)
-        for worker in (*self.workers, *self._retiring):
-            worker.pin = pin
+            self.workers.insert(worker_id, self._new_worker(worker_id, count))
 
     def assign(
         self, tasks: Iterable[Task], prefetch: int, in_turn: bool
     ) -> Iterator[tuple[Worker, Task]]:
-        """A worker for each waiting task: `in_turn` as a DataLoader has it, or else the least busy
-        one. A task that raised in an added worker goes to one that the script asked for."""
-        started = [w for w in self.workers if w.ready or not (w.late and self._slow_to_start)]
+        """Chooses a worker for each waiting task.
+
+        `in_turn` deals the tasks out as a DataLoader does. Otherwise the least busy worker gets
+        each, so that one slow batch does not hold up those behind it.
+        """
         for task in tasks:
-            if task.worker or not self.workers:
+            if task.state is not TaskState.WAITING or not self.workers:
                 continue
-            if in_turn:
+            if task.added_workers_error:
+                yield self.workers[0], task
+            elif in_turn:
                 yield self.workers[task.number % len(self.workers)], task
-            elif task.suspect:
-                yield from ((worker, task) for worker in self.workers[: min(1, self._own)])
-            elif started:
-                worker = min(started, key=_workload)
-                if len(worker.unfinished) >= prefetch:
+            else:
+                worker = min(filter(self._can_work, self.workers), key=_workload, default=None)
+                if not worker or len(worker.unfinished) >= prefetch:
                     return
                 yield worker, task
 
     def failed(self) -> list[Worker]:
-        """Those that have died, and added ones that have deadlocked in the fork."""
-        everyone, suspected, self._suspected = self._busy_workers(), self._suspected, set()
-        for worker in everyone:
-            stuck = time.monotonic() - worker.busy_since > DEADLOCK_S
-            if not (stuck and worker.unfinished) or worker.problem:
-                continue
-            reader = worker.ready.reader_thread if worker.ready else None
-            if not worker.process.is_alive():  # a child of its own holds the pipe open
+        """The workers that have died, or whose messages can no longer be read."""
+        for worker in self._running():
+            # A death usually closes the socket, but a child of the worker may hold it open.
+            is_silent = worker.unfinished and time.monotonic() > worker.busy_since + _SILENT_S
+            if is_silent and not worker.problem and not worker.process.is_alive():
                 worker.problem = "exited unexpectedly"
-            elif worker.id >= self._own and waits_for_own_threads(worker.process.pid, reader):
-                self._suspected.add(worker)
-                if worker in suspected:
-                    worker.problem = "deadlocked in the fork"
-                    worker.process.kill()
-        return [worker for worker in everyone if worker.problem]
+        return [worker for worker in self._running() if worker.problem]
 
-    def remove(self, workers: list[Worker]) -> None:
-        """For workers that have failed. Their tasks wait for others."""
-        self.workers = [worker for worker in self.workers if worker not in workers]
-        self._retiring = [worker for worker in self._retiring if worker not in workers]
-        self._stopping += workers
-        for worker in workers:
+    def remove(self, failed: list[Worker]) -> None:
+        """Takes out workers that have failed. Their tasks wait for other workers."""
+        self.workers = [worker for worker in self.workers if worker not in failed]
+        self._retired = [worker for worker in self._retired if worker not in failed]
+        self._stopping += failed
+        for worker in failed:
             worker.ask_to_stop()
             for task in list(worker.unfinished.values()):
-                if task.worker is worker and not task.answer:
-                    task.reset()
+                if task.worker is worker and task.state is TaskState.SENT:
+                    task.wait_again()
 
     def reap(self) -> None:
-        """Ends the workers that were given back, once their batches are in. It never waits."""
-        for worker in list(self._retiring):
-            if not worker.unfinished:
+        """Ends the retired workers whose batches are in. It never waits."""
+        for worker in list(self._retired):
+            if not worker.unfinished and not self._must_stay(worker):
+                self._retired.remove(worker)
                 self._stopping.append(worker)
-                self._retiring.remove(worker)
                 worker.ask_to_stop()
         for worker in list(self._stopping):
             if not worker.process.is_alive():
                 self._stopping.remove(worker)
-                worker.close(None)
+                worker.close(grace_s=0.0)
 
     def close(self) -> None:
-        """A script with workers allows them what torch does. One without is waited for, since its
-        own reads are never cut short."""
-        everyone, template = [*self._busy_workers(), *self._stopping], self._template
-        self.workers, self._retiring, self._stopping, self._template = [], [], [], None
-        deadline = time.monotonic() + _EXIT_S * self._own
+        """Ends all workers, and allows them as long as torch would allow the script's."""
+        everyone, template = [*self._running(), *self._stopping], self._template
+        self.workers, self._retired, self._stopping = [], [], []
+        self._spec = self._template = None
+        deadline = time.monotonic() + _EXIT_S * self._script_workers
         try:
             for worker in everyone:
                 worker.ask_to_stop()
             while everyone:
-                everyone[-1].close(max(0.0, deadline - time.monotonic()) if self._own else None)
+                everyone[-1].close(grace_s=max(0.0, deadline - time.monotonic()))
                 everyone.pop()
-        finally:  # after a signal handler's exception
+        finally:  # some are left if one of the script's signal handlers has raised
             for worker in everyone:
-                worker.close(0.0)
+                worker.close(grace_s=0.0)
             if template:
                 template.close()
 
     @property
-    def idle(self) -> bool:
-        return not any(worker.unfinished for worker in self._busy_workers())
-
-    @property
-    def ready(self) -> bool:
-        return all(worker.ready for worker in self.workers)
-
-    @property
-    def starting(self) -> bool:
+    def is_starting(self) -> bool:
         """Whether the job's rate says nothing yet about this number of workers."""
         return any(
-            not worker.ready or (worker.late and worker.unfinished and not worker.answered)
+            not worker.ready or _makes_its_first_batch(worker)
             for worker in self.workers
-            if worker.late or not self._forks
+            if worker.joined_late or not self._forks
         )
 
-    def _busy_workers(self) -> list[Worker]:
-        return [*self.workers, *self._retiring]
+    def _running(self) -> list[Worker]:
+        return [*self.workers, *self._retired]
+
+    def _new_worker(self, worker_id: int, count: int) -> Worker:
+        spec, template = self._spec, self._template
+
+        def start(channel: Connection) -> Any:
+            if template and not (spec and self._forks):
+                return template.start(worker_id, count, channel)
+            arguments = spec, worker_id, count, channel
+            process = self._context.Process(target=run_worker, args=arguments, daemon=True)
+            starting.start(process)
+            return process
+
+        worker = Worker(worker_id, start, self._pin, self.news, joined_late=spec is None)
+        if worker.joined_late:
+            worker.start_receiving()
+        return worker
+
+    def _can_work(self, worker: Worker) -> bool:
+        """A task would be held up in a new worker that first imports the script or initializes."""
+        starts_slowly = self._has_init_fn or not self._forks
+        return bool(worker.ready) or not (worker.joined_late and starts_slowly)
+
+    def _must_stay(self, worker: Worker) -> bool:
+        """One of the script's own workers stays, idle, if it could not be started again unseen."""
+        return worker.id < self._script_workers and (self._has_init_fn or not self.has_template)
+
+
+def _makes_its_first_batch(worker: Worker) -> bool:
+    return worker.joined_late and bool(worker.unfinished) and not worker.has_answered
 
 
 def _workload(worker: Worker) -> tuple[bool, int, float]:
-    starting = worker.late and not worker.answered and len(worker.unfinished) > 0
-    return starting, len(worker.unfinished), worker.last_sent_at
+    """Sorts the least busy worker first."""
+    return _makes_its_first_batch(worker), len(worker.unfinished), worker.last_sent_at

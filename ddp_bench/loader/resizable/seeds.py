@@ -1,99 +1,65 @@
-"""Seeds each batch, so that its random draws do not depend on which process makes it.
+"""Seeds each batch, so that its random draws do not depend on which worker makes it.
 
-Torch, `random` and NumPy are seeded separately, each from a key: a digest of its own state where
-the script's loader would have begun to draw from it. So streams that are equal with that loader,
-between ranks, epochs or runs, stay equal, and those that differ still differ.
+Torch, `random` and NumPy are seeded separately, each from the batch's number and a key. The key is
+a digest of that generator's state in worker 0, just after `worker_init_fn`. So generators that are
+equal with the script's own loader, between ranks, epochs or runs, stay equal, and those that differ
+still differ.
 """
 
 import ctypes
 import hashlib
+import multiprocessing
 import random
-from collections.abc import Callable, Iterable
-from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator
 
-KEYS_BYTES = 3 * 16
-_MT19937_BYTES = 624 * 4 + 4  # the key and the position
+_KEY_BYTES = 16
+_KEYS_BYTES = 3 * _KEY_BYTES
+_MT19937_BYTES = 624 * 4 + 4  # NumPy's default generator keeps 624 words and a position
 
 
-class _Generator(NamedTuple):
-    position: Callable[[], bytes | int]  # quick, and changes with each draw
-    seed: Callable[[int], object]
-    get_state: Callable[[], Any]
-    set_state: Callable[[Any], object]
+class SeedKeys:
+    """The three keys, in shared memory. Worker 0 writes them, and every worker reads them."""
+
+    def __init__(self) -> None:
+        self._memory = multiprocessing.RawArray("B", _KEYS_BYTES + 1)  # and a 1, once written
+
+    def write_once(self) -> None:
+        if not self.read():  # a worker 0 that replaces a dead one keeps the first one's keys
+            digests = (hashlib.blake2b(state, digest_size=_KEY_BYTES) for state in _states())
+            self._memory[:_KEYS_BYTES] = b"".join(each.digest() for each in digests)
+            self._memory[_KEYS_BYTES] = 1
+
+    def read(self) -> bytes:
+        """The keys, which are empty until they have been written."""
+        return bytes(self._memory)[:_KEYS_BYTES] if self._memory[_KEYS_BYTES] else b""
 
 
-def _numpy_position() -> bytes:
+def seed_batch(keys: bytes, number: int) -> None:
+    """Seeds this process's three global generators for the batch with this number."""
+    for_torch, for_random, for_numpy = (
+        _seed(keys[start : start + _KEY_BYTES], number)
+        for start in range(0, _KEYS_BYTES, _KEY_BYTES)
+    )
+    torch.default_generator.manual_seed(for_torch)  # torch.manual_seed would seed CUDA too
+    random.seed(for_random)
+    np.random.seed([for_numpy & 0xFFFFFFFF, for_numpy >> 32])
+
+
+def _seed(key: bytes, number: int) -> int:
+    """A seed of 63 bits."""
+    digest = hashlib.blake2b(b"%d" % number, key=key, digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def _states() -> tuple[bytes, bytes, bytes]:
+    """The states of the global generators of torch, `random` and NumPy."""
     generator = get_bit_generator()
-    if type(generator) is np.random.MT19937:  # its `state` takes a hundred times as long
-        return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
-    return repr(generator.state).encode()
-
-
-_TORCH = torch.default_generator  # torch.manual_seed would seed CUDA too
-_GENERATORS = (
-    _Generator(
-        lambda: _TORCH.get_state().numpy().tobytes(),
-        _TORCH.manual_seed,
-        _TORCH.get_state,
-        _TORCH.set_state,
-    ),
-    _Generator(lambda: hash(random.getstate()[1]), random.seed, random.getstate, random.setstate),
-    _Generator(
-        _numpy_position,
-        lambda seed: np.random.seed([seed & 0xFFFFFFFF, seed >> 32]),
-        lambda: np.random.get_state(legacy=False),
-        np.random.set_state,
-    ),
-)
-
-
-class RandomPositions:
-    """Where the three global generators stand now. They are numbered 0 to 2."""
-
-    def __init__(self) -> None:
-        self._positions = [generator.position() for generator in _GENERATORS]
-
-    def moved(self) -> set[int]:
-        return {n for n, each in enumerate(_GENERATORS) if each.position() != self._positions[n]}
-
-    @cached_property
-    def keys(self) -> bytes:
-        texts = (b"%d" % each if isinstance(each, int) else each for each in self._positions)
-        return b"".join(hashlib.blake2b(text, digest_size=16).digest() for text in texts)
-
-
-def seed_batch(keys: bytes, number: int, generators: Iterable[int] = range(3)) -> None:
-    for n in generators:
-        digest = hashlib.blake2b(b"%d" % number, key=keys[16 * n : 16 * n + 16], digest_size=8)
-        _GENERATORS[n].seed(int.from_bytes(digest.digest(), "little") >> 1)
-
-
-class RankDraws:
-    """The draws of one epoch of a script with no workers. Create it at `iter(loader)`.
-
-    The first batch to draw from a generator is made in the training process, and advances that
-    generator as the script's loader would. Later batches are seeded, wherever they are made. So a
-    generator that the dataset never draws from is never touched.
-    """
-
-    def __init__(self) -> None:
-        self.at_start = RandomPositions()
-        self.seeded: set[int] = set()
-
-    def make(self, number: int, fetch: Callable[[], Any]) -> Any:
-        """Makes a batch in this process."""
-        saved = {n: _GENERATORS[n].get_state() for n in self.seeded}
-        before = RandomPositions()
-        try:
-            if saved:
-                seed_batch(self.at_start.keys, number, saved)
-            return fetch()
-        finally:
-            for n, state in saved.items():
-                _GENERATORS[n].set_state(state)
-            self.seeded |= before.moved()
+    if type(generator) is np.random.MT19937:  # reading its `state` takes a hundred times as long
+        of_numpy = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+    else:
+        of_numpy = repr(generator.state).encode()
+    of_torch = torch.default_generator.get_state().numpy().tobytes()
+    return of_torch, b"%d" % hash(random.getstate()[1]), of_numpy

@@ -1,4 +1,4 @@
-"""Starts workers that all see the dataset as it was at one moment, however late they join."""
+"""Starts workers that all see the dataset as it was at `iter(loader)`, however late they join."""
 
 import contextlib
 import gc
@@ -11,11 +11,10 @@ from multiprocessing import connection
 from multiprocessing.connection import Connection
 from typing import Any
 
-from ddp_bench.base import _compat, signals
+from ddp_bench.base import _compat
 from ddp_bench.base.process import starting
 from ddp_bench.base.process.frozen import Frozen
-from ddp_bench.base.process.offsets import release_descriptors
-from ddp_bench.base.suppression import suppress, suppress_in_script
+from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.resizable.worker_loop import WorkerSpec, run_worker
 
 _REQUEST = struct.Struct("=2i")  # the worker's id, and the number of workers
@@ -24,22 +23,15 @@ _FORK = multiprocessing.get_context("fork")
 
 
 class PickledTemplate:
-    """For `spawn` and `forkserver`: starts each worker from one pickle of the dataset."""
+    """One pickle of the dataset, from which `spawn` or `forkserver` starts each worker."""
 
     def __init__(self, spec: WorkerSpec, context: Any) -> None:
-        self._spec: Frozen | WorkerSpec = spec
-        self._context = context
-        # What cannot be frozen still serves the script's own workers, as it does torch's.
-        with suppress_in_script(Exception) if spec.own_workers else contextlib.nullcontext():
-            self._spec = Frozen(spec, copy_tensors=not spec.own_workers)
+        self._spec, self._context = Frozen(spec), context
 
-    def start(self, worker_id: int, count: int, channel: Connection, late: bool) -> Any:
-        if late and not isinstance(self._spec, Frozen):
-            raise RuntimeError("no copy of the dataset could be kept for later workers")
-        arguments: tuple[Any, ...] = self._spec, worker_id, count, channel, {}
-        starting.start(
-            process := self._context.Process(None, run_worker, None, arguments, daemon=True)
-        )
+    def start(self, worker_id: int, count: int, channel: Connection) -> Any:
+        arguments = self._spec, worker_id, count, channel
+        process = self._context.Process(target=run_worker, args=arguments, daemon=True)
+        starting.start(process)
         return process
 
     def close(self) -> None:
@@ -47,26 +39,29 @@ class PickledTemplate:
 
 
 class ForkedTemplate:
-    """For `fork`: an idle fork of the training process, from which the workers are forked."""
+    """An idle fork of the training process, from which later workers are forked.
+
+    It blocks all signals, so it never runs one of the script's handlers. Its workers unblock them,
+    and so have the script's handlers, as torch's workers do.
+    """
 
     def __init__(self, spec: WorkerSpec) -> None:
         self._requests, theirs = socket.socketpair()
         self._requests.setblocking(True)
         with theirs, contextlib.ExitStack() as on_error:
             on_error.enter_context(self._requests)
-            # No signal may run one of the script's handlers in the fork.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-            arguments = spec, theirs, self._requests, mask, os.getpid()
+            script_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+            arguments = spec, theirs, self._requests, script_mask, os.getpid()
             self._process = _FORK.Process(target=_serve, args=arguments, daemon=True)
             try:
                 signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
                 self._process.start()
             finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                signal.pthread_sigmask(signal.SIG_SETMASK, script_mask)
             on_error.pop_all()
 
-    def start(self, worker_id: int, count: int, channel: Connection, late: bool) -> Any:
-        """It does not wait for the fork."""
+    def start(self, worker_id: int, count: int, channel: Connection) -> Any:
+        """Asks for a worker, and does not wait for the fork."""
         status, theirs = multiprocessing.Pipe(duplex=False)
         with theirs:
             request = _REQUEST.pack(worker_id, count)
@@ -74,7 +69,7 @@ class ForkedTemplate:
         return _ForkedProcess(status, self._process.pid or 0)
 
     def close(self) -> None:
-        """The template ends after its last worker."""
+        """Tells the template to leave, which it does after its last worker."""
         with self._requests:
             self._requests.shutdown(socket.SHUT_WR)  # later forks hold copies of this end
         self._process.join(_POLL_S)
@@ -129,26 +124,26 @@ class _ForkedProcess:
 
 
 def _serve(
-    spec: WorkerSpec, requests: socket.socket, other_end: socket.socket, mask: Any, rank_pid: int
+    spec: WorkerSpec,
+    requests: socket.socket,
+    other_end: socket.socket,
+    script_mask: Any,
+    rank_pid: int,
 ) -> None:
     """Runs in the template: forks a worker for each request, and reports its pid and its end."""
     gc.freeze()
     other_end.close()
     requests.setblocking(True)
-    handlers = signals.script_handlers()
-    signals.ignore_script_signals()
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     _compat.allow_children()
-    if not spec.own_workers:
-        release_descriptors(keep={requests.fileno(), _compat.resource_tracker_descriptor()})
-    workers: dict[Any, Connection] = {}
+    workers: dict[Any, Connection] = {}  # each process, and the pipe on which we report on it
     listening = [requests]
 
     def work(worker_id: int, count: int, channel: Connection) -> None:
         requests.close()
         for end in (status, *workers.values()):
             end.close()
-        run_worker(spec, worker_id, count, channel, handlers)
+        signal.pthread_sigmask(signal.SIG_SETMASK, script_mask)
+        run_worker(spec, worker_id, count, channel)
 
     with suppress(OSError):
         while (listening or workers) and os.getppid() == rank_pid:
@@ -166,9 +161,8 @@ def _serve(
                     continue
                 channel: Connection = Connection(descriptors[0])
                 status: Connection = Connection(descriptors[1])
-                process = _FORK.Process(
-                    None, work, None, (*_REQUEST.unpack(request), channel), daemon=True
-                )
+                arguments = *_REQUEST.unpack(request), channel
+                process = _FORK.Process(target=work, args=arguments, daemon=True)
                 with channel, suppress(OSError):  # the closed channel reports a failure
                     process.start()
                     workers[process] = status

@@ -6,6 +6,7 @@ from ddp_bench.base.records.loader_spec import LoaderSpec, RankInfo
 from ddp_bench.base.telemetry.usage import this_rank
 from ddp_bench.loader.inspection import attributes, loaders, wrappers
 from ddp_bench.loader.inspection.loaders import Loader
+from ddp_bench.loader.safety.inspection import spec_of
 from ddp_bench.loader.safety.probe import probe
 
 _SPEC = "_ddp_bench_spec"
@@ -27,18 +28,14 @@ def describe(loader: Loader, is_users: bool, spawn: bool = False) -> LoaderSpec:
         samples = len(dataset)  # type: ignore[arg-type]
     except (TypeError, NotImplementedError):
         samples = None
-    return LoaderSpec(
-        place=this_rank(),
+    facts = probe(wrappers.restartable(loader), spawn=spawn)
+    return replace(
+        spec_of(loader, this_rank(), facts),
         own_settings=loaders.settings_of(loader) if is_users else None,
         batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
         epoch_batches=loaders.batches_in(loader),
         samples=samples,
-        stream=loaders.is_stream(loader),
-        start_method=loaders.start_method(loader),
-        needs_workers=bool(loader.timeout or loader.multiprocessing_context),
         stale_epoch=attributes.stale_epoch(dataset),
-        saves_state=hasattr(loader, "state_dict"),
         fixed_settings=wrappers.why_fixed(loader),
         asks_for_spawn=loaders.asks_for_spawn(loader),
-        facts=probe(wrappers.restartable(loader), spawn=spawn),
     )

@@ -1,4 +1,7 @@
-"""What a loader shows without any sample being read. It imports no pydantic, for `run`."""
+"""Describes a loader from what can be seen without reading a sample.
+
+`run` uses this inside the user's job, so it must not import pydantic, which is slow to load.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,17 +11,19 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ddp_bench.base.records.loader_spec import DatasetFacts, LoaderSpec, RankInfo
 from ddp_bench.base.suppression import suppress_in_script
-from ddp_bench.loader.inspection import attributes
+from ddp_bench.loader.inspection import attributes, loaders
 from ddp_bench.loader.inspection.generators import own_generators
 from ddp_bench.loader.inspection.references import Named, reachable
 from ddp_bench.loader.safety import mutability
 
 
 def objects_of(loader: DataLoader[Any]) -> list[Named]:
+    """Every object that the dataset or the collate function refers to, each with its path."""
     return list(reachable([("dataset", loader.dataset), ("collate_fn", loader.collate_fn)]))
 
 
 def visible_facts(objects: Sequence[Named], stream: bool) -> DatasetFacts:
+    """The facts about a dataset that its objects show: open handles, generators and setters."""
     return DatasetFacts(
         handles=attributes.shared_handles(objects, stream),
         unverified_generator=next((name for name, _ in own_generators(objects)), None),
@@ -27,12 +32,26 @@ def visible_facts(objects: Sequence[Named], stream: bool) -> DatasetFacts:
     )
 
 
+def spec_of(loader: DataLoader[Any], place: RankInfo, facts: DatasetFacts) -> LoaderSpec:
+    """Builds the description of a rank's loader. Nothing else calls `LoaderSpec(...)`.
+
+    A caller that knows more, such as the loader's own settings, adds it with `dataclasses.replace`.
+    """
+    return LoaderSpec(
+        place=place,
+        stream=isinstance(loader.dataset, IterableDataset),
+        saves_state=hasattr(loader, "state_dict"),
+        needs_workers=bool(loader.timeout or loader.multiprocessing_context),
+        start_method=loaders.start_method(loader),
+        facts=facts,
+    )
+
+
 def inspect_loader(loader: DataLoader[Any], place: RankInfo) -> LoaderSpec:
-    stream = isinstance(loader.dataset, IterableDataset)
-    spec = LoaderSpec(place, stream=stream, saves_state=hasattr(loader, "state_dict"))
-    with suppress_in_script(
-        Exception
-    ):  # an object that cannot be looked into must not end the watching
-        facts = visible_facts(objects_of(loader), stream)
+    """Describes a loader of a running job, without running any of the user's code."""
+    spec = spec_of(loader, place, DatasetFacts())
+    # An object that cannot be looked into must not end the watching.
+    with suppress_in_script(Exception):
+        facts = visible_facts(objects_of(loader), spec.stream)
         return replace(spec, facts=facts, stale_epoch=attributes.stale_epoch(loader.dataset))
     return spec

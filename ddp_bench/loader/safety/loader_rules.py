@@ -1,17 +1,23 @@
-"""Which loaders keep torch's own iterator, as far as can be told without reading the dataset."""
+"""Which loaders keep torch's own iterator, as far as can be told without reading the dataset.
 
-import threading
+No check can show that a dataset is safe in a worker, or beside a second one. So the script's own
+`num_workers` says what its dataset can bear, and only a loader with two or more is resized.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 from torch.utils.data import IterDataPipe, MapDataPipe, RandomSampler
 
 from ddp_bench.base import _compat
-from ddp_bench.base.process.starting import script_survives_import
 from ddp_bench.loader.inspection import loaders, wrappers
+from ddp_bench.loader.inspection.attributes import shared_handles
+from ddp_bench.loader.inspection.generators import own_generators
+from ddp_bench.loader.inspection.references import Named
+from ddp_bench.loader.safety.state import DatasetState
 
-OTHER_THREAD = "A background thread reads it, and workers would start beside a running step."
-
-# By library and class. A subclass may do anything, so it does not count.
+# These samplers are known by library and class. A subclass may do anything, so it does not count.
+# The first only group another sampler's indices, which they hold under the given attribute.
 _BATCHING = {"torch.BatchSampler": "sampler", "accelerate.BatchSamplerShard": "batch_sampler"}
 _FIXED_ORDER = {
     "builtins.range",
@@ -42,37 +48,38 @@ def why_own_iterator(loader: loaders.Loader) -> str | None:
     return wrappers.why_fixed(loader)
 
 
-def why_stock(loader: loaders.Loader) -> str | None:
-    """Why no setting may be changed while the job runs, as a sentence."""
+def why_not_resizable(loader: loaders.Loader) -> str | None:
+    """Why the loader's settings may not change while the job runs, as a sentence."""
     context = loader.multiprocessing_context
     if _compat.has_own_iterator(loader) or hasattr(loader, "state_dict"):
         return why_own_iterator(loader)
     if context and not type(context).__module__.startswith("multiprocessing."):
         return "Its workers are not ordinary processes."
     if loaders.is_stream(loader):
-        return "A stream's samples and their order depend on the number of workers."
+        return "An IterableDataset's samples and their order depend on the number of workers."
+    if loader.num_workers < 2:
+        return (
+            f"With num_workers={loader.num_workers}, nothing shows that its dataset can be read "
+            "by several workers at once."
+        )
     if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
         return "A DataPipe is sharded by the number of workers."
     if not getattr(loader, "in_order", True):
         return "With in_order=False, the order of batches depends on the number of workers."
     if loader.timeout:
         return "Whether its timeout is reached depends on the number of workers."
-    return None if loader.num_workers else _why_no_workers(loader)
+    objects = DatasetState(loader.dataset, loader.collate_fn).objects
+    if handles := shared_handles(objects, stream=True):
+        return f"The dataset holds something open ({handles[0]}), which its workers share."
+    return why_own_generator(objects)
 
 
-def _why_no_workers(loader: loaders.Loader) -> str | None:
-    sampler, method = _compat.index_sampler(loader), loaders.start_method(loader)
-    if not fixes_order_at_start(sampler):
+def why_own_generator(objects: Sequence[Named]) -> str | None:
+    """A sentence, if one of the dataset's parts is a random generator that torch does not seed."""
+    for name, _ in own_generators(objects):
         return (
-            f"Its sampler ({type(sampler_chain(sampler)[-1]).__name__}) may depend on the steps, "
-            "and workers would draw from it early."
-        )
-    if threading.current_thread() is not threading.main_thread():
-        return OTHER_THREAD
-    if method != "fork" and not script_survives_import():
-        return (
-            f"Workers would start by {method}, and run the script again. Put its training under "
-            'if __name__ == "__main__":.'
+            f"The dataset has a random generator of its own ({name}), so a batch depends on which "
+            "worker makes it."
         )
     return None
 

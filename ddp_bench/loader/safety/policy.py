@@ -1,9 +1,9 @@
-"""The one answer to "may this loader have these settings?", for every command."""
+"""The one answer to "may this loader have these settings?", for all advice and trials."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ddp_bench.base.records.loader_spec import DatasetFacts, LoaderSpec
+from ddp_bench.base.records.loader_spec import LoaderSpec
 from ddp_bench.base.records.run import Notice
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trace import Trace
@@ -16,16 +16,13 @@ class SafetyPolicy:
     """Knows each rank's loader, and learns from the trials that it is shown.
 
     `probe_stream` says why two workers would repeat a stream, and is called at most once.
-    `live` asks for the stricter rules of a change that the running script has not agreed to.
     """
 
     def __init__(
         self,
         specs: Sequence[LoaderSpec],
         probe_stream: Callable[[], str | None] | None = None,
-        live: bool = False,
     ) -> None:
-        self._live = live
         self._specs, self._stream = specs, specs[0].stream
         self._own = specs[0].own_settings or Settings()
         self._probe_stream, self._stream_verdict = probe_stream, list[str | None]()
@@ -46,8 +43,6 @@ class SafetyPolicy:
         for spec in self._specs:
             if spec.fixed_settings and settings != spec.own_settings:
                 return spec.fixed_settings
-        if self._live:
-            return self._seen_by_script(settings)
         if not settings.num_workers:
             return None
         forked = (spec.facts.fork_problem for spec in self._specs if spec.start_method == "fork")
@@ -108,25 +103,6 @@ class SafetyPolicy:
     def _fact(self, name: str) -> Any:
         """From the first rank whose probe found it."""
         return next(filter(None, (getattr(spec.facts, name) for spec in self._specs)), None)
-
-    def _seen_by_script(self, settings: Settings) -> str | None:
-        own = self._own
-        if (
-            settings.persistent_workers != own.persistent_workers
-            or settings.pin_memory < own.pin_memory
-        ):
-            return "The script may rely on its own persistent_workers and pin_memory."
-        if (settings.num_workers, settings.prefetch_factor) == (
-            own.num_workers,
-            own.prefetch_factor,
-        ):
-            return None
-        if not settings.num_workers:
-            return "The script may rely on its dataset being read in workers."
-        deeper = settings.queued_batches > own.queued_batches
-        if deeper and not all(spec.may_draw_ahead for spec in self._specs):
-            return "Its sampler may depend on the steps, so it is read no further ahead."
-        return next(filter(None, (why_workers_fixed(spec.facts) for spec in self._specs)), None)
 
     def _frozen_dataset(self, settings: Settings) -> str | None:
         if not settings.persistent_workers:
@@ -197,20 +173,3 @@ class SafetyPolicy:
             f"An epoch has {amount} samples, against {expected:,} with {fewest} workers. "
             "Check how the stream splits itself, and drop_last, which acts in each worker."
         )
-
-
-def why_workers_fixed(facts: DatasetFacts) -> str | None:
-    """Why a running job's batches could depend on which process makes them."""
-    if facts.fork_problem:
-        return facts.fork_problem
-    if opened := facts.shared_file or next(iter(facts.handles), None):
-        return f"The dataset holds something open ({opened}), which workers would share."
-    repeats = facts.repeats_each_epoch or facts.repeats_in_workers
-    if source := facts.worker_state or repeats or facts.unverified_generator:
-        return (
-            f"The dataset has a generator or state of its own ({source}), so a batch depends on "
-            "which process makes it."
-        )
-    if facts.caches or facts.retained_bytes:
-        return "The dataset keeps what it reads, and new workers would start without that."
-    return facts.error and f"The dataset could not be read in another process ({facts.error})."

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import math
 import multiprocessing
 import pickle
 import re
@@ -24,13 +23,12 @@ import torch
 
 from ddp_bench.base.process import starting
 from ddp_bench.base.process.deadlock import waits_for_own_threads
-from ddp_bench.base.process.frozen import Frozen
 from ddp_bench.base.process.isolate import Child
 from ddp_bench.base.records.loader_spec import DatasetFacts
 from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.loader.inspection import loaders
 from ddp_bench.loader.inspection.generators import generator_states, own_generators
-from ddp_bench.loader.inspection.references import CACHED_FUNCTION, Named, nested_code
+from ddp_bench.loader.inspection.references import CACHED_FUNCTION, Named
 from ddp_bench.loader.safety.inspection import objects_of, visible_facts
 from ddp_bench.loader.safety.probe_worker import SAMPLE, ProbeWorker, Read
 from ddp_bench.loader.safety.shared_pages import copied_bytes
@@ -51,13 +49,11 @@ def probe(
     loader: loaders.Loader,
     patience_s: float = PATIENCE_S,
     spawn: bool = False,
-    in_job: bool = False,
 ) -> DatasetFacts:
     """What a slow dataset does not show within `patience_s` keeps its default in the record.
 
     A loader that asks for `spawn` is never forked. A spawned probe takes seconds, so it is made
-    only with `spawn`, or where the dataset holds a generator. `in_job` is for a job that is
-    training: it also finds batches that depend on their worker, or that are not copies.
+    only with `spawn`, or where the dataset holds a generator.
     """
     objects = objects_of(loader)
     generators = own_generators(objects)
@@ -73,7 +69,7 @@ def probe(
     locks = any(type(part).__module__ == "multiprocessing.synchronize" for _, part in objects)
     if generators or threads or locks:  # killing a reader that holds a lock would hang the job
         patience_s = max(patience_s, _SUSPECT_PATIENCE_S)
-    worker = ProbeWorker(loader, generators, in_job)
+    worker = ProbeWorker(loader, generators)
     outcome = run_worker(worker, patience_s, has_threads=bool(threads))
     if forks and (outcome.deadlocked or _FORK_ERROR.search(outcome.error or "")):
         return replace(facts, fork_problem=_fork_problem(outcome, threads))
@@ -82,33 +78,12 @@ def probe(
         facts,
         error=outcome.error,
         read_s=tuple(read.seconds for read in outcome.first),
-        copied_bytes=max(facts.copied_bytes, outcome.pickled_bytes),
         sample_bytes=max((read.sample_bytes for read in reads), default=0),
         shared_file=next((read.moved_file for read in reads if read.moved_file), None),
     )
     if forks and reads and not outcome.error and loaders.is_stream(loader):
         facts = replace(facts, most_workers=_most_workers(worker, patience_s))
-    facts = _with_second_reads(facts, worker, outcome, objects, patience_s)
-    if in_job and loader.num_workers and facts.reread_s and not facts.worker_state:
-        return replace(facts, worker_state=_worker_dependence(worker, outcome, objects))
-    return facts
-
-
-def _worker_dependence(
-    worker: ProbeWorker, outcome: ProbeOutcome, objects: Sequence[Named]
-) -> str | None:
-    """Whether a sample differs in another worker, though it is the same in another process."""
-    codes = (part for _, part in objects if type(part) is types.CodeType)
-    named = {name for code in codes for inner in nested_code(code) for name in inner.co_names}
-    if not (worker.loader.worker_init_fn or named & {"get_worker_info", "initial_seed"}):
-        return None
-
-    def is_same_in(worker_id: int) -> bool:
-        other = run_worker(replace(worker, worker=worker_id, samples=2), math.inf)
-        pairs = zip(outcome.first, other.first, strict=False)
-        return all(ours.states[SAMPLE] == theirs.states[SAMPLE] for ours, theirs in pairs)
-
-    return "its worker's id or seed" if not is_same_in(1) and is_same_in(0) else None
+    return _with_second_reads(facts, worker, outcome, objects, patience_s)
 
 
 def _with_second_reads(
@@ -127,9 +102,7 @@ def _with_second_reads(
         if any(first.states[name] != second.states[name] for first, second in pairs)
     ]
     first_s, second_s = _first_read_s(outcome.first), _typical_s(outcome.second)
-    # Beside a running job, times are too noisy. There a cache shows as a changed attribute.
-    timed = len(pairs) > 1 and not worker.in_job
-    cheaper = timed and first_s > _COSTLY_S and second_s < _CHEAPER * first_s
+    cheaper = len(pairs) > 1 and first_s > _COSTLY_S and second_s < _CHEAPER * first_s
     facts = replace(
         facts,
         unverified_generator=_not_drawn_from(worker.generators, outcome, objects),
@@ -138,18 +111,13 @@ def _with_second_reads(
     )
     if not changed and not cheaper:
         return facts
-    if worker.in_job and (seen := [name for name in changed if name != SAMPLE]):
-        return replace(facts, worker_state=seen[0])
     worker = replace(worker, samples=len(outcome.first))
     next_epoch = run_worker(replace(worker, base_seed=2000), patience_s)
     # A new process that is quick at once has the page cache or a shared cache to thank.
     if cheaper and next_epoch.first[1:] and second_s < _CHEAPER * _first_read_s(next_epoch.first):
         facts = replace(facts, caches=True, retained_bytes=_retained(outcome, objects, _FEW_BYTES))
     repeated = _same_in_both(changed, outcome, next_epoch)
-    state = next((name for name in changed if name != SAMPLE), repeated)
-    if changed and not state:  # state that is seeded in the worker, or the clock, or entropy?
-        state = _same_in_both(changed, outcome, run_worker(worker, patience_s))
-    facts = replace(facts, repeats_each_epoch=repeated, worker_state=state)
+    facts = replace(facts, repeats_each_epoch=repeated)
     if repeated and not loaders.is_stream(worker.loader):
         neighbour = run_worker(replace(worker, worker=1), patience_s)
         facts = replace(facts, repeats_in_workers=_same_in_both(changed, outcome, neighbour))
@@ -243,15 +211,14 @@ class ProbeOutcome:
     second: list[Read] = field(default_factory=list)
     error: str | None = None
     deadlocked: bool = False
-    pickled_bytes: int = 0  # of the dataset, where the process was given a copy
 
 
 def run_worker(worker: ProbeWorker, patience_s: float, has_threads: bool = False) -> ProbeOutcome:
     """With `has_threads`, a wait that polls with a timeout also counts as a deadlock."""
     outcome = ProbeOutcome()
-    start = _spawned(worker, outcome) if loaders.asks_for_spawn(worker.loader) else _forked(worker)
+    start = _spawned(worker) if loaders.asks_for_spawn(worker.loader) else _forked(worker)
     with start as (pid, channel), suppress_in_script(EOFError, OSError):
-        if not channel.poll(None if worker.in_job else _SPAWN_S):
+        if not channel.poll(_SPAWN_S):
             return outcome
         watchdog = channel.recv()
         began = running_at = time.monotonic()
@@ -279,15 +246,11 @@ def _forked(worker: ProbeWorker) -> Iterator[tuple[int, Any]]:
 
 
 @contextlib.contextmanager
-def _spawned(worker: ProbeWorker, outcome: ProbeOutcome) -> Iterator[tuple[int, Any]]:
+def _spawned(worker: ProbeWorker) -> Iterator[tuple[int, Any]]:
     """The channel of a process that could not start is at its end."""
-    target: Any = worker
-    if worker.stands_for_rank:
-        target = Frozen(worker, copy_tensors=True)
-        outcome.pickled_bytes = target.size
     ours, theirs = multiprocessing.Pipe()
     context: Any = multiprocessing.get_context(loaders.start_method(worker.loader))
-    process = context.Process(target=target, args=(theirs,))
+    process = context.Process(target=worker, args=(theirs,))
     # What cannot be pickled may be the sampler, which real workers are never sent.
     with theirs, suppress_in_script(pickle.PicklingError, AttributeError, TypeError):
         starting.start(process)

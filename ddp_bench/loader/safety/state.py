@@ -1,11 +1,10 @@
-"""Notes what a dataset holds, so that a change can be seen in microseconds before each batch."""
+"""Notes what a dataset holds, so that a later change to it can be seen."""
 
 import ctypes
 import inspect
 import itertools
 import random
 import types
-from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import PurePath
 from typing import Any
@@ -29,59 +28,47 @@ _PRIVATE_STATE_IN = ("torch", "torchvision", "multiprocessing", "datasets")
 
 
 class DatasetState:
-    """Covers attributes, containers, closures and the globals that the user's code names.
+    """A dataset and a collate function as they are now.
 
+    It covers their attributes, containers and closures, and the globals that the user's code names.
     Scalars are compared by value, and all else by identity. Of a container with over 64 entries it
     looks at the length and the first four, and of an array at the first 512 bytes.
     """
 
-    def __init__(self, *roots: Any) -> None:
-        self._readers: list[Reader] = []
-        self.objects: list[Named] = []
-        self.structure = {("", type(root)) for root in roots}  # changes when a file is opened
-        self.unpickled = {("", repr(torch.get_default_dtype()))}  # what a pickle would leave behind
-        seen = {id(root): root for root in roots}  # kept alive, so that ids stay unique
-        queue = deque((root, False) for root in roots)
-        while queue:
-            owner, in_code = queue.popleft()
-            in_code = in_code or issubclass(type(owner), _CODE)
+    def __init__(self, dataset: Any, collate_fn: Any) -> None:
+        self.objects: list[Named] = [("dataset", dataset), ("collate_fn", collate_fn)]
+        self._readings: list[tuple[str, Reader, list[Any]]] = []
+        seen = {id(dataset), id(collate_fn)}
+        for path, owner in self.objects:  # the list grows as the walk goes on
             parts, readers = _look_into(owner)
-            self._readers += readers
-            if in_code and (read := _contents_reader(owner)):
-                self.unpickled.add(("[]", repr(next(iter(read())))))
+            self._readings += [(path, read, list(read())) for read in readers]
             for name, part in parts:
-                scalar = issubclass(type(part), _SCALARS)
-                self.structure.add((name, type(part)))
-                if in_code:
-                    self.unpickled.add((name, repr(part) if scalar else type(part).__qualname__))
-                if not scalar and id(part) not in seen and len(seen) < _MOST_OBJECTS:
-                    seen[id(part)] = part
-                    self.objects.append((name, part))
-                    queue.append((part, in_code))
-        self._values = self._read()
+                is_new = not issubclass(type(part), _SCALARS) and id(part) not in seen
+                if is_new and len(seen) < _MOST_OBJECTS:
+                    seen.add(id(part))
+                    extends_path = not name or name.startswith((".", "["))
+                    self.objects.append((path + name if extends_path else name, part))
 
-    def has_changed(self) -> bool:
-        return self.changes() != ()
+    def first_change(self) -> str | None:
+        """The path of the first object whose contents have changed, or None if none has."""
+        return next((path for path, read, old in self._readings if _differs(old, read)), None)
 
-    def changes(self) -> tuple[int, ...] | None:
-        """The places of the values that have changed. None if some were added or removed."""
-        with suppress_in_script(Exception):  # another thread may be changing a container
-            return tuple(
-                place
-                for place, (old, new) in enumerate(zip(self._values, self._read(), strict=True))
-                if old is not new
-                and not (type(old) is type(new) and issubclass(type(old), _SCALARS) and old == new)
-            )
-        return None
 
-    def _read(self) -> list[Any]:
-        return [value for read in self._readers for value in read()]
+def _differs(old_values: list[Any], read: Reader) -> bool:
+    with suppress_in_script(Exception):  # the length differs, or another thread is changing it
+        return not all(_is_same(old, new) for old, new in zip(old_values, read(), strict=True))
+    return True
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    is_scalar = type(old) is type(new) and issubclass(type(old), _SCALARS)
+    return old is new or bool(is_scalar and old == new)
 
 
 def _look_into(thing: Any) -> tuple[list[Named], list[Reader]]:
     """What it refers to, and the functions that read its present values."""
     kind = type(thing)
-    if issubclass(kind, random.Random):  # the probe looks at generators
+    if issubclass(kind, random.Random):  # `own_generators` finds these
         return [], []
     if kind is types.MethodType and not isinstance(thing.__self__, type):
         names, functions = _used_by(thing)
@@ -131,8 +118,10 @@ def _used_by(method: types.MethodType) -> tuple[set[str], list[Any]]:
 
 
 def _contents_reader(thing: Any) -> Reader | None:
-    """For an array or a container. The first value that it reads is the same in any process."""
+    """The function that reads an array, a container or the size of an `lru_cache`."""
     kind = type(thing)
+    if kind is refs.CACHED_FUNCTION:
+        return lambda: (thing.cache_info().currsize,)
     if issubclass(kind, torch.Tensor):
         return lambda: (_tensor_start(thing), _compat.tensor_version(thing))
     if issubclass(kind, np.ndarray) and not thing.dtype.hasobject:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ddp_bench.base import units
+from ddp_bench.base.records.history import LoaderHistory
 from ddp_bench.base.records.run import Recommendation, Run, WhatIf
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trial import Trial
@@ -18,7 +19,7 @@ class Advice:
 
     arguments: str  # to add to the user's own DataLoader call; empty if nothing changes
     change: str  # the same, with the job's own worker count where that changes
-    flags: str  # the same for the framework that built the loader, as a sentence; or empty
+    flags: str  # how to do it from the command line, in sentences; or empty
     gains: tuple[str, ...]  # phrases, the rate first
 
 
@@ -28,12 +29,11 @@ def advice(run: Run, pick: Recommendation) -> Advice:
     trial = next((trial for trial in trials if trial.settings == pick.settings), None)
     history = next((history for history in run.loaders if history.loader == pick.loader), None)
     changed = _arguments(pick.settings, history.initial_settings if history else None)
-    flags = " ".join(f"--dataloader_{k} {v}" for k, v in changed.items() if v is not None)
     now = {"num_workers": f" (now {history.initial_settings.num_workers})"} if history else {}
     return Advice(
         arguments=", ".join(f"{name}={value}" for name, value in changed.items()),
         change=", ".join(f"{name}={value}{now.get(name, '')}" for name, value in changed.items()),
-        flags=f"For Trainer: {flags}" if history and history.framework == "Trainer" else "",
+        flags=_flags(history, changed) if history else "",
         gains=_gains(pick, trial, trials),
     )
 
@@ -44,6 +44,18 @@ def what_if(change: WhatIf, emulated: bool) -> str:
     if change.cores_freed and change.cores_freed >= 0.05:
         figures += f", or {units.significant(change.cores_freed, 2)} cores freed on each rank"
     return f"{change.change} That gives {figures} ({basis}{', emulated' * emulated})."
+
+
+def _flags(history: LoaderHistory, changed: dict[str, Any]) -> str:
+    """How to make the change without editing the script, where that can be done."""
+    if history.framework == "Trainer":
+        given = {name: value for name, value in changed.items() if value is not None}
+        return "For Trainer: " + " ".join(f"--dataloader_{k} {v}" for k, v in given.items())
+    now, wanted = history.initial_settings.num_workers, changed.get("num_workers", 0)
+    if now < 2 and wanted > now:
+        loader = history.label or history.loader
+        return f"To try it with no edit: run --min-workers {wanted} --loader {loader}"
+    return ""
 
 
 def _arguments(settings: Settings, start: Settings | None) -> dict[str, Any]:

@@ -12,19 +12,18 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from time import perf_counter
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from ddp_bench.analysis.diagnosis.stages import images_of, making_stages
-from ddp_bench.base import _compat
 from ddp_bench.base.records.run import Breakdown, SlowSample, Stage
 from ddp_bench.base.records.stacks import StackTimes
 from ddp_bench.base.suppression import suppress
 from ddp_bench.base.telemetry.scheduler import scheduler_seconds
 from ddp_bench.loader.hooks.stack_sampler import StackSampler
+from ddp_bench.loader.inspection.as_worker import acting_as_worker
 from ddp_bench.trials.measure.sample_reader import Reads, SampleReader, SampleTimeout
 
 _MOST_SLOWEST = 5
@@ -40,7 +39,7 @@ def break_down(
     process: it consumes the dataset.
     """
     deadline, sampler = perf_counter() + seconds, StackSampler(interval_s=_INTERVAL_S)
-    with _as_worker(loader):
+    with _worker_conditions(loader):
         reader = SampleReader(loader, tick)
         # The first sample pays for lazy imports and opens, so it stands only if it is alone.
         reads, stages = _sampled(sampler, partial(reader.read, 0.0))
@@ -95,16 +94,14 @@ def _cut_short_after(seconds: float) -> Iterator[None]:
 
 
 @contextmanager
-def _as_worker(loader: DataLoader[Any]) -> Iterator[None]:
+def _worker_conditions(loader: DataLoader[Any]) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         gc.freeze()  # or a collection of the inherited heap is charged to some sample
         stack.callback(gc.unfreeze)
         if loader.num_workers and loader.worker_init_fn:  # the dataset may not work without it
-            info = SimpleNamespace(id=0, num_workers=1, seed=0, dataset=loader.dataset)
-            stack.callback(_compat.set_worker_info, _compat.set_worker_info(info))
-            loader.worker_init_fn(0)
+            stack.enter_context(acting_as_worker(loader))
         yield
 
 

@@ -1,12 +1,12 @@
 from dataclasses import replace
 
 import pytest
+from ddp_bench.job.tuner.rank_reports import RankReports
 
 from ddp_bench.analysis.search.online_reading import JobReading
 from ddp_bench.base.records.profile import Resources
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.job.tuner.limits import cores_of, most_workers_worth_starting, rank_limits
-from ddp_bench.job.tuner.rank_reports import RankReports
 from ddp_bench.loader.hooks.costs import BatchCosts
 from ddp_bench.loader.resizable.control import LoaderControl
 

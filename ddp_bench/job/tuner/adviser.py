@@ -1,0 +1,55 @@
+"""Advice for a loader that `adaptive` was given, and whose settings it may not change.
+
+Under `run`, the command itself gives this advice, from the figures of all ranks.
+"""
+
+from ddp_bench.analysis.search.online_reading import JobReading
+from ddp_bench.analysis.search.online_round import advice
+from ddp_bench.analysis.search.space import Space
+from ddp_bench.base.process.launchers import ranks_on_node
+from ddp_bench.base.records.loader_spec import LoaderSpec
+from ddp_bench.base.records.settings import Settings
+from ddp_bench.base.telemetry.sharing import cores_per_rank
+from ddp_bench.job.in_rank.messages import Suggestion
+from ddp_bench.job.in_rank.periods import Period, profile_of_periods, resources_of
+from ddp_bench.job.tuner.report import ChangeLog
+from ddp_bench.loader.safety.memory_budget import MemoryBudget
+from ddp_bench.loader.safety.policy import SafetyPolicy
+
+_LEAST_SECONDS = 1.0  # of training, on which the advice rests
+_LEAST_BATCHES = 8
+_IF_IT_BEARS_THEM = "if the dataset can be read by that many workers"
+
+
+class Adviser:
+    """A listener of the loader's monitor. It predicts better settings once, and then rests."""
+
+    def __init__(self, change_log: ChangeLog, spec: LoaderSpec, max_memory: int | None) -> None:
+        self._change_log, self._spec, self._max_memory = change_log, spec, max_memory
+        self._periods: list[Period] | None = []  # None once it has advised
+
+    def __call__(self, period: Period) -> None:
+        if (periods := self._periods) is None:
+            return
+        periods.append(period)
+        batches, seconds = sum(p.batches for p in periods), sum(p.seconds for p in periods)
+        if batches >= _LEAST_BATCHES and seconds >= _LEAST_SECONDS:
+            self._periods = None
+            self._advise(periods, batches, seconds)
+
+    def _advise(self, periods: list[Period], batches: int, seconds: float) -> None:
+        spec, now, on_node = self._spec, periods[-1].settings, ranks_on_node() or 1
+        resources = resources_of([periods], *cores_per_rank([spec.place] * on_node))
+        wait = sum(period.wait_s for period in periods) / seconds
+        profile = profile_of_periods([periods])
+        reading = JobReading(now, batches, seconds, 0.0, wait, profile, resources)
+        budget, policy = MemoryBudget([spec], self._max_memory, on_node), SafetyPolicy([spec])
+        budget.learn_sizes(periods[-1].batch_bytes, periods[-1].batch_bytes)
+
+        def fits(settings: Settings) -> bool:
+            return not (budget.lacks(settings) or policy.objection(settings))
+
+        if advised := advice(reading, Space(resources.cores, fixed={**now}), fits):
+            more_workers = advised[0].num_workers > now.num_workers
+            suggestion = Suggestion(*advised, _IF_IT_BEARS_THEM if more_workers else "")
+            self._change_log.suggest([suggestion])
