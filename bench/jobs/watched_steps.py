@@ -1,6 +1,6 @@
 """A bare loop that steps when `watching_cost` tells it to, and reports its time and memory.
 
-python bench/jobs/watched_steps.py SOCKET STEP_SECONDS [traceml]
+python bench/jobs/watched_steps.py SOCKET STEP_SECONDS WORKERS EPOCH_BATCHES [traceml]
 """
 
 import contextlib
@@ -31,9 +31,11 @@ import torch  # noqa: E402
 
 clock.stop()
 
-address, step_s, *traced = sys.argv[1], float(sys.argv[2]), *sys.argv[3:]
+address, step_s, workers, epoch_batches, *traced = sys.argv[1:]
+step_s, workers, epoch_batches = float(step_s), int(workers), int(epoch_batches)
 torch.set_num_threads(1)
 model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.0)
 if traced:
     import traceml_ai
 
@@ -47,11 +49,11 @@ def step(batch):
         model(batch.float()).sum().backward()
         while time.thread_time() < until:
             pass
+        optimizer.step()
 
 
-batches = iter(
-    torch.utils.data.DataLoader(range(10**8), batch_size=4, num_workers=1 if step_s else 0)
-)
+loader = torch.utils.data.DataLoader(range(4 * epoch_batches), batch_size=4, num_workers=workers)
+batches = (batch for _ in itertools.count() for batch in loader)
 next(batches)
 with Client(address) as benchmark:
     benchmark.send((time.monotonic() - clock.seconds, os.getpid()))

@@ -1,4 +1,5 @@
 import logging
+import os
 import subprocess
 import sys
 
@@ -13,8 +14,10 @@ STORED = "tests/results/store/format-1"
 @pytest.mark.parametrize(
     "arguments", [["--verbose", "report", STORED], ["report", STORED, "--verbose"]]
 )
-def test_verbose_goes_before_or_after_the_command(arguments, capsys):
+def test_verbose_goes_before_or_after_the_command(arguments, capsys, monkeypatch):
     logger = logging.getLogger("ddp_bench")
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(logger, "propagate", True)
     level, handlers = logger.level, list(logger.handlers)
     try:
         assert run(arguments) == 0

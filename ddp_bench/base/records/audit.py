@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ddp_bench.base.records.base import Record
+from ddp_bench.base.records.base import QuotedText, Record
 
 Kind = Literal[
     "overlap",
@@ -34,7 +34,7 @@ class Unchecked(Record):
     """A check that could not be made, or only in part."""
 
     kind: Kind
-    reason: str
+    reason: QuotedText
 
 
 class Audit(Record):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ddp_bench.base.records.base import Record
+from ddp_bench.base.records.base import QuotedText, Record
 
 Verdict = Literal["improved", "regressed", "equivalent", "inconclusive", "incomparable"]
 Metric = Literal["samples_per_s", "calls_per_s", "cpu_s_per_sample", "peak_memory_bytes"]
@@ -37,7 +37,7 @@ class Change(Record):
 class CaseComparison(Record):
     name: str
     verdict: Verdict
-    reason: str | None = None
+    reason: QuotedText | None = None
     changes: tuple[Change, ...] = ()  # the rate first, then the costs
     more_seconds: float | None = None  # that an inconclusive case would need, roughly
     pairs: tuple[Pair, ...] = ()  # of a live comparison
@@ -52,7 +52,7 @@ class Comparison(Record):
     verdict: Verdict
     ratio: float | None = None  # new samples/s over base
     interval: tuple[float, float] | None = None
-    reason: str | None = None
+    reason: QuotedText | None = None
     more_seconds: float | None = None  # for all inconclusive cases together
     margin: float
     passed: bool  # whether a CI job should go on

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from ddp_bench.base import units
-from ddp_bench.base.records.base import Record
+from ddp_bench.base.records.base import QuotedText, Record
 from ddp_bench.base.records.settings import Settings
 
 
@@ -52,7 +52,7 @@ class SettingsChange(Record):
 
     at_s: float
     settings: Settings
-    reason: str
+    reason: QuotedText
 
 
 class LoaderHistory(Record):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
-from ddp_bench.base.records.base import Record
+from ddp_bench.base.records.base import QuotedText, Record
 from ddp_bench.base.records.case import Variant
 from ddp_bench.base.records.history import CacheUse, LoaderHistory, MemoryPoint
 from ddp_bench.base.records.machine import Machine, Software
@@ -201,7 +201,7 @@ class Notice(Record):
     """A reason to doubt a figure, or a check that could not be made."""
 
     kind: str
-    message: str
+    message: QuotedText
 
 
 class Run(Record):

@@ -5,7 +5,7 @@ In these records, None means that a figure was not measured.
 
 from typing import Literal
 
-from ddp_bench.base.records.base import Record
+from ddp_bench.base.records.base import QuotedText, Record
 from ddp_bench.base.records.case import PageCache, Variant
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.tokens import TokenCounts
@@ -84,7 +84,7 @@ class Trial(Record):
     page_cache: PageCache = "warm"
 
     status: Status = "ok"
-    reason: str | None = None
+    reason: QuotedText | None = None
     detail: str | None = None  # the traceback, or every process's stack after a hang
     finished: bool = False  # False: interrupted, and `--resume` would observe it further
 

@@ -6,11 +6,13 @@ Every mode imports only what it needs, since each rank and each spawned worker p
 import os
 from types import FrameType
 
+from ddp_bench.base.logs import log_to_stderr
 from ddp_bench.base.process.injection import Mode
 from ddp_bench.loader.hooks import interception
 
 
 def start(mode: Mode) -> None:
+    log_to_stderr()
     if mode == "take over":
         from ddp_bench.trials.ranks import takeover
 

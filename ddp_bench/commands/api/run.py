@@ -101,7 +101,7 @@ def watch_command(
                 stored = follower.save(run)
                 from ddp_bench.results.reports.html import render_html
 
-                stored.save_page(render_html([run]))
+                stored.save_page(render_html)
                 say(f"Details and plots: {stored.path / 'report.html'}")
         except Exception as error:
             _report(error, "could not finish its report", say)

@@ -2,13 +2,13 @@
 
 import copy
 import functools
-import logging
 import sys
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 from ddp_bench.base.errors import UserError
+from ddp_bench.base.logs import log_verbosely
 from ddp_bench.commands.cli.audit import audit_command
 from ddp_bench.commands.cli.compare import compare_command
 from ddp_bench.commands.cli.measuring import sweep_command, tune_command
@@ -38,12 +38,8 @@ app.command("report")(report_command)
 
 
 def _log_verbosely(wanted: bool) -> None:
-    logger = logging.getLogger("ddp_bench")
-    if wanted and logger.level != logging.DEBUG:
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s"))
-        logger.addHandler(handler)
-        logger.setLevel(logging.DEBUG)
+    if wanted:
+        log_verbosely()
 
 
 @app.callback(invoke_without_command=True)

@@ -11,25 +11,36 @@ import sys
 
 
 class _AfterTorchImport:
-    """An import finder that finds nothing itself, and calls the entry point once torch is in."""
+    """An import finder that calls the entry point once torch has been imported.
+
+    It finds nothing and wraps no loader, so it works wherever other libraries put their own import
+    hooks. It only notices that torch is importing one of its own modules. Python marks a module's
+    spec as `_initializing` while the module runs, and we wait for that mark to be taken off.
+    """
+
+    waiting = False
 
     def find_spec(self, name, path=None, target=None):
-        if name != "torch":
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        specs = (f.find_spec(name, path, target) for f in others if hasattr(f, "find_spec"))
-        spec = next(filter(None, specs), None)
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            execute = spec.loader.exec_module
+        if not self.waiting and name.startswith("torch."):
+            spec = getattr(sys.modules.get("torch"), "__spec__", None)
+            if getattr(spec, "_initializing", False):
+                self.waiting = True
+                self._wait_for(spec)
 
-            def exec_module(module):
-                del spec.loader.exec_module
-                execute(module)
-                sys.meta_path.remove(self)
-                _call_entry_point()
+    def _wait_for(self, spec):
+        finder, stock_class = self, type(spec)
 
-            spec.loader.exec_module = exec_module
-        return spec
+        class WatchedSpec(stock_class):
+            def __setattr__(self, name, value):
+                stock_class.__setattr__(self, name, value)
+                if name == "_initializing" and not value:
+                    self.__class__ = stock_class
+                    finder.waiting = False
+                    if "torch" in sys.modules:  # or else its import has failed
+                        sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]
+                        _call_entry_point()
+
+        spec.__class__ = WatchedSpec
 
 
 def _call_entry_point():

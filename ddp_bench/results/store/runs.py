@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,9 @@ class RunFolder:
             write_whole(self.path / _RUN, _text(run))
         shutil.rmtree(self.path / _TRIALS, ignore_errors=True)
 
-    def save_page(self, html: str) -> None:
+    def save_page(self, render: Callable[[list[Run]], str]) -> None:
+        """Writes report.html from the run as it is stored, so with its secrets masked."""
+        html = render([read_run(self.path).model_copy(update={"run_dir": None})])
         with self._explained():
             write_whole(self.path / "report.html", html)
 

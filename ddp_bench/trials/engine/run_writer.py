@@ -134,7 +134,7 @@ class RunWriter:
         from ddp_bench.results.reports.html import render_html  # matplotlib takes a second to load
 
         self.tell("writing the report")
-        self._folder.save_page(render_html([self.run]))
+        self._folder.save_page(render_html)
 
     def _place(self, trial: Trial, if_new: int) -> int:
         places = self._places.setdefault((trial.dataset, trial.world_size, trial.variant), {})
