@@ -26,7 +26,7 @@ from ddp_bench.base.suppression import suppress
 PRIVATE_NAMES = {
     "ctypes": ("_SimpleCData",),
     "torch": ("_C",),
-    "torch._C": ("_set_deterministic_algorithms",),
+    "torch._C": ("_dynamo", "_set_deterministic_algorithms"),
     "torch._utils": ("ExceptionWrapper",),
     "torch.distributed.distributed_c10d": (
         "_abort_process_group",
@@ -379,7 +379,19 @@ def fill_empty_tensors() -> None:
 # Watching a job.
 
 
+def compiler_callback_getter() -> Callable[[], object]:
+    """A function whose result is true while torch.compile looks at each call of this thread."""
+    import torch
+
+    eval_frame = torch._C._dynamo.eval_frame
+    return getattr(eval_frame, "get_eval_frame_callback", lambda: True)
+
+
 class BatchObserver(Protocol):
+    """What `observe_iterators` tells of an iterator's batches. See `BatchCosts`."""
+
+    quick_run: Any
+
     def collate_for(self, loader: Any) -> Callable[[Any], Any]: ...
 
     def indices(
@@ -403,9 +415,13 @@ def observe_iterators(observer_for: Callable[[Any], BatchObserver | None]) -> No
             iterator.batch_observer, iterator._collate_fn = observer, observer.collate_for(loader)
 
     def next_index(iterator: Any) -> Any:
+        observer = getattr(iterator, "batch_observer", None)
+        if observer and (quick_run := observer.quick_run).is_on and not iterator._num_workers:
+            quick_run.indices.append(indices := stock_next_index(iterator))
+            return indices
         began = time.monotonic()
         indices = stock_next_index(iterator)
-        if observer := getattr(iterator, "batch_observer", None):
+        if observer:
             sent = iterator._send_idx - iterator._rcvd_idx if iterator._num_workers else None
             # The sampler is kept on the iterator, so that it goes when the script lets go of that.
             is_first = iterator._sampler_iter is not vars(iterator).get("observed_sampler")

@@ -36,6 +36,11 @@ class StepTimer:
         self._stepped.append(now := self._clock() - self.origin)
         return now
 
+    def add(self, readings: list[float]) -> None:
+        """Takes readings of the clock that the caller made: a step's end, an arrival, and so on."""
+        self._stepped.extend([reading - self.origin for reading in readings[0::2]])
+        self._arrived.extend([reading - self.origin for reading in readings[1::2]])
+
     def finished_s(self) -> tuple[float, float]:
         """When the latest step ended, and the time in all the steps that have not been taken."""
         stepped = self._stepped[:]

@@ -27,7 +27,7 @@ _START = r"(?<![\w.+-])"
 _IN_TEXT = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        r"://(?P<secret>[^/\s]*|[^/\s:]*:[^\s@]*)@",  # a URL's user and password
+        r"://(?P<secret>[^/\s:]*:\S*|[^/\s]*)@",  # a URL's user and password
         r"\?(?P<secret>[\w.-]+=[^\s'\"]*)",  # a URL's query
         rf"""{_START}(?-i:-H|--header)[ =]*(['"])[\w-]+: *(?P<secret>.*?)\1""",
         rf"{_START}(?-i:-H|--header)[ =]*[\w-]+:(?P<secret>\S+)",

@@ -18,6 +18,7 @@ class Activity:
     def __init__(self) -> None:
         self.interruptions = 0  # batches from any loader, and tensors that torch.save wrote
         self.late: LateSteps | None = None  # from an epoch's end until the next training batch
+        self.knows_training_loader = False  # an optimizer has stepped on some loader's batches
         self._optimizer_steps = 0
         self._optimizer_stepped = False
 

@@ -1,6 +1,7 @@
 """Times the batches of one loader as a user's loop takes them, and cuts them into periods."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,28 @@ _STEPS_TO_JUDGE = 4  # before the first period, so that a slow first step can be
 _LONGEST_UNJUDGED = 256  # batches
 _MOST_BATCHES = 4096  # in a period, so that a very fast loop needs no more memory than another
 
+# All that is done for a batch costs the loop about 40 µs. So in a loop that takes under
+# `_QUICK_LOOP_S` for a batch, most batches get only their two timestamps.
+_QUICK_LOOP_S = 0.002
+_QUICK_RUN = 63  # the most such batches in a row
+_BATCHES_TO_JUDGE = 16  # in the open period, before its loop counts as quick
+SLOW_S = 0.01  # a step or a wait that is no part of a quick loop
+_FULL_AFTER_SLOW_WAIT = 1000  # batches that are looked at closely, to find the cause of the next
+
 
 class BatchLog:
-    """Call `start`, then `arrived` and `stepped` for each batch, and `take` between batches."""
+    """The times of one loader's batches that are in no period yet.
+
+    Call `start`, then `arrived` and `stepped` for each batch, and `take` between batches. After an
+    arrival, `begin_quick_run` may spare the next batches those calls. Then call `end_quick_run`
+    before anything else.
+    """
 
     def __init__(self, costs: BatchCosts) -> None:
         self.batches = 0  # finished, over all epochs
         self.optimizes = False  # an optimizer has stepped on this loader's batches
         self.stepping = False
+        self._full_until = 0  # the number of the first batch that may be in a quick run
         self._first_update: int | None = None
         self._costs, self._pauses, self._cpu = costs, PauseFinder(), CpuSamples()
         self._computed = self._batch_bytes = 0
@@ -36,14 +51,19 @@ class BatchLog:
         self._batch_size, self._epoch_batches = batch_size, epoch_batches
         self.started_s: float | None = None
         self.stepping, self._reads_ahead, self._epoch_computed = False, 0, False
+        # For each finished step: its batch's number and samples, whether that was ready when it
+        # was asked for, and whether the step was interrupted by a save or by another loader.
         self._rows: list[tuple[int, int, bool, bool]] = []
         self._cpu.forget()
         self._optimized_before = self._left_early = False
+        self._arrived_s = 0.0
+        self._last_full = 0.0, self.batches  # the time and the count at the last `arrived`
         self._cut_s, self.timer = 0.0, StepTimer()
 
     def arrived(self, batch: Any) -> None:
         self._number, samples = self._costs.deliver()
         self._samples = samples or self._batch_size or count_samples(batch)
+        self._size_is_known = bool(samples or self._batch_size)  # without a look at the batch
         if not self._batch_bytes:
             self._batch_bytes = batch_bytes(batch) or 1
         ACTIVITY.interruptions = self._interruptions = ACTIVITY.interruptions + 1
@@ -54,6 +74,40 @@ class BatchLog:
             self._cpu.arrived(self.batches)
         self.stepping = True
         self._arrived_s = self.timer.arrived()  # last, since to the loop our work is a wait
+
+    def begin_quick_run(self) -> None:
+        """Begins a `QuickRun`, if the latest batches were quick and ordinary."""
+        rows, (then_s, batches_then) = self._rows, self._last_full
+        self._last_full = self._arrived_s, self.batches
+        if self._arrived_s - then_s > _QUICK_LOOP_S * (self.batches - batches_then):
+            return
+        is_usual = len(rows) >= _BATCHES_TO_JUDGE and not rows[-1][3]
+        may_skip = self._size_is_known and self._costs.allows_quick_runs
+        until_cpu_sample = self._cpu.due - self.batches - 1
+        length = min(_QUICK_RUN, until_cpu_sample, _MOST_BATCHES - len(rows) - 1)
+        if is_usual and may_skip and length > 0 and self.batches >= self._full_until:
+            run = self._costs.quick_run
+            run.times, run.most_times = [self.timer.origin + self._arrived_s], 2 * length
+            run.is_on = True
+
+    def end_quick_run(self) -> None:
+        """Does for the batches of the `QuickRun` what `stepped` and `arrived` would have done."""
+        run = self._costs.quick_run
+        if not run.is_on:
+            return
+        times = run.times[1:]  # odd in number, if the last request has not brought a batch
+        arrived = self._costs.end_quick_run(len(times) // 2)
+        usual_size = self._batch_size or self._samples
+        batches = [(self._number, self._samples), *((n, size or usual_size) for n, size in arrived)]
+        self.stepping = len(times) % 2 == 0
+        finished = batches[:-1] if self.stepping else batches
+        self._rows += [(number, samples, False, False) for number, samples in finished]
+        self.batches += len(finished)
+        self._number, self._samples = batches[-1]
+        self.timer.add(times)
+        self._arrived_s = run.times[2 * len(arrived)] - self.timer.origin
+        if max(map(operator.sub, times[1::2], times[0::2]), default=0.0) > SLOW_S:
+            self._full_until = self.batches + _FULL_AFTER_SLOW_WAIT
 
     def stepped(self) -> float:
         """Returns the length of the open period: 0 where it is a bad moment to close it, and
@@ -67,6 +121,7 @@ class BatchLog:
             # One gap in a validation loader's batches may hold any amount of training.
             self.optimizes = optimized and (self._optimized_before or not interrupted)
             self._optimized_before = optimized
+            ACTIVITY.knows_training_loader |= self.optimizes
             self._first_update = self.batches if self.optimizes else None
         self._rows.append((self._number, self._samples, self._costs.was_ready, interrupted))
         self.batches += 1

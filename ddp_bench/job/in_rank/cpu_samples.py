@@ -16,6 +16,7 @@ from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.base.telemetry.scheduler import scheduler_seconds
 
 _SETTLED_AT = 4  # batches, by when the first backward pass has started its threads
+_FIRST_SAMPLES = 16  # in the first period, the gap between samples grows by one in so many batches
 
 
 class CpuTimes(NamedTuple):
@@ -31,7 +32,8 @@ class CpuSamples:
 
     def __init__(self) -> None:
         self.due, self.in_step = 0, False
-        self._gap, self._next = 1, 0  # batches from one sampled step to the next; the next one
+        self._gap = 0  # the batches from one sampled step to the next; 0 in the first period
+        self._next = 0  # the next batch whose step is sampled
         self._random = random.Random(0)  # even gaps would fall in step with accumulation windows
         self._clocks = _CpuClocks()
         self._step, self._queued, self._receive = _Readings(), _Readings(), _Readings()
@@ -51,8 +53,8 @@ class CpuSamples:
             self._clocks.find_threads()
         self._asked_s, self.in_step = None, batch >= self._next
         if self.in_step:
-            gap = self._gap if batch >= _SETTLED_AT else 1
-            self._next = batch + self._random.randrange(1, 2 * gap)
+            gap = self._gap or 1 + batch // _FIRST_SAMPLES
+            self._next = batch + self._random.randrange(1, 2 * gap if batch >= _SETTLED_AT else 2)
             self._began = self._clocks.read()
         self.due = batch if self.in_step else self._next
 

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import IterableDataset, SequentialSampler
 
+from ddp_bench.base import _compat
 from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.job.in_rank.activity import ACTIVITY
-from ddp_bench.job.in_rank.batch_log import BatchLog
+from ddp_bench.job.in_rank.batch_log import SLOW_S, BatchLog
 from ddp_bench.job.in_rank.periods import Period, SettingsValues, metrics_of
 from ddp_bench.job.in_rank.progress import ASKED, BATCHES, GAVE_UP, progress_cells
 from ddp_bench.loader.hooks import interception
@@ -26,16 +27,23 @@ if TYPE_CHECKING:
     from ddp_bench.base.records.settings import Settings
     from ddp_bench.job.in_rank.messages import Suggestion
     from ddp_bench.job.in_rank.rank_stacks import RankStacks
+    from ddp_bench.loader.hooks.stack_sampler import StackSampler
 
-_FIRST_PERIOD_S, _LONGEST_PERIOD_S = 2.0, 4.0  # closing one costs the loop about 2 ms
+_FIRST_PERIOD_S = 2.0
+_LONGEST_PERIOD_S = 4.0  # closing a period costs the loop about 2 ms
 _PEEKS = 3  # looks at one batch before the training, which are no steps
 
 
 class _Loading(threading.local):
+    """Whether this thread is waiting for a loader."""
+
     active = False  # inside a timed iter() or next(), where any other loader is part of the wait
 
 
 _LOADING = _Loading()
+_clock = time.monotonic
+_is_tracing = torch.compiler.is_dynamo_compiling
+_compiler_callback = _compat.compiler_callback_getter()
 
 
 class LoaderMonitor:
@@ -58,7 +66,7 @@ class LoaderMonitor:
         self._may_train, self._pid = False, os.getpid()
         self._iterators = 0
         self._recent: list[tuple[int, float, float]] = []  # of periods: samples, wait, seconds
-        self._current: object = None  # the token of the iterator that is being timed
+        self.current: object = None  # the token of the iterator that is being timed
 
     def timed(
         self, loader: interception.Loader, start: interception.StartIterator
@@ -68,12 +76,12 @@ class LoaderMonitor:
             return start()
         self.safely(self.describe, loader)
         token = self.safely(self._begin_epoch, loader)
-        iterator: Iterator[Any] = self.waiting_for(start, sampled=False)
+        iterator: Iterator[Any] = self.waiting_for(start, token=None)
         self.log.started_s = self.log.timer.elapsed_s()
         return TimedIterator(iterator, self, token)
 
-    def waiting_for(self, call: Callable[..., Any], *arguments: Any, sampled: bool = True) -> Any:
-        """Makes a call in which the loop waits for the loader."""
+    def waiting_for(self, call: Callable[[], Any], token: object) -> Any:
+        """Makes a call in which the loop waits: for the iterator with this token, or for `iter`."""
         progress, stacks, sampler = self.progress, self.stacks, None
         progress[GAVE_UP] = 0.0
         progress[ASKED] = now = time.monotonic()
@@ -81,19 +89,30 @@ class LoaderMonitor:
         try:
             if stacks and self.on:
                 try:
-                    sampler = stacks.enter(now, sampled)
+                    sampler = stacks.enter(now, progress, sampled=token is not None)
                 except Exception as error:
                     self.turn_off(error)
-            result = call(*arguments)
+            result = call()
         except BaseException as error:
-            progress[GAVE_UP] = now if isinstance(error, StopIteration) else time.monotonic()
+            self._stop_waiting(sampler)
+            self.gave_up(error, token)
             raise
-        finally:
-            _LOADING.active = False
-            if stacks and sampler:
-                stacks.leave(sampler)
+        self._stop_waiting(sampler)
         progress[ASKED] = 0.0
         return result
+
+    def _stop_waiting(self, sampler: StackSampler | None) -> None:
+        _LOADING.active = False
+        if self.stacks and sampler:
+            self.stacks.leave(sampler)
+
+    def gave_up(self, error: BaseException, token: object) -> None:
+        """The wait for a batch has ended in an exception, which may be the epoch's end."""
+        self.safely(self.log.end_quick_run)
+        is_end = isinstance(error, StopIteration)
+        self.progress[GAVE_UP] = self.progress[ASKED] if is_end else time.monotonic()
+        if is_end and token:
+            self.safely(self.end_epoch, token, True)
 
     def describe(self, loader: interception.Loader) -> None:
         """Tells `run`, if it is there, what kind of loader this is."""
@@ -120,8 +139,9 @@ class LoaderMonitor:
 
     @property
     def trains(self) -> bool:
-        """Until an optimizer has stepped in this process, it is a guess."""
-        return self.log.optimizes or (self._may_train and not ACTIVITY.optimizer_steps())
+        """Whether it is a training loader. Until an optimizer has stepped on the batches of some
+        loader, that is a guess: a step that replays a CUDA graph never calls its optimizer."""
+        return self.log.optimizes or (self._may_train and not ACTIVITY.knows_training_loader)
 
     def recent_metrics(self) -> dict[str, float]:
         """Over the latest periods, which leave out pauses, or else over the open one."""
@@ -145,13 +165,14 @@ class LoaderMonitor:
 
     def turn_off(self, error: Exception) -> None:
         report_fault(error, self.name)
-        self.on = False
+        self.on = self.costs.quick_run.is_on = False
 
     def before_batch(self, token: object) -> None:
         """The loop asks for a batch, so its step has ended."""
-        if token is not self._current:  # an older iterator goes on, after a peek with a new one
+        self.log.end_quick_run()
+        if token is not self.current:  # an older iterator goes on, after a peek with a new one
             self._close_period()
-            self._current = token
+            self.current = token
             self.log.start(*self._sizes)
         elif self.log.stepping and self.log.stepped() >= self.period_s:
             if not self.tuned:  # a tuner sets the length itself
@@ -165,8 +186,9 @@ class LoaderMonitor:
         raise SystemExit(0)
 
     def end_epoch(self, token: object, exhausted: bool) -> None:
-        if token is self._current and os.getpid() == self._pid:
-            self._current = None
+        if token is self.current and os.getpid() == self._pid:
+            self.current = None
+            self.log.end_quick_run()
             self.log.leave()
             self._close_period(exhausted)
 
@@ -176,10 +198,11 @@ class LoaderMonitor:
         return self._iterators > self.log.batches + _PEEKS
 
     def _begin_epoch(self, loader: interception.Loader) -> object:
-        if self._current:
+        self.log.end_quick_run()
+        if self.current:
             if self._one_batch_each:
-                self.before_batch(self._current)
-            self.end_epoch(self._current, exhausted=False)
+                self.before_batch(self.current)
+            self.end_epoch(self.current, exhausted=False)
         self._iterators += 1
         if not self.tuned:
             self.settings = SettingsValues.of(loader)
@@ -188,13 +211,14 @@ class LoaderMonitor:
             shuffled or interception.was_built_first(loader)
         )
         self._sizes = batch_size_of(loader), _epoch_batches(loader)
-        self._current = object()
+        self.current = object()
         self.log.start(*self._sizes)
-        return self._current
+        return self.current
 
     def _close_period(self, ends_epoch: bool = False) -> None:
         if self.keeps_periods_from and time.monotonic() < self.keeps_periods_from:
             return
+        self.log.end_quick_run()
         if period := self.log.take(self.settings, self.trains, ends_epoch, self.period_s):
             recent = [*self._recent, (period.samples, period.wait_s, period.seconds)]
             while sum(each[2] for each in recent[1:]) > _FIRST_PERIOD_S or len(recent) > 32:
@@ -216,13 +240,38 @@ class TimedIterator:
     __slots__ = ("__weakref__", "_timed")
 
     def __init__(self, iterator: Iterator[Any], monitor: LoaderMonitor, token: object) -> None:
-        object.__setattr__(self, "_timed", (iterator, monitor, token))
+        object.__setattr__(
+            self, "_timed", (iterator, monitor, token, monitor.costs.quick_run, monitor.progress)
+        )
 
-    @interception.not_compiled
     def __next__(self) -> Any:
-        # After a step the CPU's caches are cold and each call costs microseconds, so `safely` is
-        # written out here.
-        iterator, monitor, token = self._timed
+        """The way of a batch in a quick loop. Any other goes to `_next_in_full`.
+
+        After a step the CPU's caches are cold and each call costs a microsecond, so this repeats a
+        little of `LoaderMonitor.waiting_for`.
+        """
+        if _is_tracing() or _compiler_callback():
+            return self._next_uncompiled()
+        iterator, monitor, token, run, progress = self._timed
+        times, now = run.times, _clock()
+        is_quick = run.is_on and len(times) < run.most_times and now < times[-1] + SLOW_S
+        if not is_quick or token is not monitor.current or _LOADING.active:
+            return self._next_in_full()
+        times.append(now)
+        progress[ASKED], _LOADING.active = now, True
+        try:
+            batch = next(iterator)
+        except BaseException as error:
+            monitor.gave_up(error, token)
+            raise
+        finally:
+            _LOADING.active = False
+        progress[ASKED] = 0.0
+        times.append(_clock())
+        return batch
+
+    def _next_in_full(self) -> Any:
+        iterator, monitor, token, *_ = self._timed
         if _LOADING.active:
             return next(iterator)
         try:
@@ -230,21 +279,21 @@ class TimedIterator:
                 monitor.before_batch(token)
         except Exception as error:
             monitor.turn_off(error)
-        try:
-            batch = monitor.waiting_for(next, iterator)
-        except StopIteration:
-            monitor.safely(monitor.end_epoch, token, True)
-            raise
-        monitor.progress[BATCHES] += 1
+        batch = monitor.waiting_for(lambda: next(iterator), token)
+        monitor.progress[BATCHES] = max(monitor.progress[BATCHES], monitor.log.batches) + 1
         if not monitor.on:
             with suppress_in_script(OSError, ValueError):
                 monitor.costs.drain()  # the workers go on recording
             return batch
         try:
             monitor.log.arrived(batch)
+            if not monitor.step_limit:
+                monitor.log.begin_quick_run()
         except Exception as error:
             monitor.turn_off(error)
         return batch
+
+    _next_uncompiled = interception.not_compiled(_next_in_full)
 
     def __iter__(self) -> TimedIterator:
         return self

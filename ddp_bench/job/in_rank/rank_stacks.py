@@ -11,6 +11,7 @@ from ddp_bench.base.process.heartbeat import enable_stack_dumps
 from ddp_bench.base.process.injection import exchange_folder
 from ddp_bench.base.records.stacks import LoaderStacks, StackTimes
 from ddp_bench.job.in_rank.periods import Period
+from ddp_bench.job.in_rank.progress import ASKED, GAVE_UP, progress_cells
 from ddp_bench.loader.hooks.costs import BatchCosts
 from ddp_bench.loader.hooks.stack_sampler import StackSampler
 from ddp_bench.loader.hooks.stuck import report_stuck
@@ -31,11 +32,15 @@ class _Process:
     def forget(self) -> None:
         self.sampler: StackSampler | None = None
         self.costs: BatchCosts | None = None
+        self.progress = progress_cells()
 
     def start(self) -> StackSampler:
         enable_stack_dumps()
-        self.sampler = StackSampler(on_stuck=self._on_stuck)
+        self.sampler = StackSampler(on_stuck=self._on_stuck, unsampled_since=self._waiting_since)
         return self.sampler
+
+    def _waiting_since(self) -> float:
+        return 0.0 if self.progress[GAVE_UP] else self.progress[ASKED]
 
     def _on_stuck(self, since: float, frame: FrameType) -> None:
         report_stuck(None, self.costs and self.costs.awaited, since, frame)
@@ -63,12 +68,14 @@ class RankStacks:
             self._path.touch()
             self._costs.worker_setups.append(partial(sample_this_worker, self._path))
 
-    def enter(self, now: float, sampled: bool = True) -> StackSampler | None:
+    def enter(
+        self, now: float, progress: "memoryview[float]", sampled: bool
+    ) -> StackSampler | None:
         """Pass what it returns to `leave`."""
         if threading.get_ident() != self._main:
             return None
         sampler = _PROCESS.sampler or _PROCESS.start()
-        sampler.since, _PROCESS.costs = now, self._costs
+        sampler.since, _PROCESS.costs, _PROCESS.progress = now, self._costs, progress
         if sampled and self._wanted:
             sampler.times, sampler.is_first = self._times, self._is_first
             self._times.batches += not self._is_first

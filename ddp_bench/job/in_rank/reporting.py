@@ -97,7 +97,7 @@ class ReportingMonitor(LoaderMonitor):
         )
 
     def end_epoch(self, token: object, exhausted: bool) -> None:
-        is_current = token is self._current
+        is_current = token is self.current
         super().end_epoch(token, exhausted)
         if is_current and exhausted and self.log.optimizes:
             ACTIVITY.late = self._late = LateSteps(self.settings, time.monotonic())
@@ -130,14 +130,14 @@ class ReportingMonitor(LoaderMonitor):
 
     def flush(self) -> None:
         """Sends the steps that have ended, unless another thread may be adding to them."""
-        if self._current and self._facts and not self._facts.in_background:
+        if self.current and self._facts and not self._facts.in_background:
             self.close_period()
         self.safely(self._send_late_steps)
 
     def _close_at_exit(self) -> None:
         self.safely(self._send_late_steps)
-        if self._current:
-            self.safely(self.end_epoch, self._current, False)
+        if self.current:
+            self.safely(self.end_epoch, self.current, False)
 
 
 def _gpu_uuid() -> str | None:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ddp_bench.base.records.trace import BATCH_RECORD, Array
 from ddp_bench.base.suppression import suppress_in_script
-from ddp_bench.loader.hooks.recorder import Recorder, Setup, TimedIndices, start_batch
+from ddp_bench.loader.hooks.recorder import QuickRun, Recorder, Setup, TimedIndices, start_batch
 
 _MOST_PENDING = 2**14
 
@@ -31,6 +31,9 @@ class BatchCosts:
         self._workers = self._to_set_up = 0
         self.worker_setups: list[Setup] = []
         self.first_draw_s = self.draws_s = 0.0  # in the sampler: an epoch's first batch; the others
+        self._latest_draw_s = 0.0
+        self.quick_run = QuickRun()
+        self.allows_quick_runs = True
         self.was_ready = False  # the latest batch was there before the loop asked, where known
 
     def recorder(self, collate: Callable[[Any], Any], full_size: int | None, workers: bool) -> Any:
@@ -43,7 +46,8 @@ class BatchCosts:
                 descriptor = os.dup(file.fileno())
                 weakref.finalize(self, os.close, descriptor).atexit = False
                 self._path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
-        return Recorder(collate, self._path, full_size, self._own_rows)
+        quick_run = None if workers else self.quick_run
+        return Recorder(collate, self._path, full_size, self._own_rows, quick_run)
 
     def new_number(self) -> int:
         self._issued += 1
@@ -53,19 +57,21 @@ class BatchCosts:
         """For an iterator of ours, which knows the batch that it is about to return."""
         self._pending.clear()
         self._pending.append((number, _count(indices) if batched else 0, indices))
-        self.was_ready = was_ready
+        self.was_ready, self.allows_quick_runs = was_ready, False
 
     def drew(self, seconds: float, is_first: bool) -> None:
         if is_first:
             self.first_draw_s = seconds
         else:
             self.draws_s += seconds
+            self._latest_draw_s = seconds
 
     # For torch's iterators: see `_compat.observe_iterators`.
 
     def collate_for(self, loader: DataLoader[Any]) -> Any:
         self._batched, self._workers = loader.batch_sampler is not None, loader.num_workers
         self._stream = isinstance(loader.dataset, IterableDataset)
+        self.allows_quick_runs = not (self._stream and self._workers)  # those may skip batches
         full_size = loader.batch_size if self._stream else None
         return self.recorder(loader.collate_fn, full_size, loader.num_workers > 0)
 
@@ -89,9 +95,25 @@ class BatchCosts:
         self._to_set_up -= 1
         return TimedIndices(number, indices, self.worker_setups if self._to_set_up >= 0 else ())
 
+    def end_quick_run(self, batches: int) -> list[tuple[int, int]]:
+        """What `deliver` would have returned for each of the batches that arrived in it."""
+        run = self.quick_run
+        drawn, missing = run.indices[:batches], run.missing_samples
+        run.is_on, run.indices, run.missing_samples = False, [], 0
+        if not drawn:
+            return [self.deliver() for _ in range(batches)]
+        self.draws_s += self._latest_draw_s * batches  # the latest timed draw stands for these
+        sizes = list(map(_count, drawn)) if self._batched else [0] * batches
+        sizes[-1] -= missing
+        self._issued += batches
+        return list(enumerate(sizes, self._issued - batches))
+
     @property
     def awaited(self) -> Any:
         """The indices of the next batch from one of torch's iterators."""
+        if self.quick_run.is_on:
+            run = self.quick_run
+            return run.indices[-1] if run.indices else self._pending[len(run.times) // 2 - 1][2]
         return self._pending[0][2] if self._pending else None
 
     def deliver(self) -> tuple[int, int]:

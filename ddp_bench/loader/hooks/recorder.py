@@ -32,6 +32,8 @@ Setup = Callable[[], None]  # it is pickled, and called in each worker before it
 
 
 class BatchListener(Protocol):
+    """Something in a worker that is told as each batch begins, and when it has been collated."""
+
     def began(self, indices: Any) -> None: ...
 
     def ended(self, batch: Any) -> None: ...
@@ -127,6 +129,22 @@ class TimedIndices:
         return start_batch, self._arguments
 
 
+class QuickRun:
+    """A few batches in a row that get next to no attention, because the loop is very quick.
+
+    The code on a batch's way only appends to these lists. `BatchLog` works through them afterwards.
+    """
+
+    __slots__ = ("indices", "is_on", "missing_samples", "most_times", "times")
+
+    def __init__(self) -> None:
+        self.is_on = False
+        self.times: list[float] = []  # an arrival, and then each step's end and the next arrival
+        self.most_times = 0
+        self.indices: list[Any] = []  # of each batch, where the loader has no workers
+        self.missing_samples = 0  # by which a stream's last batch was short
+
+
 class Recorder:
     """Wraps the collate function, and records a `BATCH_RECORD` for each batch: in a worker to the
     file at `path`, and otherwise to `own_rows`, since a write would hold up the step."""
@@ -137,7 +155,9 @@ class Recorder:
         path: Path | None,
         full_size: int | None,
         own_rows: bytearray | None = None,
+        quick_run: QuickRun | None = None,
     ) -> None:
+        self._quick_run = quick_run
         self._collate, self._path, self._full_size = collate, path, full_size
         self._own_rows = bytearray() if own_rows is None else own_rows
         self._file: io.FileIO | None = None  # opened in a worker
@@ -149,9 +169,12 @@ class Recorder:
     def __call__(self, samples: Any) -> Any:
         # A batch leaves the CPU's caches cold, so each further call or generator here would cost
         # tens of microseconds, which the measured rate would bear.
+        short_by = self._full_size - len(samples) if self._full_size else 0
+        if (quick_run := self._quick_run) and quick_run.is_on:
+            quick_run.missing_samples += short_by
+            return self._collate(samples)
         clocks = _CLOCKS
         began = clocks.began
-        short_by = self._full_size - len(samples) if self._full_size else 0
         timed = began or short_by
         info = get_worker_info()
         shares = timed and info is not None and self._collate is default_collate

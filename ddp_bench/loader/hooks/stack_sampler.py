@@ -50,6 +50,7 @@ class StackSampler:
     thread does while `since` is set. Its own thread ends with the process.
 
     `on_stuck(since, frame)` is called from that thread, every few seconds that `since` stays.
+    `unsampled_since()` stands in for `since` there, for a batch that is begun without setting it.
     """
 
     def __init__(
@@ -57,7 +58,9 @@ class StackSampler:
         worker: int | None = None,
         on_stuck: Callable[[float, FrameType], None] = lambda since, frame: None,
         interval_s: float = _INTERVAL_S,
+        unsampled_since: Callable[[], float] = lambda: 0.0,
     ) -> None:
+        self._unsampled_since = unsampled_since
         self.times = StackTimes()
         self.since = 0.0  # the time.monotonic() at which the present batch was begun, or 0
         self.is_first = False  # the batch is a process's first
@@ -179,6 +182,7 @@ class StackSampler:
                 self._charge(frame, waited_s, waited=True)
         else:
             waits.forget()
+        since = since or self._unsampled_since()
         if since and now > max(since, self._stuck_at) + STUCK_S:
             self._stuck_at = now
             self._on_stuck(since, self._frame())
