@@ -4,6 +4,7 @@ A job whose second rank has slow storage runs under two torchrun agents, and und
 `mpirun` where they work. Then rank 0 gathers the notes of 1,024 ranks from a store that it serves.
 """
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -22,6 +23,7 @@ from bench.common.ports import free_port
 from ddp_bench.base.process.injection import command_environment
 from ddp_bench.job.collector.collector import JobCollector
 from ddp_bench.job.in_rank import messages, relay
+from ddp_bench.job.in_rank.mailbox import Mailbox
 from ddp_bench.results.store.runs import load_run, runs_in
 
 SCRIPT = Path(__file__).parents[2] / "tests/e2e/watched/nodes.py"
@@ -67,23 +69,29 @@ def a_real_ranks_messages():
         return [message.content for message in messages.receive(Path(folder))]
 
 
+def relay_of(store, rank, folder):
+    box = Mailbox(lambda: store)
+    box.rank, box.world_size = rank, RANKS
+    return box, relay.Relay(box, folder, lambda: None)
+
+
 def post_for_all(port, facts, periods):
-    """Stands for the other ranks: each renews its note as often as a real one."""
+    """Stands for the other ranks: each makes the requests of a real one, and as often."""
     store, notes = dist.TCPStore("127.0.0.1", port), []
     for rank in range(1, RANKS):
         place = replace(facts.spec.place, host=f"host{rank // 8}", node=rank // 8)
         own = replace(facts, rank=rank, world_size=RANKS, spec=replace(facts.spec, place=place))
-        sums = relay.Notes()
+        _, sums = relay_of(store, rank, Path(place.host))
         for period in periods:
             sums.add("train.py:1", own, period)
-        notes.append(messages.RankNote(place.host, sums.process, RANKS, True, sums.pickled()))
-        store.set(f"ddp_bench/run/note/{rank}", notes[-1].to_bytes())
-        store.append("ddp_bench/run/ranks", f"{rank} ")
+        notes.append(messages.RankNote.from_bytes(sums.letter(is_last=True)))
     store.set("posted", str(len(notes[-1].to_bytes())))
-    while True:
+    for turn in itertools.count():
         for rank, note in enumerate(notes, 1):
-            store.set(f"ddp_bench/run/note/{rank}", note.to_bytes())
-            time.sleep(relay.interval_s(RANKS) / RANKS)
+            term = store.get("ddp_bench/run")[:8]
+            renewed = note._replace(at_epoch_end=bool(turn % 2))
+            store.set(f"ddp_bench/run/{rank}", term + renewed.to_bytes())
+            time.sleep(sums.pause_s() / RANKS)
 
 
 def gathering():
@@ -93,15 +101,14 @@ def gathering():
     spawn = multiprocessing.get_context("spawn")
     (others := spawn.Process(target=post_for_all, args=(store.port, facts, periods))).start()
     try:
-        note_bytes, began_s = int(store.get("posted")), time.process_time()
-        time.sleep(12)
-        serving = (time.process_time() - began_s) / 12
+        note_bytes = int(store.get("posted"))
         with tempfile.TemporaryDirectory() as name:
             folder, began_s = Path(name), time.process_time()
-            gatherer = relay.Relay(store, 0, RANKS, folder, relay.Notes())
+            box, gatherer = relay_of(store, 0, folder)
+            box.subscribe(gatherer)
             time.sleep(GATHERING_S)
             share = (time.process_time() - began_s) / GATHERING_S
-            gatherer.close()
+            box.close_at_exit()
             for content in (replace(facts, world_size=RANKS), *periods):
                 messages.send(folder, "train.py:1", content)
             collector, began_s = JobCollector(folder, time.monotonic()), time.process_time()
@@ -115,7 +122,7 @@ def gathering():
         "ranks heard": heard,
         "bytes in a note": note_bytes,
         "share of rank 0's time": share,
-        "of which serving the other ranks' notes": serving,
+        "keys in the store": store.num_keys(),
         "seconds for run to read and diagnose them": report_s,
     }
 

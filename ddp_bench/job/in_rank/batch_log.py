@@ -22,7 +22,7 @@ _MOST_BATCHES = 4096  # in a period, so that a very fast loop needs no more memo
 # All that is done for a batch costs the loop about 40 µs. So in a loop that takes under
 # `_QUICK_LOOP_S` for a batch, most batches get only their two timestamps.
 _QUICK_LOOP_S = 0.002
-_QUICK_RUN = 63  # the most such batches in a row
+_QUICK_RUN = 255  # the most such batches in a row
 _BATCHES_TO_JUDGE = 16  # in the open period, before its loop counts as quick
 SLOW_S = 0.01  # a step or a wait that is no part of a quick loop
 _FULL_AFTER_SLOW_WAIT = 1000  # batches that are looked at closely, to find the cause of the next

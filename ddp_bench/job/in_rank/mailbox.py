@@ -36,6 +36,7 @@ import multiprocessing.util
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch.distributed as dist
@@ -92,7 +93,8 @@ class _State(enum.Enum):
 class Mailbox:
     """The topics of this process, and the thread that serves them while there is a group."""
 
-    def __init__(self) -> None:
+    def __init__(self, get_store: Callable[[], Any] = _compat.default_store) -> None:
+        self._get_store = get_store
         self.rank, self.world_size = 0, 1
         self._topics: list[Topic] = []
         self._courier: _Courier | None = None
@@ -138,7 +140,7 @@ class Mailbox:
 
     def _open(self) -> None:
         if self._topics and self.world_size > 1 and not self._courier:
-            self._courier = _Courier(self, self._topics, _compat.default_store())
+            self._courier = _Courier(self, self._topics, self._get_store())
 
     def _close(self, patience_s: float, awaits_letters: bool) -> None:
         if self._courier:

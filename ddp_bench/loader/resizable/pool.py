@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from ddp_bench.base.process import starting
 from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.loader.resizable.pinning import Pin
-from ddp_bench.loader.resizable.template import ForkedTemplate, PickledTemplate
+from ddp_bench.loader.resizable.template import ForkedTemplate, PickledTemplate, start_now
 from ddp_bench.loader.resizable.worker import Task, TaskState, Worker
-from ddp_bench.loader.resizable.worker_loop import WorkerSpec, run_worker
+from ddp_bench.loader.resizable.worker_loop import WorkerSpec
 
 _EXIT_S = 5.0  # what torch allows each of the script's workers to leave in
 _SILENT_S = 1.0  # after which we ask the kernel whether a busy worker is still alive
@@ -167,10 +166,7 @@ class WorkerPool:
         def start(channel: Connection) -> Any:
             if template and not (spec and self._forks):
                 return template.start(worker_id, count, channel)
-            arguments = spec, worker_id, count, channel
-            process = self._context.Process(target=run_worker, args=arguments, daemon=True)
-            starting.start(process)
-            return process
+            return start_now(self._context, spec, worker_id, count, channel)
 
         worker = Worker(worker_id, start, self._pin, self.news, joined_late=spec is None)
         if worker.joined_late:

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import struct
+from collections.abc import Callable
 from multiprocessing import connection
 from multiprocessing.connection import Connection
 from typing import Any
@@ -22,6 +23,35 @@ _POLL_S = 1.0
 _FORK = multiprocessing.get_context("fork")
 
 
+def start_now(context: Any, *arguments: Any) -> Any:
+    """Starts a worker from this process, as torch does. The arguments are `run_worker`'s."""
+    if context.get_start_method() == "fork":
+        return _fork(_run_unblocked, *arguments)
+    process = context.Process(target=run_worker, args=arguments, daemon=True)
+    starting.start(process)
+    return process
+
+
+def _fork(target: Callable[..., None], *arguments: Any) -> Any:
+    """Forks with all signals blocked, and calls `target(script_mask, *arguments)` in the child.
+
+    Python drops an exception that a signal handler raises during a fork.
+    """
+    script_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    process = _FORK.Process(target=target, args=(script_mask, *arguments), daemon=True)
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        process.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, script_mask)
+    return process
+
+
+def _run_unblocked(script_mask: Any, *arguments: Any) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, script_mask)
+    run_worker(*arguments)
+
+
 class PickledTemplate:
     """One pickle of the dataset, from which `spawn` or `forkserver` starts each worker."""
 
@@ -29,10 +59,7 @@ class PickledTemplate:
         self._spec, self._context = Frozen(spec), context
 
     def start(self, worker_id: int, count: int, channel: Connection) -> Any:
-        arguments = self._spec, worker_id, count, channel
-        process = self._context.Process(target=run_worker, args=arguments, daemon=True)
-        starting.start(process)
-        return process
+        return start_now(self._context, self._spec, worker_id, count, channel)
 
     def close(self) -> None:
         del self._spec
@@ -50,14 +77,7 @@ class ForkedTemplate:
         self._requests.setblocking(True)
         with theirs, contextlib.ExitStack() as on_error:
             on_error.enter_context(self._requests)
-            script_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-            arguments = spec, theirs, self._requests, script_mask, os.getpid()
-            self._process = _FORK.Process(target=_serve, args=arguments, daemon=True)
-            try:
-                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-                self._process.start()
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, script_mask)
+            self._process = _fork(_serve, spec, theirs, self._requests, os.getpid())
             on_error.pop_all()
 
     def start(self, worker_id: int, count: int, channel: Connection) -> Any:
@@ -124,10 +144,10 @@ class _ForkedProcess:
 
 
 def _serve(
+    script_mask: Any,
     spec: WorkerSpec,
     requests: socket.socket,
     other_end: socket.socket,
-    script_mask: Any,
     rank_pid: int,
 ) -> None:
     """Runs in the template: forks a worker for each request, and reports its pid and its end."""
@@ -142,8 +162,7 @@ def _serve(
         requests.close()
         for end in (status, *workers.values()):
             end.close()
-        signal.pthread_sigmask(signal.SIG_SETMASK, script_mask)
-        run_worker(spec, worker_id, count, channel)
+        _run_unblocked(script_mask, spec, worker_id, count, channel)
 
     with suppress(OSError):
         while (listening or workers) and os.getppid() == rank_pid:

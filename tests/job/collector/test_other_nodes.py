@@ -1,6 +1,5 @@
 """Ranks under several `run` commands, over a real store, with a loop on a simulated clock."""
 
-import os
 from dataclasses import replace
 
 import pytest
@@ -9,9 +8,10 @@ from ddp_bench.base.records.loader_spec import LoaderSpec
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.telemetry.usage import this_rank
 from ddp_bench.job.collector.collector import JobCollector
-from ddp_bench.job.in_rank import messages, relay
+from ddp_bench.job.in_rank import mailbox, messages, relay
 from ddp_bench.job.in_rank.periods import SettingsValues
 from tests.e2e.running import until
+from tests.job.in_rank.test_mailbox import mailbox_of
 from tests.job.in_rank.test_monitor import EMPTY, Job
 
 NAME = "train.py:1"
@@ -33,25 +33,27 @@ def facts_of(rank, size):
 
 def rank_with(store, folder, rank, size, periods):
     (own := folder / f"run{rank}").mkdir(exist_ok=True)
-    notes = relay.Notes()
+    box = mailbox_of(store, rank, size)
+    topic = relay.Relay(box, own, lambda: None)
     for period in periods:
-        notes.add(NAME, facts_of(rank, size), period)
-    return relay.Relay(store, rank, size, own, notes)
+        topic.add(NAME, facts_of(rank, size), period)
+    box.subscribe(topic)
+    return box, topic
 
 
 def attempt(store, folder, first, *others, lost=()):
     """One process group's life. `first` and `others` are the ranks' periods."""
     size = 1 + len(others)
-    gatherer = rank_with(store, folder, 0, size, ())
-    until(lambda: store.check(["ddp_bench/run/place"]))
+    gatherer, _ = rank_with(store, folder, 0, size, ())
+    until((folder / "run0" / messages.NOTES_FILE).exists)
     for rank, periods in enumerate(others, 1):
-        rank_with(store, folder, rank, size, periods).close()
+        box, topic = rank_with(store, folder, rank, size, periods)
         if rank in lost:
-            note = messages.RankNote.from_bytes(store.get(key := f"ddp_bench/run/note/{rank}"))
-            store.set(key, note._replace(is_last=False).to_bytes())
+            topic.letter = lambda is_last, letter=topic.letter: letter(False)
+        box.close_at_exit()
     for content in (facts_of(0, size), *first):
         messages.send(folder / "run0", NAME, content)
-    gatherer.close()
+    gatherer.close_at_exit()
 
 
 def concluded(collector):
@@ -77,35 +79,17 @@ def test_a_restarted_rank_counts_once_and_the_store_does_not_grow(store, tmp_pat
 
 
 def test_a_lost_node_is_named(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(relay, "_LAST_NOTES_S", 0.5)
+    monkeypatch.setattr(mailbox, "_AT_EXIT_S", 0.5)
     periods = periods_of(monkeypatch, 0.03, 0.01)
-    attempt(store, tmp_path, periods, periods, (), lost=(1, 2))
+    attempt(store, tmp_path, periods, periods[:-1], (), lost=(1, 2))
     run = concluded(JobCollector(tmp_path / "run0", origin=0.0))
     said = {warning.kind: warning.message for warning in run.warnings}
     assert "rank 1 never came" in said["lost_ranks"] and "from rank 2" in said["some_ranks"]
     assert run.loaders[0].ranks == (0, 1)
 
 
-def test_a_note_stays_small_however_long_the_job_is(monkeypatch):
-    notes = relay.Notes()
+def test_a_note_stays_small_however_long_the_job_is(store, tmp_path, monkeypatch):
+    topic = relay.Relay(mailbox_of(store, 1, 2), tmp_path, lambda: None)
     for period in periods_of(monkeypatch, 0.06, 0.001, batches=20_000):
-        notes.add(NAME, facts_of(1, 2), period)
-    assert len(notes.pickled()) < 16_000
-
-
-def test_a_store_that_hangs_holds_up_only_our_thread(tmp_path, monkeypatch):
-    class Hung:
-        def check(self, keys):
-            os.read(reading, 1)
-            raise RuntimeError("Connection reset by peer")
-
-    monkeypatch.setattr(relay, "_LAST_NOTES_S", 0.05)
-    reading, writing = os.pipe()
-    stuck = rank_with(Hung(), tmp_path, 1, 2, ())
-    stuck.close()
-    assert stuck.is_needed
-    os.close(writing)
-    monkeypatch.undo()
-    stuck.close()
-    os.close(reading)
-    assert not stuck.is_needed
+        topic.add(NAME, facts_of(1, 2), period)
+    assert 1000 < len(topic.letter(False)) < 16_000

@@ -4,17 +4,21 @@ import dataclasses
 import itertools
 import pickle
 import signal
+import time
+from functools import partial
 
+import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
+from ddp_bench import adaptive
 from ddp_bench.analysis.estimates.timer import StepTimer
 from ddp_bench.base.records.loader_spec import LoaderSpec
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.telemetry.usage import this_rank
 from ddp_bench.job.collector.collector import JobCollector
 from ddp_bench.job.collector.tally import SettingTally
-from ddp_bench.job.in_rank import batch_log, cpu_samples, messages
+from ddp_bench.job.in_rank import batch_log, cpu_samples, messages, watcher
 from ddp_bench.job.in_rank.monitor import LoaderMonitor
 from ddp_bench.job.in_rank.periods import SettingsValues
 from ddp_bench.results.reports import watched
@@ -173,3 +177,27 @@ def test_each_setting_of_a_tuned_loader_is_a_trial(monkeypatch, tmp_path):
     rows = watched.table(*watched.loaders_of(run))
     assert [row[rows.header.index("batches")] for row in rows.rows] == ["50", "150"]
     assert "At 2.0 s: num_workers=3" in render_run(run) and "3×2" in render_html([run])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_quick_loop_is_counted_in_full_though_few_batches_are_looked_at(workers, monkeypatch):
+    monkeypatch.setattr(batch_log, "_QUICK_LOOP_S", 1.0)
+    monkeypatch.setattr(batch_log, "_FULL_AFTER_SLOW_WAIT", 0)
+    sizes = [1 + number % 3 for number in range(1500)]
+    batches = [list(range(size)) for size in sizes]
+    loader = adaptive(DataLoader(range(3), batch_sampler=batches, num_workers=workers))
+    monitor, periods, looks = watcher.monitor_of(loader), [], []
+    monitor.keeps_periods_from = 0.0
+    monitor.listeners.append(periods.append)
+    monkeypatch.setattr(monitor.log, "arrived", partial(noting, looks, monitor.log.arrived))
+    for number, _ in enumerate(loader):
+        time.sleep(0.3 * (number == 1000))
+    assert len(looks) < len(sizes) / 4
+    assert sum(period.batches for period in periods) == len(sizes)
+    assert sum(period.samples for period in periods) == sum(sizes)
+    assert np.concatenate([period.pauses_s for period in periods])[1000] > 0.25
+
+
+def noting(calls, function, argument):
+    calls.append(None)
+    return function(argument)

@@ -1,4 +1,4 @@
-"""Small training jobs, made from a seed, that note all that a script could notice of its loader."""
+"""Small training jobs, made from a table, that note all that a script can see of its loader."""
 
 import contextlib
 import copy
@@ -24,69 +24,67 @@ from torch.utils import data
 DRAW = {"torch": lambda: torch.rand(()).item(), "random": random.random, "numpy": np.random.normal}
 SEED = {"torch": torch.manual_seed, "random": random.seed, "numpy": np.random.seed}
 OFFSET = 0  # a global that the dataset reads, and the script may set
-GLOBAL_SHUFFLES = ("random", "weighted", "subset")
 
 
 @dataclass(frozen=True)
 class Job:
-    seed: int
-    workers: int
-    prefetch: int
-    persistent: bool
-    start_method: str
-    sampler: str
-    drop_last: bool
-    dataset: str
-    draws: tuple[str, ...]  # the global generators that the dataset uses
-    bad_sample: int | None
-    large: bool
-    collate: str
-    init: str | None
-    thread: bool
-    reseeds: bool  # before each epoch, to the same state
-    edit: str | None
-    edits_in_epoch: bool
-    signal: str | None
-    other_rank_differs_in: str | None
-    decodes: bool  # images, which an edit of the dataset changes
+    seed: int = 0
+    workers: int = 2
+    prefetch: int = 2
+    persistent: bool = False
+    start_method: str = "fork"
+    long_epochs: bool = True  # or else they count as too short for a template
+    sampler: str = "random"
+    drop_last: bool = False
+    dataset: str = "plain"
+    draws: tuple[str, ...] = tuple(DRAW)  # the global generators that the dataset uses
+    bad_sample: int | None = None
+    large: bool = False
+    collate: str = "default"
+    init: str | None = None
+    thread: bool = False
+    reseeds: bool = False  # before each epoch, to the same state
+    edit: str | None = None
+    edits_in_epoch: bool = False
+    signal: str | None = None
+    other_rank_differs_in: str | None = None
+    decodes: bool = False  # images, which an edit of the dataset changes
+
+    @property
+    def keeps_torchs_iterator(self):
+        return self.workers < 2 or self.dataset in ("stream", "generator")
+
+    @property
+    def depends_on_its_worker(self):
+        stateful = self.dataset in ("counts", "asks worker") or self.collate == "counts"
+        return stateful or self.init == "stores seed"
 
 
-def generate(seed, start_method="fork"):
-    pick = random.Random(seed).choice
-    workers, draws = pick([0, 0, 1, 2]), tuple(name for name in DRAW if pick([True, False]))
-    sampler = pick(
-        [*GLOBAL_SHUFFLES, "sequential", "distributed", "own generator"] * 2
-        + ["replacement", "endless", "hardest", "gambles", "unbatched"]
-    )
-    return Job(
-        seed=seed,
-        workers=workers,
-        prefetch=pick([1, 2, 3]),
-        persistent=bool(workers) and pick([True, False]),
-        start_method=start_method,
-        sampler=sampler,
-        drop_last=pick([False, False, True]),
-        dataset=pick(
-            ["plain"] * 7 + ["counts", "generator", "notes rarely", "asks worker", "reopens"]
-        ),
-        draws=draws,
-        bad_sample=pick([None, None, 17]),
-        large=pick([False, False, True]),
-        collate=pick(["default", "default", "default", "scales", "scales", "counts", "records"]),
-        init=pick([None, None, "constant", "by seed", "stores seed"]),
-        thread=pick([False] * 7 + [True]),
-        # With no workers, the rank's later draws may differ, and the order with them.
-        reseeds=pick([False, True]) or _shares_shuffle(workers, draws, sampler),
-        edit=pick([None, "attribute", "nested", "tensor", "global", "collate", "batch size"]),
-        edits_in_epoch=pick([False, True]),
-        signal=pick([None, None, "handled", "raises"]),
-        other_rank_differs_in=pick([None, *DRAW]),
-        decodes=pick([False, True]),
-    )
-
-
-def _shares_shuffle(workers, draws, sampler):
-    return not workers and "torch" in draws and sampler in GLOBAL_SHUFFLES
+def pairwise_jobs(**factors):
+    """Jobs among which each two values of any two factors meet at least once."""
+    ordered = dict(sorted(factors.items(), key=lambda factor: -len(factor[1])))
+    uncovered = {
+        pair
+        for one, other in itertools.combinations(ordered, 2)
+        for pair in itertools.product(
+            [(one, value) for value in ordered[one]], [(other, value) for value in ordered[other]]
+        )
+    }
+    jobs = []
+    while uncovered:
+        # Begin with a pair that is still missing, and add the values that cover most others.
+        row = dict(min(uncovered, key=lambda pair: (list(ordered).index(pair[0][0]), repr(pair))))
+        for name in [name for name in ordered if name not in row]:
+            row[name] = max(
+                ordered[name][len(jobs) % 2 :] + ordered[name],
+                key=lambda value: sum(
+                    ((name, value), item) in uncovered or (item, (name, value)) in uncovered
+                    for item in row.items()
+                ),
+            )
+        uncovered -= set(itertools.permutations(row.items(), 2))
+        jobs.append(Job(seed=len(jobs), **row))
+    return jobs
 
 
 class Samples(data.Dataset):
@@ -121,6 +119,16 @@ class Samples(data.Dataset):
         if job.decodes:
             sample["pixels"][-1] = decoded(index % 23 + 23 * self.level)
         return sample | {"record": self.records[index]} if job.collate == "records" else sample
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        info = data.get_worker_info()
+        first, step = (info.id, info.num_workers) if info else (0, 1)
+        return map(self.samples.__getitem__, range(first, len(self.samples), step))
 
 
 def decoded(shade):
@@ -190,7 +198,8 @@ class Script:
         self.choose, self.gambler = random.Random(job.seed), random.Random(1)
         self.seeds = {name: int(other_rank and name == job.other_rank_differs_in) for name in SEED}
         self.dataset, self.sampler = Samples(job), None
-        self.collate = Collate(job.collate, job.sampler != "unbatched")
+        self.batched = job.sampler != "unbatched" or job.dataset == "stream"
+        self.collate = Collate(job.collate, self.batched)
         self.handled.write_text("")
         before = resources()
         with self._as_a_fresh_script(), ThreadPoolExecutor(1) as self.thread:
@@ -201,13 +210,14 @@ class Script:
             self.seen.append(
                 ("dataset", *copy.deepcopy((self.dataset.noted, self.dataset.records)))
             )
-            if not job.workers:
-                self.seen.append(("shared", any(b["pixels"].is_shared() for b in self.kept)))
-                self.seen.append(("handled in", set(self.handled.read_text().split())))
-            if job.signal == "raises" and wrap:  # torch's own shutdown may drop the exception
+            self.seen.append(("shared", [batch["pixels"].is_shared() for batch in self.kept]))
+            self.seen.append(("handled in", set(self.handled.read_text().split())))
+            # Torch's own shutdown may drop the exception.
+            if job.signal == "raises" and wrap and not job.keeps_torchs_iterator:
                 assert self._is_interrupted()
         del self.loader, self.kept, self.dataset, self.sampler
-        self.left = leftovers(before) if wrap else None  # after an error, torch's own may leak
+        is_ours = wrap and not job.keeps_torchs_iterator  # after an error, torch's own may leak
+        self.left = leftovers(before) if is_ours else None
 
     @contextlib.contextmanager
     def _as_a_fresh_script(self):
@@ -248,11 +258,13 @@ class Script:
             "replacement": data.RandomSampler(dataset, True, 70, generator),
         }.get(job.sampler)
         order = {"batch_size": 4, "sampler": self.sampler, "drop_last": job.drop_last}
-        if job.sampler in ("endless", "hardest", "gambles"):
+        if job.dataset == "stream":
+            dataset, order = Stream(dataset), {"batch_size": 4, "drop_last": job.drop_last}
+        elif job.sampler in ("endless", "hardest", "gambles"):
             order = {"batch_sampler": LoggedBatches(job.sampler, self)}
         elif job.sampler == "unbatched":
             order = {"batch_size": None, "sampler": range(12, 24)}
-        plain = job.collate == "default" and job.sampler != "unbatched"
+        plain = job.collate == "default" and self.batched
         inits = {"constant": constant, "by seed": by_seed, "stores seed": stores_seed}
         return data.DataLoader(
             dataset,
@@ -260,7 +272,7 @@ class Script:
             worker_init_fn=inits.get(job.init),
             num_workers=job.workers,
             prefetch_factor=job.prefetch if job.workers else None,
-            persistent_workers=job.persistent,
+            persistent_workers=job.persistent and job.workers > 0,
             **order,
         )
 
@@ -271,23 +283,20 @@ class Script:
         if job.sampler == "distributed":
             self.sampler.set_epoch(epoch)
         iterator = iter(self.loader)
-        for _ in range(choose.choice([3, 9, 11, 20, 20])):
+        for _ in range(choose.choice([3, 9, 11, 20]) if epoch else 20):
             if not self._take(iterator, epoch):
                 if not job.persistent:
                     self.seen.append(("after the epoch", workers_beyond(before)))
                 break
             self.steps += 1
-            # The script's own draws, from the generators that it does not share with the dataset.
-            self.seen.append(
-                [DRAW[name]() for name in DRAW if job.workers or name not in job.draws]
-            )
+            self.seen.append([draw() for draw in DRAW.values()])  # the script's own draws
             chance = choose.random()
             if chance < 0.1 and job.edits_in_epoch:
                 self._edit()
-            elif chance > 0.96 and not _shares_shuffle(job.workers, job.draws, job.sampler):
+            elif chance > 0.96 and epoch:
                 self._take(iter(self.loader), "peek")
             elif 0.5 < chance < 0.6 and job.signal == "handled":
-                self._signal_the_job(before)
+                signal.raise_signal(signal.SIGUSR1)
         del iterator
         self._edit()
 
@@ -334,14 +343,6 @@ class Script:
                 self.collate.scale += 1
             case "batch size" if isinstance(self.loader.batch_sampler, data.BatchSampler):
                 self.loader.batch_sampler.batch_size = 3 + self.steps % 3
-
-    def _signal_the_job(self, before):
-        """As Slurm does. A process that has only just started is not ready for any signal."""
-        others = set(descendants()) - before[2] if self.job.start_method == "fork" else ()
-        for process in (psutil.Process(), *others):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if not self.job.workers or process.pid == os.getpid():
-                    process.send_signal(signal.SIGUSR1)
 
     def _is_interrupted(self):
         """Whether a handler's exception reaches the script, wherever in the loader it is raised."""

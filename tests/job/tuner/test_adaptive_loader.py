@@ -1,6 +1,7 @@
 """`adaptive` as a script uses it. The datasets sleep, so that workers always pay."""
 
 import copy
+import functools
 import itertools
 import os
 import pickle
@@ -48,30 +49,33 @@ def epoch(loader, step=lambda number: time.sleep(0.003)):
     return indices, values, set(pids)
 
 
-def test_a_loader_with_no_workers_gets_some_and_the_draws_do_not_depend_on_that(caplog):
+def test_a_starved_loader_gets_more_workers_and_the_draws_do_not_depend_on_that(caplog):
     def run(max_memory=None):
         torch.manual_seed(0)
-        loader = DataLoader(Slow(), shuffle=True)
-        assert (
-            adaptive(loader, max_memory) is loader
-            and type(loader) is DataLoader
-            and len(loader) == 40
-        )
+        loader = DataLoader(Slow(80), shuffle=True, num_workers=2)
+        assert adaptive(loader, max_memory) is loader
+        assert type(loader) is DataLoader and len(loader) == 80
         assert loader.collate_fn is default_collate
         return epoch(loader), loader.tuning_report
 
     (indices, values, pids), report = run()
-    assert os.getpid() in pids and len(pids) > 2
-    assert report.changes[0].settings.num_workers > 1 and report.recommended.num_workers > 1
+    assert len(pids) > 2
+    assert report.changes[0].settings.num_workers > 2 and report.recommended.num_workers > 2
     assert caplog.text.count(": now num_workers") == len(report.changes)
     assert "test_adaptive_loader.py:" in caplog.messages[0]
-    assert run(max_memory=1)[0] == (indices, values, {os.getpid()})
+    (*same, pids), _ = run(max_memory=1)
+    assert same == [indices, values] and len(pids) == 2
 
 
-def test_max_memory_limits_the_workers():
-    loader = adaptive(DataLoader(Slow()), max_memory="100MiB")
+class Hungry(Slow):
+    def value(self, index):
+        return float(np.ones(50 * 2**20, np.uint8)[0])  # it is freed again at once
+
+
+def test_max_memory_counts_each_worker_at_its_peak():
+    loader = adaptive(DataLoader(Hungry(60, wait_s=0.1), num_workers=2), max_memory="300MiB")
     epoch(loader)
-    assert max(change.settings.num_workers for change in loader.tuning_report.changes) == 2
+    assert 2 < max(change.settings.num_workers for change in loader.tuning_report.changes) < 6
 
 
 class OwnsGenerator(Slow):
@@ -89,8 +93,7 @@ class SharesFile(Slow):
         self.file = open(__file__, "rb", buffering=0)  # noqa: SIM115
 
     def value(self, index):
-        self.file.seek(index)
-        return self.file.read(1)[0]
+        return os.pread(self.file.fileno(), 1, index)[0]
 
 
 class Stream(IterableDataset):
@@ -104,83 +107,111 @@ class Stream(IterableDataset):
 @pytest.mark.parametrize(
     ("dataset", "workers", "why"),
     [
-        (OwnsGenerator, 0, "generator"),
+        (Slow, 0, "num_workers=0"),
+        (Slow, 1, "num_workers=1"),
         (OwnsGenerator, 2, "generator"),
-        (SharesFile, 0, "something open"),
-        (Stream, 0, "stream"),
-        (Stream, 2, "stream"),
+        (SharesFile, 2, "something open"),
+        (Stream, 2, "IterableDataset"),
     ],
 )
-def test_the_worker_count_stays_where_it_could_change_the_data(dataset, workers, why):
+def test_some_loaders_give_the_stock_batches_bit_for_bit(dataset, workers, why):
     def run(wrap):
         torch.manual_seed(0)
-        loader = wrap(DataLoader(dataset(), num_workers=workers))
-        epochs = [epoch(loader)[:2] for _ in range(2)]
-        deadline = time.monotonic() + 60  # it is checked only once the job has waited
-        while wrap is adaptive and not loader.tuning_report.notes and time.monotonic() < deadline:
-            epoch(loader)
-        return epochs, loader
+        loader = wrap(DataLoader(Slow(12) if dataset is Slow else dataset(), num_workers=workers))
+        return [epoch(loader)[:2] for _ in range(2)], loader
 
     (plain, _), (tuned, loader) = run(lambda loader: loader), run(adaptive)
     assert tuned == plain
-    assert why in loader.tuning_report.notes[0]
-    assert all(change.settings.num_workers == workers for change in loader.tuning_report.changes)
+    assert why in loader.tuning_report.notes[0] and not loader.tuning_report.changes
 
 
-class Edited(Slow):
-    level = 0
-
+class Remembers(Slow):
+    @functools.cache  # noqa: B019
     def value(self, index):
-        return self.level
+        return 0.0
 
 
-@pytest.mark.parametrize("wait_s", [0.03, 0.12])
-def test_a_script_that_edits_its_dataset_at_each_step_still_sees_the_edits(wait_s):
-    dataset = Edited(10, wait_s)
-    loader = adaptive(DataLoader(dataset))
-    _, levels, _ = epoch(loader, lambda number: setattr(dataset, "level", max(0, number)))
-    assert levels == (0, *range(9))
+class AsksForItsWorker(Slow):
+    def value(self, index):
+        return get_worker_info().num_workers
 
 
-class HardestFirst(list):
-    pass
+class MakesGeneratorLate(Slow):
+    def value(self, index):
+        vars(self).setdefault("rng", np.random.default_rng(0))
+        return 0.0
+
+
+def shard(worker):
+    get_worker_info().dataset.shard = worker
+
+
+@pytest.mark.parametrize(
+    ("dataset", "init", "why"),
+    [
+        (Remembers, None, "changes as it is read (Remembers.value)"),
+        (AsksForItsWorker, None, "get_worker_info()"),
+        (MakesGeneratorLate, None, "generator of its own (dataset.rng)"),
+        (Slow, shard, "worker_init_fn changes the dataset"),
+    ],
+)
+def test_what_the_scripts_own_workers_show_keeps_their_number(dataset, init, why):
+    loader = adaptive(DataLoader(dataset(50), num_workers=2, worker_init_fn=init))
+    assert len(epoch(loader)[2]) == 2
+    assert why in loader.tuning_report.notes[0] and not loader.tuning_report.changes
+
+
+def test_tuning_runs_none_of_the_scripts_code_an_extra_time(tmp_path):
+    def note(text):
+        with open(tmp_path / "calls", "a") as file:
+            file.write(f"{text}\n")
+
+    class Noting(Slow):
+        def value(self, index):
+            note(f"read {index}")
+            return 0.0
+
+    init = {"worker_init_fn": lambda worker: note(f"init {worker}")}
+    assert len(epoch(adaptive(DataLoader(Noting(80), num_workers=2, **init)))[2]) > 2
+    calls = (tmp_path / "calls").read_text().splitlines()
+    assert len(calls) == len(set(calls)) > 82
 
 
 @pytest.mark.parametrize(
     ("arguments", "why"),
     [
-        ({"sampler": HardestFirst(range(12))}, "(HardestFirst) may depend on the steps"),
-        ({"num_workers": 1, "timeout": 60}, "timeout"),
-        ({"num_workers": 1, "in_order": False}, "in_order=False"),
+        ({}, "num_workers=0"),
+        ({"num_workers": 2, "timeout": 60}, "timeout"),
+        ({"num_workers": 2, "in_order": False}, "in_order=False"),
     ],
 )
 def test_some_loaders_keep_torchs_own_iterator_and_get_advice(arguments, why):
-    loader = adaptive(DataLoader(Slow(12), **arguments))
+    loader = adaptive(DataLoader(Slow(), **arguments))
     assert iter(loader).__class__ is type(iter(DataLoader(Slow(), **arguments)))
-    while len(loader.tuning_report.notes) < 2:
+    for _ in range(3):
         epoch(loader)
-    held, advice = loader.tuning_report.notes[:2]
+    held, advice = loader.tuning_report.notes
     assert why in held and advice.startswith("Predicted: num_workers=")
     assert not loader.tuning_report.changes
 
 
 def test_a_short_lived_loader_starts_nothing_and_leaves_nothing(monkeypatch):
     monkeypatch.setattr(os, "fork", None)
-    monkeypatch.setattr("ddp_bench.job.tuner.tuner._FIRST_LOOK_S", 60)
     list(adaptive(DataLoader(range(8))))
     before = psutil.Process().num_fds()
     for length in range(200):
         loader = adaptive(DataLoader(range(length), batch_size=64))
-        assert sum(map(len, loader)) == length and not loader.tuning_report.notes
+        assert sum(map(len, loader)) == length
     assert psutil.Process().num_fds() <= before
 
 
-def test_the_loop_may_be_inside_torch_compile():
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_loop_may_be_inside_torch_compile(workers):
     @torch.compile(backend="eager")
     def total(loader):
         return sum(batch.sum() for batch in itertools.chain(loader))
 
-    assert total(adaptive(DataLoader(torch.ones(80), batch_size=8))) == 80
+    assert total(adaptive(DataLoader(torch.ones(80), batch_size=8, num_workers=workers))) == 80
 
 
 def test_a_subclass_and_a_pickled_copy_stay_adaptive():
@@ -188,9 +219,9 @@ def test_a_subclass_and_a_pickled_copy_stay_adaptive():
         def __iter__(self):
             return ([2 * batch[0], *batch[1:]] for batch in super().__iter__())
 
-    indices, _, pids = epoch(adaptive(Doubling(Slow(20))))
-    assert indices == tuple(range(0, 40, 2)) and len(pids) > 1
-    twin = copy.deepcopy(adaptive(DataLoader(Slow(20))))
+    indices, _, pids = epoch(adaptive(Doubling(Slow(80), num_workers=2)))
+    assert indices == tuple(range(0, 160, 2)) and len(pids) > 2
+    twin = copy.deepcopy(adaptive(DataLoader(Slow(80), num_workers=2)))
     epoch(twin)
     assert pickle.loads(pickle.dumps(twin.tuning_report)).changes
 
@@ -217,6 +248,6 @@ class DiesInThirdWorker(Slow):
 
 
 def test_the_job_outlives_new_workers_that_die_and_the_log_says_so(caplog):
-    loader = adaptive(DataLoader(DiesInThirdWorker(60)))
-    assert epoch(loader)[0] == tuple(range(60))
+    loader = adaptive(DataLoader(DiesInThirdWorker(100), num_workers=2))
+    assert epoch(loader)[0] == tuple(range(100))
     assert "taken back: a worker" in caplog.text and "exited unexpectedly" in caplog.text

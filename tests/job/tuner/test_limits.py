@@ -1,38 +1,50 @@
 from dataclasses import replace
 
 import pytest
-from ddp_bench.job.tuner.rank_reports import RankReports
 
 from ddp_bench.analysis.search.online_reading import JobReading
+from ddp_bench.base.records.loader_spec import LoaderSpec, RankInfo
 from ddp_bench.base.records.profile import Resources
 from ddp_bench.base.records.settings import Settings
-from ddp_bench.job.tuner.limits import cores_of, most_workers_worth_starting, rank_limits
-from ddp_bench.loader.hooks.costs import BatchCosts
-from ddp_bench.loader.resizable.control import LoaderControl
+from ddp_bench.job.tuner.limits import RankLimits, cores_of, most_workers_worth_starting, space_of
 
-LAUNCHERS = {
-    "LOCAL_WORLD_SIZE": "8",
-    "OMPI_COMM_WORLD_LOCAL_SIZE": "8",
-    "MPI_LOCALNRANKS": "8",
-    "SLURM_STEP_TASKS_PER_NODE": "8(x2),4",
-}
+MB = 2**20
 
 
 def rank_on(host, start_method="fork"):
-    control = LoaderControl(Settings.of(2), BatchCosts())
-    control.start_method = start_method
-    limits = rank_limits(control, None, 1, ranks_on_node=8)
-    place = replace(
-        limits.spec.place, host=host, affinity=frozenset(range(64)), cores=64, quotas=()
+    place = RankInfo(host, 0, frozenset(range(64)), 64, 10**6 * MB, 10**6 * MB)
+    return RankLimits(
+        spec=LoaderSpec(place, start_method=start_method),
+        ranks_on_node=8,
+        why_workers_fixed=None,
+        may_draw_ahead=True,
+        shm_spare_bytes=10**5 * MB,
+        queued_batches=4,
+        batch_bytes=MB,
+        batch_tensors=1,
+        worker_bytes=100 * MB,
+        start_cpu_s=0.0 if start_method == "fork" else 2.0,
     )
-    return replace(limits, spec=replace(limits.spec, place=place))
 
 
-@pytest.mark.parametrize("variable", LAUNCHERS)
-def test_each_launcher_tells_of_the_nodes_ranks(variable, monkeypatch):
-    assert RankReports("loader").ranks_on_node() == 1
-    monkeypatch.setenv(variable, LAUNCHERS[variable])
-    assert RankReports("loader").ranks_on_node() == 8
+@pytest.mark.parametrize(
+    ("found", "max_memory", "most"),
+    [
+        ({"may_draw_ahead": False}, None, 2),
+        ({"shm_spare_bytes": 0}, None, 2),
+        ({"shm_spare_bytes": 8 * 6 * MB}, None, 5),
+        ({}, 8 * 450 * MB, 4),
+        ({"why_workers_fixed": "It counts."}, None, 2),
+    ],
+)
+def test_what_bounds_a_running_jobs_workers(found, max_memory, most):
+    given = Settings.of(2)
+    space = space_of([replace(rank_on("node"), **found)], given, given, max_memory)
+    allowed = space.at(space.workers(), depths=[2])
+    assert max(each.num_workers for each in allowed if each.prefetch_factor == 2) == most
+    assert all(
+        each.num_workers and not (each.pin_memory or each.persistent_workers) for each in allowed
+    )
 
 
 @pytest.mark.parametrize("heard", [1, 3, 8])

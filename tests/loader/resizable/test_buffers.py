@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from ddp_bench import adaptive
 from ddp_bench.job.tuner.tuner import LiveTuner
-from ddp_bench.loader.resizable import buffers, stock_workers
+from ddp_bench.loader.resizable import buffers
 
 BATCHES = 40
 KEEP = {
@@ -53,12 +53,13 @@ def data(request):
 @pytest.fixture(autouse=True)
 def same_settings(monkeypatch, forks):
     monkeypatch.setattr(LiveTuner, "_before_batch", lambda tuner: None)
-    monkeypatch.setattr(buffers, "_shm_has_room", lambda size=0: True)
+    monkeypatch.setattr(buffers, "shm_spare", lambda: 2**40)
     monkeypatch.setattr(buffers, "IDLE_S", 60)
 
 
 def loader(dataset, **settings):
-    return adaptive(DataLoader(dataset, batch_size=2, num_workers=1, **settings))
+    workers = 1 if isinstance(dataset, Stream) else 2
+    return adaptive(DataLoader(dataset, batch_size=2, num_workers=workers, **settings))
 
 
 def values(kept):
@@ -88,7 +89,7 @@ def overwritten(dataset, keep):
 
 @pytest.mark.parametrize("collate", [None, torch.stack], ids=["default", "own"])
 def test_a_few_buffers_carry_all_batches(data, collate):
-    assert 1 < files_used(loader(data(), collate_fn=collate)) <= BATCHES / 4
+    assert 1 < files_used(loader(data(), collate_fn=collate)) <= BATCHES / 3
 
 
 def test_a_stream_with_a_memory_limit_keeps_no_buffers():
@@ -97,7 +98,7 @@ def test_a_stream_with_a_memory_limit_keeps_no_buffers():
 
 
 def test_a_stream_needs_locks_that_work(monkeypatch):
-    monkeypatch.setattr(stock_workers.fcntl, "flock", lambda file, operation: None)
+    monkeypatch.setattr(buffers.fcntl, "flock", lambda file, operation: None)
     assert files_used(loader(Stream())) == BATCHES
 
 
@@ -137,12 +138,22 @@ def test_what_the_script_holds_is_never_overwritten(data, what):
 
 
 def test_that_test_would_notice(data, monkeypatch):
-    monkeypatch.setattr(buffers.Buffer, "is_free", True)
+    monkeypatch.setattr(buffers._Buffer, "state", buffers._State.FREE)
     assert overwritten(data(), KEEP["a view"])
 
 
 def test_a_script_may_keep_every_batch(data):
     assert [values(batch) for batch in list(loader(data(300)))] == [[n] for n in range(300)]
+
+
+def test_an_array_stays_valid_after_its_batch_is_put_on_a_queue(data):
+    queue, arrays = multiprocessing.get_context("fork").SimpleQueue(), []
+    for batch in loader(data()):
+        assert batch.is_shared()
+        arrays.append(batch.numpy())
+        queue.put(batch)
+        queue.get()
+    assert [values(array) for array in arrays] == [[n] for n in range(BATCHES)]
 
 
 def test_a_fork_keeps_the_batch_that_it_was_given(data):
@@ -159,7 +170,7 @@ def test_a_fork_keeps_the_batch_that_it_was_given(data):
 
 
 def test_no_buffer_is_kept_where_shared_memory_is_short(data, monkeypatch):
-    monkeypatch.setattr(buffers, "_shm_has_room", lambda size=0: False)
+    monkeypatch.setattr(buffers, "shm_spare", lambda: 0)
     assert files_used(loader(data())) == BATCHES
 
 

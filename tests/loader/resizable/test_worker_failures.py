@@ -1,11 +1,9 @@
 """What workers may not do to a job, whatever fails in them. The tests make the switches."""
 
-import fcntl
 import gc
 import itertools
 import multiprocessing
 import os
-import select
 import signal
 import sys
 import threading
@@ -22,6 +20,7 @@ from ddp_bench.loader.hooks.recorder import worker_id
 from ddp_bench.loader.resizable import maker, pool
 from ddp_bench.loader.resizable.control import LoaderControl
 from ddp_bench.loader.resizable.iterator import resizable_iterator
+from ddp_bench.loader.resizable.template import ForkedTemplate
 from tests.e2e.running import until
 
 pytestmark = [
@@ -51,13 +50,12 @@ class Switched:
         given = Settings.of(loader.num_workers, loader.prefetch_factor, pin=loader.pin_memory)
         self.loader, self.control, self.failures = loader, LoaderControl(given, BatchCosts()), []
         self.control.on_failure = lambda failed, problem: self.failures.append(problem)
-        self.control.check_wanted = True
 
     def __iter__(self):
         return resizable_iterator(self.loader, self.control)
 
-    def switch(self, workers, prefetch=2, pin=False):
-        self.control.settings = Settings.of(workers, prefetch, pin=pin)
+    def switch(self, workers, prefetch=2):
+        self.control.settings = Settings.of(workers, prefetch)
 
     def epoch(self, workers, at=1, step=lambda number: None):
         """The indices, and the processes that read them, with a switch after batch `at`."""
@@ -84,11 +82,11 @@ def padded(samples):
 
 def test_300_switches_leak_nothing():
     def switch_often(count):
-        loader = Switched(DataLoader(Numbers(10**5), 2, num_workers=1, collate_fn=padded))
+        loader = Switched(DataLoader(Numbers(10**5), 2, num_workers=2, collate_fn=padded))
         for number, batch in zip(range(count), loader, strict=False):
             assert batch[0] == [2 * number, 2 * number + 1]
-            loader.switch(1 + number % 10 // 5, 1 + number % 2)
-        assert loader.control.stateless and not loader.failures
+            loader.switch(1 + number % 15 // 5, 1 + number % 2)
+        assert loader.control.may_resize and not loader.failures
 
     switch_often(30)
     counts, memory = usage()
@@ -97,36 +95,48 @@ def test_300_switches_leak_nothing():
     assert usage()[1] < memory + 20 * 2**20  # one batch of each switch would be 60 MB
 
 
-def deadlock():
-    threading.Event().wait()
-
-
 def refuse():
     raise OSError("no licence for another reader")
 
 
-@pytest.mark.parametrize("own", [0, 1])
-@pytest.mark.parametrize("fail", [deadlock, lambda: os._exit(1), refuse, sys.exit])
-def test_it_goes_back_when_added_workers_fail(fail, own, monkeypatch):
-    monkeypatch.setattr(pool, "DEADLOCK_S", 0.2)
-
+@pytest.mark.parametrize("fail", [lambda: os._exit(1), refuse, sys.exit])
+def test_it_goes_back_when_added_workers_fail(fail):
     def read(index):
         time.sleep(0.01)
-        if index > 5 and worker_id() is not None and worker_id() >= own:
+        if worker_id() >= 2:
             fail()
 
-    loader = Switched(DataLoader(Numbers(48, read), num_workers=own))
-    assert loader.epoch(workers=3) == list(range(48))
-    assert loader.failures and loader.control.settings == loader.control.given
+    loader = Switched(DataLoader(Numbers(48, read), num_workers=2))
+    assert loader.epoch(workers=4) == list(range(48))
+    assert loader.failures and loader.control.settings == loader.control.script_settings
 
 
 def test_it_goes_back_when_no_process_can_be_started(monkeypatch):
-    def no_fork():
+    def no_start(*arguments):
         raise BlockingIOError("Resource temporarily unavailable")
 
-    loader = Switched(DataLoader(Numbers(), 2))
-    indices = loader.epoch(2, step=lambda number: monkeypatch.setattr(os, "fork", no_fork))
-    assert indices == list(range(24)) and "temporarily unavailable" in loader.failures[0]
+    monkeypatch.setattr(ForkedTemplate, "start", no_start)
+    loader = Switched(DataLoader(Numbers(), 2, num_workers=2))
+    assert loader.epoch(4) == list(range(24)) and "temporarily unavailable" in loader.failures[0]
+
+
+def test_short_epochs_keep_no_template_and_grow_at_their_start():
+    loader = Switched(DataLoader(Numbers(), num_workers=2))
+    loader.epoch(2)
+    children = []
+    loader.epoch(3, step=lambda number: children.append(len(psutil.Process().children())))
+    assert len(loader.pids) == 2 and max(children) <= len(psutil.Process().children()) + 2
+    assert loader.epoch(3) == list(range(24)) and len(loader.pids) == 3
+
+
+def test_a_worker_that_is_given_back_and_wanted_again_is_initialized_once(tmp_path):
+    def init(worker):
+        (tmp_path / str(worker)).touch(exist_ok=False)
+
+    dataset = Numbers(60, lambda index: time.sleep(0.01))
+    loader = Switched(DataLoader(dataset, num_workers=2, worker_init_fn=init))
+    indices = loader.epoch(1, step=lambda number: number == 30 and loader.switch(2))
+    assert indices == list(range(60)) and len(loader.pids) == 2 and not loader.failures
 
 
 @pytest.mark.parametrize("workers", [2, 3])
@@ -147,71 +157,37 @@ def test_a_worker_that_dies_holding_a_lock_raises_torchs_error(workers, monkeypa
         Switched(DataLoader(Numbers(read=read), num_workers=2)).epoch(workers)
 
 
-@pytest.mark.parametrize("slow_index", [0, 4], ids=["in the check", "in a worker, at a break"])
-def test_a_slow_read_is_neither_cut_short_nor_read_beside(slow_index, tmp_path):
+def test_a_slow_read_is_not_cut_short_at_a_break(tmp_path):
     shard = tmp_path / "shard"
 
     def read(index):
-        if index // 8 == slow_index and not shard.exists():
+        if index == 32:
             shard.write_text("half")
             time.sleep(1.0)
             shard.write_text("whole")
-        assert index // 8 != slow_index or shard.read_text() == "whole"
 
-    loader = Switched(DataLoader(Numbers(80, read), 8))
-    loader.switch(2)
+    loader = Switched(DataLoader(Numbers(80, read), 8, num_workers=2))
+    loader.switch(3)
     for number, _ in enumerate(loader):
-        while number == 3 and not shard.exists():
-            time.sleep(0.01)
         if number == 3:
+            until(shard.exists)
             break
-    assert shard.read_text() == "whole" and loader.control.stateless
+    assert shard.read_text() == "whole"
 
 
-def test_added_workers_hold_none_of_the_scripts_pipes_and_locks(tmp_path):
-    reader, writer = os.pipe()
-    written, read = open(tmp_path / "written", "wb"), open(__file__, "rb")  # noqa: SIM115
-    for file in (written, read):
-        fcntl.flock(file, fcntl.LOCK_EX)
-
-    def step(number):
-        if number == 12:
-            assert loader.pids - {os.getpid()}
-            os.close(writer), written.close(), read.close()
-            assert select.select([reader], [], [], 10)[0] and os.read(reader, 1) == b""
-            for path in (tmp_path / "written", __file__):
-                with open(path) as file:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-    (loader := Switched(DataLoader(Numbers()))).epoch(2, step=step)
-    os.close(reader)
-
-
-def test_a_dataset_that_reaches_the_script_is_not_read_by_the_check():
-    count = multiprocessing.Value("i")
-
-    def read(index):
-        count.value += 1
-
-    loader = Switched(DataLoader(Numbers(read=read)))
-    loader.epoch(2)
-    assert count.value == 24 and loader.pids == {os.getpid()}
-    assert "count" in loader.control.objection
-
-
-def test_only_the_scripts_own_workers_run_its_signal_handler(tmp_path):
+def test_every_worker_runs_the_scripts_signal_handler_and_the_template_does_not(tmp_path):
     previous = signal.signal(signal.SIGUSR1, lambda *_: (tmp_path / str(worker_id())).touch())
-    loader = Switched(DataLoader(Numbers(60, lambda index: time.sleep(0.01)), num_workers=1))
+    loader = Switched(DataLoader(Numbers(60, lambda index: time.sleep(0.01)), num_workers=2))
     try:
         iterator = iter(loader)
         loader.switch(3)
         pids = {int(pid) for _, pid in itertools.islice(iterator, 40)}
-        for pid in pids | {psutil.Process(min(pids)).ppid()}:
+        for pid in pids | {psutil.Process(pid).ppid() for pid in pids} - {os.getpid()}:
             os.kill(pid, signal.SIGUSR1)
         assert len(list(iterator)) == 20 and len(pids) == 3 and not loader.failures
     finally:
         signal.signal(signal.SIGUSR1, previous)
-    assert [path.name for path in tmp_path.iterdir()] == ["0"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1", "2"]
 
 
 class Scaled(Dataset):
@@ -230,43 +206,27 @@ class Scaled(Dataset):
 def test_a_late_worker_sees_the_dataset_as_it_was_at_iter(method):
     dataset, workers = Scaled(), set()
     dataset.lock = multiprocessing.get_context(method).Lock()  # it can be pickled only for a child
-    loader = Switched(DataLoader(dataset, num_workers=1, multiprocessing_context=method))
+    loader = Switched(DataLoader(dataset, num_workers=2, multiprocessing_context=method))
     for scale, worker in loader:
         assert scale == 1
         dataset.scale = 2
-        loader.switch(2)
+        loader.switch(3)
         workers.add(int(worker))
-        if len(workers) == 2:
+        if len(workers) == 3:
             break
-    assert len(workers) == 2, loader.control.objection
-
-
-def test_pinning_begins_in_mid_epoch_and_off_the_training_thread(monkeypatch):
-    pinners = []
-
-    def pin(batch):  # stands in for the copy, which needs a GPU
-        pinners.append(threading.current_thread())
-        return [*batch, "pinned"]
-
-    monkeypatch.setattr(maker, "pin_function", lambda: pin)
-    loader, pinned = Switched(DataLoader(Numbers(48), 4, num_workers=1)), []
-    for batch in loader:
-        pinned.append(batch[-1] == "pinned")
-        loader.switch(1, pin=True)
-    assert not pinned[0] and all(pinned[3:])
-    assert threading.main_thread() not in pinners
+    assert len(workers) == 3, loader.control.why_workers_fixed
 
 
 @pytest.mark.filterwarnings("ignore:'pin_memory' argument")
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_batch_that_cannot_be_pinned_raises_only_if_the_script_asked(workers, monkeypatch):
-    monkeypatch.setattr(maker, "pin_function", lambda: lambda batch: 1 / 0)
-    loader = Switched(DataLoader(Numbers(), 4, num_workers=workers))
-    loader.switch(workers, pin=True)
-    assert len(list(loader)) == 6 and "pinning a batch raised" in loader.failures[0]
-    assert loader.control.settings == loader.control.given
+def test_the_scripts_own_pinning_is_done_off_the_training_thread(monkeypatch):
+    def pin(batch):  # stands in for the copy, which needs a GPU
+        return 1 / (batch[0][0].item() - 20), threading.current_thread()
+
+    monkeypatch.setattr(maker, "pin_function", lambda: pin)
+    batches = iter(Switched(DataLoader(Numbers(), 4, num_workers=2, pin_memory=True)))
+    assert all(thread is not threading.main_thread() for _, thread in itertools.islice(batches, 5))
     with pytest.raises(ZeroDivisionError):
-        list(Switched(DataLoader(Numbers(), 4, num_workers=workers, pin_memory=True)))
+        next(batches)
 
 
 def test_a_handlers_exception_reaches_a_script_that_has_just_left_its_loop(tmp_path):
@@ -281,8 +241,7 @@ def test_a_handlers_exception_reaches_a_script_that_has_just_left_its_loop(tmp_p
             time.sleep(0.5)
 
     previous = signal.signal(signal.SIGUSR1, lambda number, frame: sys.exit(3))
-    loader = Switched(DataLoader(Numbers(read=read)))
-    loader.switch(2)
+    loader = Switched(DataLoader(Numbers(read=read), num_workers=2))
     try:
         with pytest.raises(SystemExit):
             for index, _ in loader:

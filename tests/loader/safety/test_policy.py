@@ -91,24 +91,6 @@ def test_workers_do_not_persist_where_set_epoch_would_miss_them():
     assert not check.objection(SETTINGS["4"])
 
 
-@pytest.mark.parametrize(
-    ("own", "found", "allowed"),
-    [
-        ("0", {"may_draw_ahead": True}, "0 1 4"),
-        ("1p", {"may_draw_ahead": True}, "1p 4p"),
-        ("4", {}, "1 4"),
-        ("1", {}, "1"),
-        ("4", {"facts": DatasetFacts(worker_state="dataset.reads")}, "4"),
-        ("1", {"may_draw_ahead": True, "fixed_settings": "It is a stream."}, "1"),
-    ],
-)
-def test_a_running_job_is_allowed_less(own, found, allowed):
-    specs = [replace(PLAIN, own_settings=SETTINGS[own], **found)]
-    live, by_hand = SafetyPolicy(specs, live=True), SafetyPolicy(specs)
-    assert [name for name in SETTINGS if not live.objection(SETTINGS[name])] == allowed.split()
-    assert not any(by_hand.objection(SETTINGS[name]) for name in allowed.split())
-
-
 class Tiles(Items):
     def close_mosaic(self):
         self.mosaic = False

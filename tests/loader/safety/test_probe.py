@@ -200,7 +200,7 @@ def test_uninitialized_memory_is_not_state(empty):
         sample[:] = next(counts)  # what the next read's buffer would hold
         return result
 
-    assert facts_of(read).worker_state is None
+    assert facts_of(read).repeats_each_epoch is None
 
 
 def test_a_collate_function_that_owns_a_generator():

@@ -47,20 +47,20 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_is_seen(edit):
-    state = DatasetState(dataset := Images())
+    state = DatasetState(dataset := Images(), None)
     EDITS[edit](dataset)
-    assert state.has_changed()
+    assert state.first_change()
 
 
 @pytest.mark.parametrize(("owner", "name"), [(Images, "level"), (None, "SIZE")])
-def test_what_a_pickle_leaves_behind_is_seen_too(owner, name, monkeypatch):
-    state = DatasetState(dataset := Images())
+def test_a_class_attribute_and_a_global_are_seen_too(owner, name, monkeypatch):
+    state = DatasetState(Images(), None)
     monkeypatch.setattr(owner, name, 7) if owner else monkeypatch.setitem(globals(), name, 7)
-    assert state.has_changed() and state.unpickled != DatasetState(dataset).unpickled
+    assert state.first_change()
 
 
 def test_reading_and_an_equal_value_are_no_edits():
-    state = DatasetState(dataset := Images())
+    state = DatasetState(dataset := Images(), None)
     dataset[0]
     dataset.options.rate = 1 / 2.0 + len(dataset.paths) * 0
-    assert not state.has_changed()
+    assert not state.first_change()
