@@ -2,9 +2,11 @@
 
     python bench/jobs/faster_job.py KIND FOLDER WORKERS SOCKET
 
-It reads one epoch for each message on the socket, and answers with its samples a second.
+It reads one epoch for each message on the socket, and answers with its samples a second. For the
+message "digest" it answers with a digest of an epoch, in which each sample has a fixed seed.
 """
 
+import hashlib
 import sys
 import time
 import warnings
@@ -13,8 +15,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from torchvision import datasets, transforms
+from torchvision.transforms import v2
 
 BATCH = 32
 STANDARD = transforms.Compose(
@@ -29,6 +32,95 @@ STANDARD = transforms.Compose(
 
 def image_folder(folder, **settings):
     return DataLoader(datasets.ImageFolder(folder / "images", STANDARD), BATCH, True, **settings)
+
+
+def image_folder_v2(folder, **settings):
+    transform = v2.Compose(
+        [
+            v2.ToImage(),
+            v2.RandomResizedCrop(224, antialias=True),
+            v2.RandomHorizontalFlip(),
+            v2.ToDtype(torch.float32, scale=True),
+            v2.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+        ]
+    )
+    return DataLoader(datasets.ImageFolder(folder / "images", transform), BATCH, True, **settings)
+
+
+class Clips(Dataset):
+    """Eight random clips of 16 frames from each video, with a random crop."""
+
+    def __init__(self, folder):
+        from torchcodec.decoders import VideoDecoder
+
+        self.paths, self.decoder = sorted(folder.glob("*.mp4")) * 8, VideoDecoder
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        video = self.decoder(self.paths[index])
+        start = int(torch.randint(len(video) - 15, ()))
+        return v2.RandomCrop(224)(video.get_frames_in_range(start, start + 16).data), index
+
+
+class Speech(Dataset):
+    """A random four seconds of each recording."""
+
+    def __init__(self, folder, read):
+        self.paths, self.read = sorted(folder.glob("*.flac")), read
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        samples = self.read(self.paths[index])
+        start = int(torch.randint(len(samples) - 64_000, ()))
+        return samples[start : start + 64_000], index
+
+
+def by_soundfile(folder, **settings):
+    import soundfile
+
+    def read(path):
+        return torch.from_numpy(soundfile.read(path, dtype="float32")[0])
+
+    return DataLoader(Speech(folder, read), BATCH, True, **settings)
+
+
+def by_torchcodec(folder, **settings):
+    from torchcodec.decoders import AudioDecoder
+
+    def read(path):
+        return AudioDecoder(path).get_all_samples().data[0]
+
+    return DataLoader(Speech(folder, read), BATCH, True, **settings)
+
+
+class LargeStream(IterableDataset):
+    def __iter__(self):
+        return iter([(torch.ones(3, 224, 224),)] * 2048)
+
+
+class Seeded(Dataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __len__(self):
+        return min(256, len(self.dataset))
+
+    def __getitem__(self, index):
+        torch.manual_seed(index)
+        return self.dataset[index]
+
+
+def digest_of(loader):
+    if isinstance(loader.dataset, Speech | Clips | datasets.ImageFolder):
+        digest = hashlib.sha256()
+        for batch, _ in DataLoader(Seeded(loader.dataset), 8, num_workers=loader.num_workers):
+            digest.update(batch.numpy().tobytes())
+        return digest.hexdigest()
+    return None
 
 
 def timm_loader(folder, num_workers, persistent_workers):
@@ -102,6 +194,11 @@ def rewritten(name, folder, **settings):
 
 KINDS = {
     "ImageFolder": image_folder,
+    "ImageFolder v2": image_folder_v2,
+    "H.264 clips": lambda folder, **settings: DataLoader(Clips(folder), 8, True, **settings),
+    "FLAC by soundfile": by_soundfile,
+    "FLAC by TorchCodec": by_torchcodec,
+    "stream of large tensors": lambda folder, **settings: DataLoader(LargeStream(), 64, **settings),
     "timm": timm_loader,
     "datasets": hugging_face,
     "WebDataset": web_dataset,
@@ -115,9 +212,14 @@ KINDS = {
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     kind, folder, workers, address = sys.argv[1:]
-    loader = KINDS[kind](Path(folder), num_workers=int(workers), persistent_workers=workers != "0")
+    kind, _, variant = kind.partition(", ")
+    persistent = workers != "0" and variant != "workers restart"
+    loader = KINDS[kind](Path(folder), num_workers=int(workers), persistent_workers=persistent)
     with Client(address) as turns:
-        while turns.recv():
+        while message := turns.recv():
+            if message == "digest":
+                turns.send(digest_of(loader) if isinstance(loader, DataLoader) else None)
+                continue
             began, samples = time.perf_counter(), 0
             for batch in loader:
                 samples += len(batch["pixels"] if isinstance(batch, dict) else batch[0])

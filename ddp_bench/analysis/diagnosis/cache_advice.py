@@ -1,4 +1,4 @@
-"""Advises the cache of decoded images: the size that it needs, and what it would save."""
+"""Advises the decoded cache: the size that it needs, and what it would save."""
 
 import math
 from typing import NamedTuple
@@ -8,34 +8,42 @@ from ddp_bench.base.records.run import Breakdown
 
 _HIT_COST = 0.2  # of a decode: hashing the file, and copying the pixels
 _SAFE_SHARE = 0.7  # of the free memory
-_LEAST_HELD = 0.1
+_LEAST_HELD = 0.1  # a cache that holds less of the data is not advised
+_MARGIN = 1.1  # on the estimate of the data's size
 
 
 class Room(NamedTuple):
+    """What a job has to cache, and the memory that it has for that."""
+
     samples: int | None  # in the dataset
     memory_bytes: int  # free on a node
     is_cached: bool = False  # the job has a cache, which takes all that it decodes
 
 
 class CacheAdvice(NamedTuple):
+    """What to say of the cache."""
+
     change: str  # a sentence
-    held: float  # the share of the images that it holds
-    saved: float  # the share of the decoding that goes
+    saved: float  # the share of the decoding that goes; 0 if too little of the data would fit
 
 
 def cache_advice(breakdown: Breakdown, room: Room) -> CacheAdvice | None:
-    """Every hit still reads its file, so the files keep their share of the page cache."""
-    images = breakdown.images
-    if not images:
+    """None if the loader uses no decoder that the cache serves."""
+    found = breakdown.images
+    if not found:
         return None
-    size, held, holds = _SAFE_SHARE * room.memory_bytes / 2, 1.0, ", if all its images fit"
-    if images.decoded_bytes and images.encoded_bytes and room.samples:
-        needed = 1.1 * room.samples * images.decoded_bytes
-        size = min(needed, _SAFE_SHARE * room.memory_bytes - room.samples * images.encoded_bytes)
+    counts = [count for count in (room.samples, found.files) if count]
+    size, held, holds = _SAFE_SHARE * room.memory_bytes / 2, 1.0, ", if all of the data fits"
+    if found.decoded_bytes and counts:
+        needed = _MARGIN * min(counts) * found.decoded_bytes
+        # A hit on an image still reads its file, so the files keep their share of the page cache.
+        spare = _SAFE_SHARE * room.memory_bytes - min(counts) * (found.encoded_bytes or 0)
+        size = max(0.0, min(needed, spare))
         held = size / needed
-        holds = f", which holds {units.share(held)} of the images" * (held < 1)
-    if held < _LEAST_HELD:
-        return None
+        too_large = f"Decoded, the data takes about {units.size(round(needed))}"
+        if held < _LEAST_HELD:
+            return CacheAdvice(f"{too_large}, so --decoded-cache would not fit in memory.", 0.0)
+        holds = "" if held == 1 else f". {too_large}, so only {units.share(held)} of it fits"
     flag = f"{math.ceil(size / 1e9)}GB" if size > 5e9 else f"{math.ceil(size / 1e8) * 100}MB"
-    change = f"Decode each image once, with `run --tune --decoded-cache {flag}`{holds}."
-    return CacheAdvice(change, held, held * images.cacheable_share * (1 - _HIT_COST))
+    change = f"Decode each file once, with `run --tune --decoded-cache {flag}`{holds}."
+    return CacheAdvice(change, held * found.cacheable_share * (1 - _HIT_COST))

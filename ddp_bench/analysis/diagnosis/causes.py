@@ -115,8 +115,10 @@ def _stages(
         stage, share = group[0], units.share(sum(stage.share for stage in group))
         doing = "spent waiting at" if kind in ("io", "stalls") else "in"
         remedy, removed = remedy.format(f"{stage.label}, {share} of a batch's time"), 1.0
+        uses_cache = bool(kind == "decoding" and cache and cache.saved)
         if kind == "decoding" and cache:
-            remedy, removed = cache.change, cache.saved
+            remedy = cache.change if uses_cache else f"{remedy} {cache.change}"
+            removed = cache.saved or removed
         yield Cause(
             kind,
             f"{share} of a batch's time is {doing} {stage.label}.",
@@ -124,7 +126,7 @@ def _stages(
             costs.without(dict.fromkeys(group, removed)),
             where=stage.where,
             code=_FREEZE if kind == "gc" else None,
-            remedy_kind="decoded_cache" if kind == "decoding" and cache else "remove_cause",
+            remedy_kind="decoded_cache" if uses_cache else "remove_cause",
             stage=stage.name,
         )
     if not any(stage.waits for group in ranked for stage in group):

@@ -58,17 +58,34 @@ def other_stages(times: StackTimes, samples: float) -> Iterator[Stage]:
 
 
 def images_of(times: StackTimes) -> Images | None:
-    cacheable_s, sized_s, per_byte, encoded = times.images
+    """What the decoded cache could serve of the sampled decoding. None if that is next to nothing."""
+    decodes = times.decodes
     decoding = (
         s for site, s in times.cpu_s.items() if site.name == DECODING and site.part in _MAKING
     )
-    if cacheable_s < _LEAST_S / 2:
+    if decodes.seconds < _LEAST_S / 2:
         return None
+    share = decodes.seconds / max(decodes.seconds, sum(decoding))
+    if decodes.videos:
+        sizes, visits = zip(*decodes.videos.values(), strict=True)
+        mean_bytes = round(sum(sizes) / len(sizes))
+        return Images(cacheable_share=share, decoded_bytes=mean_bytes, files=_distinct(visits))
+    if not decodes.weight:
+        return Images(cacheable_share=share)
     return Images(
-        cacheable_share=cacheable_s / max(cacheable_s, sum(decoding)),
-        decoded_bytes=round(sized_s / per_byte) if per_byte else None,
-        encoded_bytes=round(encoded / per_byte) if per_byte else None,
+        cacheable_share=share,
+        decoded_bytes=round(decodes.weighted_decoded_bytes / decodes.weight),
+        encoded_bytes=round(decodes.weighted_encoded_bytes / decodes.weight) or None,
     )
+
+
+def _distinct(visits: tuple[int, ...]) -> int:
+    """Estimates how many videos there are, from how often each of those seen was visited.
+
+    The more were seen only once, the more remain unseen. This is the Chao1 estimator.
+    """
+    once, twice = visits.count(1), visits.count(2)
+    return round(len(visits) + once * (once - 1) / (2 * (twice + 1)))
 
 
 def _scaled(sampled_s: dict[Site, float], batches: int, exact_s: float) -> dict[Site, float]:

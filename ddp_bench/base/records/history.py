@@ -24,7 +24,7 @@ class MemoryPoint(Record):
 
 
 class CacheUse(Record):
-    """The node's cache of decoded images, over the whole job so far."""
+    """The node's cache of decoded images, frames and audio, over the whole job so far."""
 
     size_bytes: int
     used_bytes: int
@@ -37,13 +37,14 @@ class CacheUse(Record):
     def __str__(self) -> str:
         if self.hit_rate is None:
             return (
-                "The decoded cache was not used: it acts only in workers, on JPEG and PNG images "
-                "that Pillow or OpenCV decodes."
+                "The decoded cache was not used: it serves only the CPU decoders of Pillow, "
+                "OpenCV, torchvision.io, TorchCodec and soundfile.read."
             )
         size = f"{units.size(self.used_bytes)} of {units.size(self.size_bytes)}"
         return (
-            f"The decoded cache holds {self.images:,} images in {size}{' (full)' * self.full}. "
-            f"Hit rate: {units.share(self.hit_rate)}, with the first epoch."
+            f"The decoded cache holds {self.images:,} images, frames or recordings in {size}"
+            f"{' (full)' * self.full}. It served {units.share(self.hit_rate)} of the decodes, "
+            "counting the first epoch."
         )
 
 

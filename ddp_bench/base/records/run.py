@@ -126,11 +126,13 @@ class SlowSample(Record):
 
 
 class Images(Record):
-    """The images that a loader was seen to decode with Pillow or OpenCV. Sizes are means."""
+    """The images, recordings or videos that a loader was seen to decode in a way that the decoded
+    cache can serve. The sizes are means for one of them."""
 
     cacheable_share: float  # of the decoding's CPU time
     decoded_bytes: int | None = None
     encoded_bytes: int | None = None
+    files: int | None = None  # an estimate of the number of videos; other samples have a file each
 
 
 class Breakdown(Record):

@@ -11,6 +11,7 @@ READING, DECODING, COLLATING = "reading", "decoding", "collating"
 GARBAGE, OTHER, UNEXPLAINED = "garbage collection", "other", "unexplained"
 
 _BRIEF_SITES = 12
+_MOST_VIDEOS = 4096
 
 
 class Site(NamedTuple):
@@ -19,6 +20,53 @@ class Site(NamedTuple):
     part: Part
     name: str  # a transform, a known stage, or `library call in function`
     where: str | None = None  # file.py:line in the user's own code
+
+
+class Cacheable(NamedTuple):
+    """An image, a recording or a video whose decoding the decoded cache could serve."""
+
+    decoded_bytes: int  # 0 where a size cannot be seen
+    encoded_bytes: int
+    video: int | None = None  # tells one video from another, since many samples may share each
+
+
+@dataclass
+class Decodes:
+    """Sums over the stack samples that were in a decoder which the cache could serve.
+
+    A large image takes longer, and so is sampled more often. Each sample is therefore weighted by
+    its seconds over its image's bytes, which makes the mean sizes those of the dataset.
+    """
+
+    seconds: float = 0.0
+    weight: float = 0.0
+    weighted_decoded_bytes: float = 0.0
+    weighted_encoded_bytes: float = 0.0
+    videos: dict[int, tuple[int, int]] = field(default_factory=dict)  # decoded bytes, and visits
+    latest_video: int | None = None
+
+    def note(self, seconds: float, found: Cacheable) -> None:
+        self.seconds += seconds
+        if found.video is not None:
+            if found.video != self.latest_video:
+                self._add_video(found.video, found.decoded_bytes, visits=1)
+            self.latest_video = found.video
+        elif found.decoded_bytes:
+            self.weight += (weight := seconds / found.decoded_bytes)
+            self.weighted_decoded_bytes += weight * found.decoded_bytes
+            self.weighted_encoded_bytes += weight * found.encoded_bytes
+
+    def add(self, other: "Decodes") -> None:
+        self.seconds += other.seconds
+        self.weight += other.weight
+        self.weighted_decoded_bytes += other.weighted_decoded_bytes
+        self.weighted_encoded_bytes += other.weighted_encoded_bytes
+        for video, (decoded_bytes, visits) in list(other.videos.items()):
+            self._add_video(video, decoded_bytes, visits)
+
+    def _add_video(self, video: int, decoded_bytes: int, visits: int) -> None:
+        if video in self.videos or len(self.videos) < _MOST_VIDEOS:
+            self.videos[video] = decoded_bytes, visits + self.videos.get(video, (0, 0))[1]
 
 
 @dataclass
@@ -31,22 +79,13 @@ class StackTimes:
     approximate: bool = False  # CPU time was sampled from another thread, which the GIL biases
     cores: frozenset[int] = frozenset()  # on which any of the processes may run
     peak_bytes: int = 0  # the most memory that one of them has had to itself; 0 if not read
-    # Of decoding that the cache could serve: its seconds; those of images of known size; and these
-    # weighted by 1 / decoded bytes and by encoded / decoded bytes. Large images are sampled more.
-    images: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
-
-    def add_image(self, seconds: float, decoded_bytes: int, encoded_bytes: int) -> None:
-        weight = seconds / decoded_bytes if decoded_bytes else 0.0
-        self._add_images((seconds, weight * decoded_bytes, weight, weight * encoded_bytes))
-
-    def _add_images(self, more: tuple[float, ...]) -> None:
-        self.images = tuple(map(sum, zip(self.images, more, strict=True)))
+    decodes: Decodes = field(default_factory=Decodes)
 
     def add(self, other: "StackTimes") -> None:
         for own, more in ((self.cpu_s, other.cpu_s), (self.wait_s, other.wait_s)):
             for site, seconds in list(more.items()):
                 own[site] += seconds
-        self._add_images(other.images)
+        self.decodes.add(other.decodes)
         self.batches += other.batches
         self.approximate |= other.approximate
         self.cores |= other.cores
@@ -59,7 +98,12 @@ class StackTimes:
             ranked = sorted(seconds.items(), key=lambda item: -item[1])
             return defaultdict(float, ranked[:_BRIEF_SITES])
 
-        return replace(self, cpu_s=costliest(self.cpu_s), wait_s=costliest(self.wait_s))
+        return replace(
+            self,
+            cpu_s=costliest(self.cpu_s),
+            wait_s=costliest(self.wait_s),
+            decodes=replace(self.decodes, videos={}),
+        )
 
 
 class LoaderStacks(NamedTuple):

@@ -191,6 +191,7 @@ def _speed_up(loader: loaders.Loader, monitor: LoaderMonitor) -> None:
     size_bytes = (mark and mark.decoded_cache) or _cache_for_all
     if size_bytes and (cache := node_cache(size_bytes)).setup not in setups:
         setups.append(cache.setup)
+        monitor.costs.rank_setups.append(cache.setup)
 
         def report_use(period: Period) -> None:
             if period.ends_epoch or not monitor.tuned or period.seconds > 1.0:

@@ -38,7 +38,7 @@ def check_size(size_bytes: int, name: str) -> None:
 
 
 class NodeCache:
-    """Ranks that give the same `job` get the same cache."""
+    """A rank's handle on its node's cache. Ranks that give the same `job` get the same cache."""
 
     def __init__(self, job: str, size_bytes: int) -> None:
         self._name = f"ddp-bench-{xxhash.xxh3_64_hexdigest(f'{os.getuid()} {job}'.encode())}"
@@ -59,8 +59,8 @@ class NodeCache:
 
     @cached_property
     def setup(self) -> partial[None]:
-        """For `BatchCosts.worker_setups`."""
-        return partial(_use_in_worker, Path(f"/proc/{os.getpid()}/fd/{self._file}"))
+        """A `recorder.Setup`, which has a worker or this rank itself use the cache."""
+        return partial(_use, Path(f"/proc/{os.getpid()}/fd/{self._file}"))
 
     def header(self) -> Header:
         return read_header(self._file)
@@ -81,8 +81,8 @@ class NodeCache:
         return os.open(next(files), os.O_RDWR)
 
 
-def _use_in_worker(path: Path) -> None:
-    from ddp_bench.loader.decoded.worker import use_cache
+def _use(path: Path) -> None:
+    from ddp_bench.loader.decoded.serving import use_cache
 
     use_cache(path)
 

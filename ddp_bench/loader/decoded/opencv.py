@@ -3,59 +3,60 @@
 import functools
 import os
 import sys
-from collections.abc import Callable
+import types
 from typing import Any
 
 import numpy as np
 
-from ddp_bench.base.suppression import suppress
-from ddp_bench.loader.decoded.store import ImageStore, is_whole_image, key_of
+from ddp_bench.base.suppression import suppress_in_script
+from ddp_bench.loader.decoded.arrays import add_array, read_array
+from ddp_bench.loader.decoded.hooking import SERVING, Hook, hooks_everywhere
+from ddp_bench.loader.decoded.sources import is_whole_image
+from ddp_bench.loader.decoded.store import Store, key_of
 
-_TYPES = (np.dtype("uint8"), np.dtype("uint16"))
 
-
-def install(store: ImageStore) -> None:
-    """Also where a module has them from `from cv2 import imread`."""
+def hooks() -> list[Hook]:
     cv2: Any = sys.modules["cv2"]
-    for name, encoded_of in (("imread", _file_bytes), ("imdecode", _array_bytes)):
-        stock = getattr(cv2, name)
-        cached = _cached(store, stock, encoded_of, (name, cv2.__version__))
-        for module in list(sys.modules.values()):
-            if type(module) is type(sys) and vars(module).get(name) is stock:
-                setattr(module, name, cached)
+    imdecode = cv2.imdecode
 
-
-def _cached(
-    store: ImageStore, stock: Any, encoded_of: Callable[[Any], bytes], decoder: object
-) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def decode_image(*args: Any, **kwargs: Any) -> Any:
-        flags = [*args[1:], *kwargs.values()]
-        usual = args and kwargs.keys() <= {"flags"} and all(type(flag) is int for flag in flags)
-        encoded = encoded_of(args[0]) if usual and len(flags) <= 1 else b""
-        if not is_whole_image(encoded):
-            return stock(*args, **kwargs)
-        key = key_of(encoded, decoder, flags)
-        if entry := store.find(key):
-            *shape, kind = entry.numbers
-            store.read_into(entry, image := np.empty([n for n in shape if n], _TYPES[kind]))
-            return image
-        image = stock(*args, **kwargs)
-        plain = type(image) is np.ndarray and image.dtype in _TYPES and image.flags.c_contiguous
-        if plain and not store.full and encoded_of(args[0]) == encoded:
-            height, width, channels = (*image.shape, 0)[:3]
-            with suppress(OSError):
-                store.add(key, image, (height, width, channels, _TYPES.index(image.dtype)))
+    def decoded(store: Store, encoded: Any, flags: Any) -> Any:
+        """None for what the cache does not serve, and for what OpenCV cannot decode."""
+        if type(flags) is not int or not is_whole_image(encoded):
+            return None
+        key = key_of(encoded, "OpenCV", cv2.__version__, flags)
+        if entry := store.find_counted(key):
+            return read_array(store, entry)
+        image = imdecode(np.frombuffer(encoded, np.uint8), flags)
+        if type(image) is np.ndarray and image.flags.c_contiguous:
+            add_array(store, key, image)
         return image
 
-    return decode_image
+    def with_cache(stock: Any) -> Any:
+        is_imread = stock.__name__ == "imread"
+
+        @functools.wraps(stock)
+        def decode_image(*args: Any, **kwargs: Any) -> Any:
+            store, image = SERVING.store, None
+            flags = [*args[1:], *kwargs.values()] or [cv2.IMREAD_COLOR] * is_imread
+            if store and args and len(flags) == 1 and kwargs.keys() <= {"flags"}:
+                encoded = _image_file(args[0]) if is_imread else _array_bytes(args[0])
+                image = decoded(store, encoded, flags[0])
+            return stock(*args, **kwargs) if image is None else image
+
+        return decode_image
+
+    if type(imdecode) is not types.BuiltinFunctionType:  # the script has replaced it
+        return []
+    return [hook for n in ("imread", "imdecode") for hook in hooks_everywhere(cv2, n, with_cache)]
 
 
-def _file_bytes(path: Any) -> bytes:
-    with suppress(OSError, ValueError):
+def _image_file(path: Any) -> bytes:
+    """The bytes of a JPEG or PNG file. Of any other it reads only the first few."""
+    with suppress_in_script(OSError, ValueError):
         if isinstance(path, str | os.PathLike) and os.path.isfile(path):
             with open(path, "rb", buffering=0) as file:
-                return file.readall()
+                if os.pread(file.fileno(), 4, 0).startswith((b"\xff\xd8", b"\x89PNG")):
+                    return file.readall()
     return b""
 
 

@@ -7,60 +7,64 @@ palette, `info`, EXIF, warnings and errors are its own.
 import functools
 import io
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from ddp_bench.base.signals import raised_by_handler
-from ddp_bench.base.suppression import suppress
-from ddp_bench.loader.decoded.store import ImageStore, is_whole_image, key_of
+import PIL
+from PIL import Image, ImageFile
+
+from ddp_bench.base.suppression import suppress_in_script
+from ddp_bench.loader.decoded.hooking import SERVING, Hook, is_own_function
+from ddp_bench.loader.decoded.sources import is_whole_image
+from ddp_bench.loader.decoded.store import key_of
 
 _DECODER = "ddp_bench"
 _CLASSES = ("PIL.JpegImagePlugin.JpegImageFile", "PIL.PngImagePlugin.PngImageFile")
 _MOST_ENCODED_BYTES = 2**26
 
 
-def install(store: ImageStore) -> None:
-    import PIL
-    from PIL import Image, ImageFile
+class _FromCache(ImageFile.PyDecoder):
+    """A Pillow decoder whose argument is the pixels."""
 
-    class FromCache(ImageFile.PyDecoder):
-        _pulls_fd = True
+    _pulls_fd = True
 
-        def decode(self, buffer: Any) -> tuple[int, int]:
-            pixels, is_jpeg = self.args[:2]
-            self.set_as_raw(pixels)
-            if is_jpeg and self.fd:  # Pillow itself reads on to a PNG's end
-                self.fd.seek(0, os.SEEK_END)
-            return -1, 0
+    def decode(self, buffer: Any) -> tuple[int, int]:
+        pixels, is_jpeg = self.args[:2]
+        self.set_as_raw(pixels)
+        if is_jpeg and self.fd:  # Pillow itself reads on to a PNG's end
+            self.fd.seek(0, os.SEEK_END)
+        return -1, 0
 
+
+def hooks() -> list[Hook]:
     stock_load = ImageFile.ImageFile.load
 
     @functools.wraps(stock_load)
     def load(self: Any) -> Any:
-        try:
-            encoded = _encoded(self) if self.tile else None
-        except Exception as error:
-            if raised_by_handler(error):
-                raise
-            encoded = None
-        if encoded is None:
+        store, encoded = SERVING.store, None
+        if store and self.tile:
+            with suppress_in_script(Exception):
+                encoded = _encoded(self)
+        if store is None or encoded is None:
             return stock_load(self)
-        tile, lenient = self.tile[0], ImageFile.LOAD_TRUNCATED_IMAGES
-        key = key_of(encoded, PIL.__version__, self.mode, tuple(tile), lenient)
-        if entry := store.find(key):
-            fields = _DECODER, tile[1], tile[2], (store.read(entry), self.format == "JPEG")
-            self.tile = [type(tile)(*fields) if hasattr(tile, "_fields") else fields]
-            return stock_load(self)
-        if store.full:
-            return stock_load(self)
-        with _SameBytes(self.fp, encoded) as source:
+        with _reading_from(self, encoded):
+            if not is_whole_image(encoded):
+                return stock_load(self)
+            tile, lenient = self.tile[0], ImageFile.LOAD_TRUNCATED_IMAGES
+            key = key_of(encoded, PIL.__version__, self.mode, tuple(tile), lenient)
+            if entry := store.find_counted(key):
+                fields = _DECODER, tile[1], tile[2], (store.read(entry), self.format == "JPEG")
+                self.tile = [type(tile)(*fields) if hasattr(tile, "_fields") else fields]
             access = stock_load(self)
-            with suppress(OSError, ValueError):
-                if source.is_unchanged():
-                    store.add(key, Image.Image.tobytes(self))
+        if not (entry or store.full):
+            store.add(key, data=Image.Image.tobytes(self))
         return access
 
-    Image.register_decoder(_DECODER, FromCache)
-    ImageFile.ImageFile.load = load  # type: ignore[method-assign]
+    if not is_own_function(stock_load, ImageFile):
+        return []
+    Image.register_decoder(_DECODER, _FromCache)
+    return [Hook(ImageFile.ImageFile, "load", stock_load, load)]
 
 
 def _encoded(image: Any) -> bytes | None:
@@ -72,30 +76,36 @@ def _encoded(image: Any) -> bytes | None:
         and len(image.tile) == 1
         and tuple(image.tile[0][1]) == (0, 0, *image.size)
     )
-    on_disk = type(file) is io.BufferedReader and type(file.raw) is io.FileIO
-    if not (usual and (on_disk or type(file) is io.BytesIO)):
-        return None
-    if (size := file.seek(0, os.SEEK_END)) > _MOST_ENCODED_BYTES:
-        return None
-    file.seek(0)
-    encoded: bytes = file.read(size)
-    return encoded if is_whole_image(encoded) else None
+    if usual and type(file) is io.BytesIO:
+        return file.getvalue() if len(file.getvalue()) <= _MOST_ENCODED_BYTES else None
+    if usual and type(file) is io.BufferedReader and type(file.raw) is io.FileIO:
+        size = os.fstat(file.fileno()).st_size
+        if (
+            0 < size <= _MOST_ENCODED_BYTES
+            and len(data := os.pread(file.fileno(), size, 0)) == size
+        ):
+            return data
+    return None
 
 
-class _SameBytes:
-    """Tells whether a file was changed while it was decoded, by when Pillow may have closed it."""
+@contextmanager
+def _reading_from(image: Any, encoded: bytes) -> Iterator[None]:
+    """Has Pillow decode the bytes that we have read and hashed, so that it reads no file again.
 
-    def __init__(self, file: Any, encoded: bytes) -> None:
-        self._encoded, self._in_memory, self._copy = encoded, type(file) is io.BytesIO, -1
-        with suppress(OSError):
-            self._copy = os.dup(file.fileno())
-
-    def is_unchanged(self) -> bool:
-        return self._in_memory or os.pread(self._copy, len(self._encoded) + 1, 0) == self._encoded
-
-    def __enter__(self) -> "_SameBytes":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self._copy >= 0:
-            os.close(self._copy)
+    Afterwards the image's own file is where Pillow would have left it, or closed.
+    """
+    file, memory = image.fp, io.BytesIO(encoded)
+    memory.seek(file.tell())
+    readers = [image, image.png] if getattr(image, "png", None) else [image]
+    for reader in readers:
+        reader.fp = memory
+    try:
+        yield
+    finally:
+        for reader in readers:
+            if reader.fp is memory:
+                reader.fp = file
+        if memory.closed:
+            file.close()
+        else:
+            file.seek(memory.tell())

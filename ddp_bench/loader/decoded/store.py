@@ -1,4 +1,7 @@
-"""The cache's memory: a header, a hash table and the images, in one file that is only added to.
+"""The cache's memory: a header, a hash table and the entries, in one file that is only added to.
+
+The table is a row of buckets. A bucket is a few slots, each with an entry's key and place, and a
+link to a further bucket, which is added when it is full. So the table grows with the entries.
 
 A writer reserves its place under a lock that the kernel releases if it dies, and writes the key
 last. So a reader needs no lock, and never sees half an entry. The file is read and written with
@@ -7,6 +10,7 @@ system calls and not mapped, which would cost every worker page tables for all o
 
 import fcntl
 import os
+import pickle
 import struct
 import threading
 from collections.abc import Iterator
@@ -15,45 +19,47 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.base.telemetry.limits import memory_available, memory_limit
 
 _HEADER = struct.Struct("6q")
-_KEY_BYTES, _SLOT = 16, struct.Struct("16s6q")  # the key, offset, length and four numbers
-_BUCKET_BYTES = 16 * _SLOT.size
-_BYTES_A_BUCKET = 2**17  # so the table takes 0.8% of the size
+_KEY_BYTES = 16
+_SLOT = struct.Struct("16sqII")  # the key, the entry's offset, and the sizes of its facts and data
+_LINK = struct.Struct("q24x")  # the offset of the next bucket, or 0
+_LINK_AT = 15 * _SLOT.size
+_BUCKET_BYTES = _LINK_AT + _LINK.size
+_BYTES_A_BUCKET = 2**18  # so the first row of buckets takes 0.2% of the size
 _TABLE_AT = 4096
-_CHECK_BYTES, _LOW_MEMORY = 2**26, 0.05  # how often free memory is read; and the share to leave
-
-Numbers = tuple[int, int, int, int]
+_LARGEST_BYTES = 2**30  # of one entry
+_CHECK_BYTES = 2**26  # the node's free memory is read each time that so much has been added
+_LOW_MEMORY = 0.05  # the share of the memory that the cache leaves free
+_LOCK_TRIES = 20
 
 
 class Header(NamedTuple):
+    """The cache's totals."""
+
     size_bytes: int
     used_bytes: int
-    images: int = 0
+    images: int = 0  # the entries that have data: images, frames and recordings
     hits: int = 0
     misses: int = 0
     full: int = 0
 
 
 class Entry(NamedTuple):
+    """Something that the cache holds: a few facts, and the place of its data, if it has any."""
+
+    facts: Any
     offset: int
-    length: int
-    numbers: Numbers  # that the decoder's hook keeps with the pixels
+    size_bytes: int
 
 
 def key_of(encoded: Any, *arguments: object) -> bytes:
-    """From the encoded bytes, and all else that decides the pixels."""
+    """The key for the encoded bytes, and all else that decides what they decode to."""
     digest = xxhash.xxh3_128(encoded)
     digest.update(repr(arguments).encode())
     return digest.digest()
-
-
-def is_whole_image(encoded: bytes) -> bool:
-    """Whether it is a JPEG or PNG that ends as one should. Any other is just decoded."""
-    if encoded.startswith(b"\xff\xd8"):
-        return encoded[-64:].rstrip(b"\0\r\n").endswith(b"\xff\xd9")
-    return encoded.startswith(b"\x89PNG") and encoded.endswith(b"IEND\xaeB`\x82")
 
 
 def format_store(descriptor: int, size_bytes: int) -> None:
@@ -66,39 +72,71 @@ def read_header(descriptor: int) -> Header:
     return Header(*_HEADER.unpack(os.pread(descriptor, _HEADER.size, 0)))
 
 
-class ImageStore:
-    """One process's view. When it is full it takes no more, and evicts nothing: with shuffled
-    epochs no policy does better (Mohan et al., "Analyzing and Mitigating Data Stalls")."""
+class Store:
+    """One process's view of the cache.
+
+    When the cache is full it takes no more, and evicts nothing. With shuffled epochs no policy does
+    better (Mohan et al., "Analyzing and Mitigating Data Stalls in DNN Training").
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._file, self._threads = descriptor, threading.Lock()
         header = read_header(descriptor)
         self._buckets, self.full = _buckets(header.size_bytes), bool(header.full)
-        self.hits = self.misses = 0  # that are not in the header yet
+        self.hits = self.misses = 0  # the decoders count them, and `write_counts` adds them up
 
     def find(self, key: bytes) -> Entry | None:
-        at = self._bucket_at(key)
-        place = os.pread(self._file, _BUCKET_BYTES, at).find(key)
-        if place < 0 or place % _SLOT.size:
-            self.misses += 1
-            return None
-        # Read again, now that the key is known to have been written.
-        _, offset, length, *numbers = _SLOT.unpack(os.pread(self._file, _SLOT.size, at + place))
-        self.hits += 1
-        return Entry(offset, length, tuple(numbers))
+        for at, bucket in self._chain(key):
+            place = bucket.find(key)
+            if place >= 0 and not place % _SLOT.size:
+                # The slot is read again, now that its key is known to have been written.
+                slot = _SLOT.unpack(os.pread(self._file, _SLOT.size, at + place))
+                _, offset, facts_bytes, size_bytes = slot
+                facts = pickle.loads(os.pread(self._file, facts_bytes, offset))
+                return Entry(facts, offset + facts_bytes, size_bytes)
+        return None
+
+    def find_counted(self, key: bytes) -> Entry | None:
+        """Like `find`, and it counts as a hit or a miss."""
+        entry = self.find(key)
+        self.hits += entry is not None
+        self.misses += entry is None
+        return entry
 
     def read(self, entry: Entry) -> bytes:
-        return os.pread(self._file, entry.length, entry.offset)
+        return os.pread(self._file, entry.size_bytes, entry.offset)
 
     def read_into(self, entry: Entry, target: Any) -> None:
         os.preadv(self._file, [target], entry.offset)
 
-    def add(self, key: bytes, pixels: Any, numbers: Numbers = (0, 0, 0, 0)) -> None:
-        """It gives up rather than wait: the image is offered again in the next epoch."""
-        with self._locked() as locked:
-            place = self._reserve(key, memoryview(pixels).nbytes, numbers) if locked else None
-        if place and os.pwrite(self._file, pixels, place[1]) == memoryview(pixels).nbytes:
-            os.pwrite(self._file, key, place[0])
+    def add(self, key: bytes, facts: Any = None, data: Any = b"") -> bool:
+        """Adds an entry, and returns whether it did. `facts` is small, and `data` is a buffer.
+
+        It gives up rather than wait for the lock, since the entry is offered again next epoch.
+        """
+        pickled, size_bytes = pickle.dumps(facts), memoryview(data).nbytes
+        with suppress_in_script(OSError):
+            with self._locked() as locked:
+                place = self._reserve(key, len(pickled), size_bytes) if locked else None
+            if place is None:
+                return False
+            slot_at, offset = place
+            if os.pwritev(self._file, [pickled, data], offset) == len(pickled) + size_bytes:
+                os.pwrite(self._file, key, slot_at)
+                return True
+        return False
+
+    def was_asked_before(self, key: bytes) -> bool:
+        """Whether this was asked for the key before.
+
+        A part of a recording is worth keeping if it is a fixed segment, and not if it is a random
+        crop. So a part is kept only when it is wanted a second time.
+        """
+        mark = key_of(key, "asked")
+        if self.find(mark):
+            return True
+        self.add(mark)
+        return False
 
     def write_counts(self) -> None:
         with self._locked() as locked:
@@ -110,41 +148,58 @@ class ImageStore:
                 self.hits = self.misses = 0
                 self.full = bool(header.full)
 
-    def _reserve(self, key: bytes, length: int, numbers: Numbers) -> tuple[int, int] | None:
-        """Where the slot is, and where the pixels go."""
-        header, at = read_header(self._file), self._bucket_at(key)
-        slots = list(_SLOT.iter_unpack(os.pread(self._file, _BUCKET_BYTES, at)))
-        free = next((number for number, slot in enumerate(slots) if not slot[2]), None)
-        offset, end = header.used_bytes, header.used_bytes + length
-        if header.full or free is None or any(slot[0] == key for slot in slots):
+    def _chain(self, key: bytes) -> Iterator[tuple[int, bytes]]:
+        """The offset and the bytes of each bucket in which the key may be."""
+        at = _TABLE_AT + int.from_bytes(key[:8], "little") % self._buckets * _BUCKET_BYTES
+        while True:
+            yield at, (bucket := os.pread(self._file, _BUCKET_BYTES, at))
+            if not any(_LINK.unpack_from(bucket, _LINK_AT)):
+                return
+            # The link is read again too, since it may have been half written.
+            (at,) = _LINK.unpack(os.pread(self._file, _LINK.size, at + _LINK_AT))
+
+    def _reserve(self, key: bytes, facts_bytes: int, size_bytes: int) -> tuple[int, int] | None:
+        """Takes a slot and the room for an entry, and returns their offsets. It needs the lock."""
+        header, chain = read_header(self._file), list(self._chain(key))
+        if header.full or size_bytes > _LARGEST_BYTES or any(key in each for _, each in chain):
             return None
-        checks = end // _CHECK_BYTES != offset // _CHECK_BYTES
-        if end > header.size_bytes or (
-            checks and memory_available() < _LOW_MEMORY * memory_limit()
-        ):
-            # One huge image does not close a cache that has room for many others.
-            self.full = end <= header.size_bytes or length < header.size_bytes // 16
-            self._write(header, full=self.full)
+        last_at, last = chain[-1]
+        taken = sum(bool(slot[1]) for slot in _SLOT.iter_unpack(last[:_LINK_AT]))
+        needs_bucket = taken * _SLOT.size == _LINK_AT
+        offset = header.used_bytes + _BUCKET_BYTES * needs_bucket
+        end = offset + facts_bytes + size_bytes
+        if not self._has_room(header, end):
             return None
-        self._write(header, used_bytes=end, images=header.images + 1)
-        slot_at = at + free * _SLOT.size
-        os.pwrite(self._file, _SLOT.pack(bytes(_KEY_BYTES), offset, length, *numbers), slot_at)
+        self._write(header, used_bytes=end, images=header.images + bool(size_bytes))
+        if needs_bucket:
+            os.pwrite(self._file, _LINK.pack(header.used_bytes), last_at + _LINK_AT)
+        slot_at = header.used_bytes if needs_bucket else last_at + taken * _SLOT.size
+        slot = _SLOT.pack(bytes(_KEY_BYTES), offset, facts_bytes, size_bytes)
+        os.pwrite(self._file, slot, slot_at)
         return slot_at, offset
+
+    def _has_room(self, header: Header, end: int) -> bool:
+        """Whether the cache may grow to `end`. If it will never take more, it is marked as full."""
+        if end > header.size_bytes:
+            # One huge entry does not close a cache that has room for many others.
+            self.full = end - header.used_bytes < header.size_bytes // 16
+        elif end // _CHECK_BYTES != header.used_bytes // _CHECK_BYTES:
+            self.full = memory_available() < _LOW_MEMORY * memory_limit()
+        if self.full:
+            self._write(header, full=True)
+        return end <= header.size_bytes and not self.full
 
     def _write(self, header: Header, **fields: int) -> None:
         os.pwrite(self._file, _HEADER.pack(*header._replace(**fields)), 0)
 
-    def _bucket_at(self, key: bytes) -> int:
-        return _TABLE_AT + int.from_bytes(key[:8], "little") % self._buckets * _BUCKET_BYTES
-
     @contextmanager
     def _locked(self) -> Iterator[bool]:
-        if not self._threads.acquire(blocking=False):
+        """Tries to lock out other threads and processes, and yields whether it did."""
+        if not self._threads.acquire(timeout=0.01):
             yield False
             return
         try:
-            locked = any(self._try_lock() for _ in range(20))
-            yield locked
+            yield any(self._try_lock() for _ in range(_LOCK_TRIES))
         finally:
             fcntl.lockf(self._file, fcntl.LOCK_UN)
             self._threads.release()
@@ -159,4 +214,4 @@ class ImageStore:
 
 
 def _buckets(size_bytes: int) -> int:
-    return max(16, size_bytes // _BYTES_A_BUCKET)
+    return max(64, size_bytes // _BYTES_A_BUCKET)

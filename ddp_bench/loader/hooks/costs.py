@@ -30,6 +30,7 @@ class BatchCosts:
         self._batched = self._stream = False
         self._workers = self._to_set_up = 0
         self.worker_setups: list[Setup] = []
+        self.rank_setups: list[Setup] = []  # for the training process, if there are no workers
         self.first_draw_s = self.draws_s = 0.0  # in the sampler: an epoch's first batch; the others
         self._latest_draw_s = 0.0
         self.quick_run = QuickRun()
@@ -71,7 +72,8 @@ class BatchCosts:
     def collate_for(self, loader: DataLoader[Any]) -> Any:
         self._batched, self._workers = loader.batch_sampler is not None, loader.num_workers
         self._stream = isinstance(loader.dataset, IterableDataset)
-        self.allows_quick_runs = not (self._stream and self._workers)  # those may skip batches
+        # A stream's workers may skip batches, and a setup must hear of each batch.
+        self.allows_quick_runs = not (self._stream if self._workers else self.rank_setups)
         full_size = loader.batch_size if self._stream else None
         return self.recorder(loader.collate_fn, full_size, loader.num_workers > 0)
 
@@ -91,7 +93,7 @@ class BatchCosts:
         number = self.new_number()
         self._pending.append((number, _count(indices) if self._batched else 0, indices))
         if outstanding is None:
-            return start_batch(number, indices)
+            return start_batch(number, indices, self.rank_setups)
         self._to_set_up -= 1
         return TimedIndices(number, indices, self.worker_setups if self._to_set_up >= 0 else ())
 

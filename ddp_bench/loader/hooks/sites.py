@@ -2,16 +2,13 @@
 
 import dis
 import functools
-import io
 import itertools
-import os
 import traceback
 from types import CodeType, FrameType
 
 from ddp_bench.base import _compat
 from ddp_bench.base.records.stacks import COLLATING, DECODING, GARBAGE, OTHER, Part, Site
 from ddp_bench.base.signals import OurHandler
-from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.hooks.user_code import file_and_line, is_user_code
 
 # The innermost of these frames says what the loader is doing. None: torch's own work, or ours.
@@ -37,12 +34,13 @@ _MACHINERY = (
 _DECODERS = {
     ("PIL.Image", "open"),
     ("PIL.ImageFile", "load"),
-    ("ddp_bench.loader.decoded.pillow", "load"),
     ("torchvision.datasets.folder", "pil_loader"),
+    ("soundfile", "read"),
     ("ddp_bench.trials.datasets.image_file", "read_rgb"),
     ("ddp_bench.trials.datasets.image_tensor", "read_tensor"),
     ("ddp_bench.trials.datasets.pipelines.tensor", "decode"),
 }
+_DECODING_MODULES = ("torchcodec.decoders.", "ddp_bench.loader.decoded.")
 _DECODING_CALLS = ("imread", "imdecode", "read_image", "decode_image", "decode_jpeg", "decode_png")
 _HANDLER_DEPTH = 8
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
@@ -78,34 +76,12 @@ def site_of(innermost: FrameType) -> Site | None:
     if own is None:
         return Site(part, COLLATING if part == "collate" else _library_work(frames))
     called, callers = frames[:own], frames[own:]
-    call = (
-        _library_name(called[-1]) if called else _called_at(callers[0].f_code, callers[0].f_lasti)
-    )
+    call = _library_name(called[-1]) if called else called_at(callers[0].f_code, callers[0].f_lasti)
     stage = DECODING if call.endswith(_DECODING_CALLS) else _stage(called)
     function = _name(next((f for f in callers if f.f_code.co_name not in _COMPREHENSIONS), frame))
     return Site(
         part, stage or f"{call} in {function}".removeprefix(" in "), file_and_line(callers[0])
     )
-
-
-def cacheable_image(innermost: FrameType) -> tuple[int, int] | None:
-    """For a stack that is decoding: None unless the decoded cache could serve it, and otherwise the
-    image's bytes, decoded and encoded. Those are 0 where they cannot be seen."""
-    if _called_at(innermost.f_code, innermost.f_lasti).endswith(("imread", "imdecode")):
-        return 0, 0
-    for frame, _ in itertools.islice(traceback.walk_stack(innermost), 4):
-        if (_module(frame), frame.f_code.co_name) == ("PIL.ImageFile", "load"):
-            image = frame.f_locals["self"]
-            if image.format not in ("JPEG", "PNG"):
-                return None
-            with suppress(AttributeError, OSError, ValueError):  # it has been closed
-                file, pixels = image.fp, image.width * image.height * len(image.getbands())
-                in_memory = type(file) is io.BytesIO
-                return pixels, len(file.getvalue()) if in_memory else os.fstat(
-                    file.fileno()
-                ).st_size
-            return 0, 0
-    return None
 
 
 def _is_entering(frame: FrameType) -> bool:
@@ -117,7 +93,8 @@ def _stage(frames: list[FrameType]) -> str | None:
     """Decoding, or else the innermost callable object, which a transform is in any library."""
     for frame in frames:
         name = frame.f_code.co_name
-        if (_module(frame), name) in _DECODERS or name in _DECODING_CALLS:
+        in_decoder = (_module(frame), name) in _DECODERS or name in _DECODING_CALLS
+        if in_decoder or _module(frame).startswith(_DECODING_MODULES):
             return DECODING
     for frame in frames:
         code = frame.f_code
@@ -142,7 +119,7 @@ def _library_work(frames: list[FrameType]) -> str:
 
 
 @functools.lru_cache(1024)
-def _called_at(code: CodeType, offset: int) -> str:
+def called_at(code: CodeType, offset: int) -> str:
     """The dotted name that this instruction calls. A C function has no frame to name it."""
     before = [each for each in dis.get_instructions(code) if each.offset <= offset]
     if not (before and "CALL" in before[-1].opname and hasattr(before[-1], "positions")):

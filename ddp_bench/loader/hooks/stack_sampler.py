@@ -25,8 +25,8 @@ from ddp_bench.base.process.thread_timer import ThreadTimer, cpu_clock, never_in
 from ddp_bench.base.process.time_slices import wake_promptly
 from ddp_bench.base.records.stacks import DECODING, READING, StackTimes
 from ddp_bench.base.suppression import suppress
+from ddp_bench.loader.hooks.cacheable import cacheable_decode
 from ddp_bench.loader.hooks.sites import (
-    cacheable_image,
     on_collection,
     outside_our_handler,
     site_of,
@@ -131,8 +131,8 @@ class StackSampler:
         if site := site_of(frame := outside_our_handler(frame)):
             if waited and site.name == DECODING:
                 site = site._replace(name=READING)
-            elif site.name == DECODING and not self.is_first and (sizes := cacheable_image(frame)):
-                self.times.add_image(seconds, *sizes)
+            elif site.name == DECODING and not self.is_first and (found := cacheable_decode(frame)):
+                self.times.decodes.note(seconds, found)
             if self.is_first and site.part in ("dataset", "collate"):
                 site = site._replace(part="start")
             (self.times.wait_s if waited else self.times.cpu_s)[site] += seconds
@@ -160,7 +160,8 @@ class StackSampler:
                 due = due + pause_s if due + pause_s > now else now + pause_s
                 while signal.sigtimedwait([_WAKE], max(0.0, due - time.monotonic())):
                     self._on_wake()
-                self._look(waits, due, pause_s)
+                with suppress(Exception):  # the next look may work, and may find a hang
+                    self._look(waits, due, pause_s)
                 if not idle:
                     self._slow_down(pause_s)
 

@@ -13,6 +13,7 @@ from ddp_bench import adaptive
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.job.tuner import decoded_cache
 from ddp_bench.job.tuner.tuner import LiveTuner
+from ddp_bench.loader.hooks import recorder
 from ddp_bench.loader.resizable import iterator
 from tests.job.tuner import generated_jobs
 from tests.job.tuner.generated_jobs import Job, Script, equal_streams, pairwise_jobs
@@ -70,8 +71,10 @@ def warm():
 @pytest.fixture
 def cache(monkeypatch):
     monkeypatch.setattr(decoded_cache, "_CACHES", {})
+    monkeypatch.delitem(recorder._LISTENERS, "decoded", raising=False)
     with closing(decoded_cache.node_cache(2**23)) as made:
         yield made
+    recorder._LISTENERS.pop("decoded", None)
 
 
 def switched(monkeypatch, seed, **arguments):
