@@ -24,6 +24,7 @@ class CacheAdvice(NamedTuple):
     """What to say of the cache."""
 
     change: str  # a sentence
+    held: float  # the share of the data that it holds
     saved: float  # the share of the decoding that goes; 0 if too little of the data would fit
 
 
@@ -42,8 +43,8 @@ def cache_advice(breakdown: Breakdown, room: Room) -> CacheAdvice | None:
         held = size / needed
         too_large = f"Decoded, the data takes about {units.size(round(needed))}"
         if held < _LEAST_HELD:
-            return CacheAdvice(f"{too_large}, so --decoded-cache would not fit in memory.", 0.0)
+            return CacheAdvice(f"{too_large}, so --decoded-cache would not fit in memory.", held, 0.0)
         holds = "" if held == 1 else f". {too_large}, so only {units.share(held)} of it fits"
     flag = f"{math.ceil(size / 1e9)}GB" if size > 5e9 else f"{math.ceil(size / 1e8) * 100}MB"
     change = f"Decode each file once, with `run --tune --decoded-cache {flag}`{holds}."
-    return CacheAdvice(change, held * found.cacheable_share * (1 - _HIT_COST))
+    return CacheAdvice(change, held, held * found.cacheable_share * (1 - _HIT_COST))

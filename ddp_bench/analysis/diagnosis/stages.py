@@ -58,7 +58,7 @@ def other_stages(times: StackTimes, samples: float) -> Iterator[Stage]:
 
 
 def images_of(times: StackTimes) -> Images | None:
-    """What the decoded cache could serve of the sampled decoding. None if that is next to nothing."""
+    """What the decoded cache could serve of the sampled decoding. None if next to nothing."""
     decodes = times.decodes
     decoding = (
         s for site, s in times.cpu_s.items() if site.name == DECODING and site.part in _MAKING

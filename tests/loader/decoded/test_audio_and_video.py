@@ -65,7 +65,7 @@ def seen(call, *arguments, **options):
     try:
         result = call(*arguments, **options)
     except (RuntimeError, ValueError, IndexError, TypeError) as error:
-        return type(error), str(error).split(" 0x")[0]
+        return type(error), str(error).split(". ")[0]
     found = [type(result)]
     for part in [result] if torch.is_tensor(result) else result:
         part = vars(part)["data"] if hasattr(part, "pts_seconds") else part
@@ -109,7 +109,9 @@ def test_video_is_what_it_would_have_been(cache, files, name, seek_mode, keep_op
 
     stock, first, second, hits = hooked(cache, read)
     assert first == stock and second == stock
-    assert hits > FRAMES or (seek_mode == "approximate" and name == "variable rate.mp4")
+    # In these two, a frame is not shown when its index and the header's frame rate say.
+    is_served = seek_mode == "exact" or name not in ("variable rate.mp4", "hevc.mp4")
+    assert hits > FRAMES or not is_served
 
 
 @pytest.mark.parametrize(
