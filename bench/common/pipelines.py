@@ -44,6 +44,14 @@ def identical():
     return _loader(1.0)
 
 
+def slower_3():
+    return _loader(0.97)
+
+
+def slower_9():
+    return _loader(0.91)
+
+
 def slower_5():
     return _loader(0.95)
 
@@ -57,11 +65,11 @@ def slower_20():
 
 
 class Waits(Dataset):
-    def __init__(self, seconds):
-        self.seconds = seconds
+    def __init__(self, seconds, length=8):
+        self.seconds, self.length = seconds, length
 
     def __len__(self):
-        return 8
+        return self.length
 
     def __getitem__(self, index):
         time.sleep(self.seconds)
@@ -74,3 +82,20 @@ def waiting():
 
 def waiting_longer():
     return DataLoader(Waits(0.03), batch_size=2)
+
+
+def _remote(ratio):
+    """Each sample waits for 5 ms, as on remote storage. A sleep takes about 0.1 ms too long."""
+    return DataLoader(Waits(0.0051 / ratio - 0.0001, 4000), batch_size=8, num_workers=2)
+
+
+def remote_identical():
+    return _remote(1.0)
+
+
+def remote_slower_3():
+    return _remote(0.97)
+
+
+def remote_slower_9():
+    return _remote(0.91)

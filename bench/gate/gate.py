@@ -1,72 +1,76 @@
-"""How often `compare` fails an identical pipeline, and catches a slower one, beside
-pytest-benchmark's own comparison: `python -m bench.gate.gate`, 22 minutes.
+"""Measures how well `compare` tells a slower or a changed pipeline from an identical one.
 
-A round has five identical pairs and one of each slowdown. In every other round a competing process
-comes and goes. pytest-benchmark gets the same time to measure in as `compare`. It compares each run
-with the latest saved run of the unchanged pipeline, as a CI job would.
+Each part takes under 30 minutes, and is stored as it ends:
+
+    sharp      3% slower and identical pairs, with --margin 1% and a budget of 30 s
+    defaults   9% slower and identical pairs, at the defaults
+    commits    realistic edits: whether the changed line comes first, and the verdict on the data
+
+The first two alternate between JPEG decoding and a pipeline that waits. In half of the comparisons
+of every part, a competing process comes and goes.
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 import random
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import geometric_mean, median
 
 from tabulate import tabulate
 
 from bench.common import results
+from bench.gate import commits
 from ddp_bench import compare
 
-HERE = Path(__file__).resolve().parent
-COMMON = HERE.with_name("common")
-SAME = "identical"
-ROUND = SAME, "slower_5", SAME, "slower_10", SAME, "slower_20", SAME, SAME
+PIPELINES = Path(__file__).resolve().parents[1] / "common/pipelines.py"
+STORED = Path(__file__).parents[2] / "results/benchmarks/gate.json"
+KEPT = {"verdict", "ratio", "interval", "seconds", "data", "data_note"}
 
 
-def ours(pipeline, budget):
-    file = COMMON / "pipelines.py"
-    result = compare(f"{file}:{SAME}", f"{file}:{pipeline}", budget=budget)
+def compared(number, base, new, **flags):
+    busy = number // 2 % 2 == 1
+    with (competitor if busy else nullcontext)(number):
+        result = compare(base, new, **flags)
     if result.ratio is None:  # a crash must not count as a slowdown that was caught
         sys.exit(f"The comparison broke: {result.reason}")
-    return result.model_dump(include={"verdict", "ratio", "interval", "seconds"})
+    return result, result.model_dump(include=KEPT) | {"competitor": busy}
 
 
-def peer(pipeline, seconds, storage):
-    """One run of pytest-benchmark. A comparison takes two: the saved one, and this."""
-    flags = [f"--benchmark-storage={storage}", f"--benchmark-max-time={seconds}"]
-    flags += ["--benchmark-save=base"] * (pipeline == SAME)
-    if any(Path(storage).iterdir()):
-        flags += ["--benchmark-compare", "--benchmark-compare-fail=median:5%"]
-    environment = {"PIPELINE": pipeline, "PYTHONPATH": str(COMMON), "OMP_NUM_THREADS": "1"}
-    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    command = (
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "pytest_benchmark.plugin",
-        "-c",
-        os.devnull,
-    )
-    began = time.monotonic()
-    done = subprocess.run(
-        [*command, "--noconftest", f"--rootdir={storage}", HERE / "gate_peer.py", *flags],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-    )
-    regressed = "Performance has regressed" in done.stdout + done.stderr
-    if done.returncode and not regressed:
-        sys.exit(f"pytest-benchmark broke:\n{done.stdout}{done.stderr}")
-    return {"regressed": regressed, "seconds": time.monotonic() - began}
+def planted(slower, count, **flags):
+    """`count` slower pairs, and twice as many identical ones."""
+    for change, pairs in ((slower, count), ("identical", 2 * count)):
+        for number in range(pairs):
+            kind = ("", "remote_")[number % 2]
+            base, new = (f"{PIPELINES}:{kind}{name}" for name in ("identical", change))
+            yield {"change": change, "waits": bool(kind)} | compared(number, base, new, **flags)[1]
+
+
+def edited():
+    with tempfile.TemporaryDirectory() as folder:
+        for number, edit in enumerate(commits.EDITS):
+            base, new, line = commits.write(Path(folder), edit)
+            result, record = compared(number, base, new, budget=edit.budget_s)
+            first = result.stages[0] if result.stages else None
+            yield record | {
+                "change": edit.name,
+                "first place": first and f"{first.where} ({first.name})",
+                "line is first": bool(first and first.where == line) if edit.costs else None,
+                "data is right": result.data == edit.data and edit.says in result.data_note,
+            }
+
+
+PARTS = {
+    "sharp": lambda count: planted("slower_3", count, margin="1%", budget=30),
+    "defaults": lambda count: planted("slower_9", count),
+    "commits": lambda count: edited(),
+}
 
 
 @contextmanager
@@ -91,37 +95,33 @@ def come_and_go(seed):
 
 
 def summary(records):
-    for pipeline in dict.fromkeys(ROUND):
-        own = [record for record in records if record["pipeline"] == pipeline]
+    for change in dict.fromkeys(record["change"] for record in records):
+        own = [record for record in records if record["change"] == change]
         verdicts = Counter(record["verdict"] for record in own)
         yield {
-            "pipeline": pipeline,
-            "pairs": len(own),
+            "change": change,
+            "comparisons": len(own),
             "measured ratio": geometric_mean(record["ratio"] for record in own),
             **{name: verdicts[name] for name in ("regressed", "inconclusive", "equivalent")},
-            "mean s": fmean(record["seconds"] for record in own),
-            "peer regressed": sum(record["peer"]["regressed"] for record in own),
-            "peer mean s": 2 * fmean(record["peer"]["seconds"] for record in own),
+            "median s": median(record["seconds"] for record in own),
+            **{name: own[0][name] for name in ("line is first", "data is right") if name in own[0]},
         }
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--budget", type=float, default=8, help="seconds, for each comparison")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("--slower-pairs", type=int, default=10)
     flags, records = parser.parse_args(), []
     results.compile_package()
-    with tempfile.TemporaryDirectory() as storage:
-        peer(SAME, flags.budget / 2, storage)
-        for number in range(flags.rounds):
-            with (competitor if number % 2 else nullcontext)(number):
-                for pipeline in ROUND:
-                    record = {"pipeline": pipeline, "competitor": bool(number % 2)}
-                    record |= ours(pipeline, flags.budget)
-                    records.append(record | {"peer": peer(pipeline, flags.budget / 2, storage)})
-                    print(records[-1], file=sys.stderr)
-            figures = {"budget_s": flags.budget, "summary": list(summary(records))}
-            results.save("gate", figures | {"comparisons": records})
+    for record in PARTS[flags.part](flags.slower_pairs):
+        records.append(record)
+        print(record, file=sys.stderr, flush=True)
+    parts = json.loads(STORED.read_text()).get("parts", {}) if STORED.exists() else {}
+    parts[flags.part] = {"summary": list(summary(records)), "comparisons": records}
+    results.save("gate", {"parts": parts})
     print(tabulate(summary(records), headers="keys", floatfmt=".3g"))
 
 

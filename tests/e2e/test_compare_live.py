@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from ddp_bench import compare
+from ddp_bench.results.reports.comparison import comparison_markdown
 
 pytestmark = pytest.mark.slow
 
@@ -86,3 +87,66 @@ def test_a_new_version_that_crashes_is_a_regression(tmp_path, forked_ranks):
     result = compare("synthetic", f"{tmp_path}/broken.py:Data")
     assert (result.verdict, result.ratio) == ("regressed", None)
     assert "bad file" in result.reason
+
+
+VERSIONS = """
+import multiprocessing.util, random, time
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+class Data:
+    def __init__(self, edit=lambda pixels: pixels):
+        self.edit = edit
+    def __len__(self):
+        return 400
+    def __getitem__(self, index):
+        time.sleep(0.004)
+        return self.edit(torch.rand(3, 4)), index
+
+def slow_and_bgr(pixels):
+    time.sleep(0.002)
+    return pixels.flip(0)
+
+def slow_to_stop(worker):
+    multiprocessing.util.Finalize(None, time.sleep, (1.5,), exitpriority=0)
+
+class Shards(IterableDataset):
+    def __init__(self, stall_s):
+        self.stall_s = stall_s
+    def __iter__(self):
+        for row in range(1200):
+            time.sleep(0.001 + self.stall_s * (row == 1100))
+            yield random.SystemRandom().random()
+
+base = lambda: DataLoader(Data(), 4, num_workers=2)
+edited = lambda: DataLoader(Data(slow_and_bgr), 4, num_workers=2)
+stops_slowly = lambda: DataLoader(Data(), 4, num_workers=2, worker_init_fn=slow_to_stop)
+stream = lambda: DataLoader(Shards(0.0), 8, num_workers=1)
+stalls_late = lambda: DataLoader(Shards(1.5), 8, num_workers=1)
+"""
+
+
+def compared(folder, base, new, **flags):
+    (file := folder / "versions.py").write_text(VERSIONS)
+    return compare(f"{file}:{base}", f"{file}:{new}", budget=10, **flags)
+
+
+def test_it_names_the_place_and_says_how_the_data_changed(tmp_path, forked_ranks):
+    result = compared(tmp_path, "base", "edited", margin="90%", same_data=True)
+    assert (result.verdict, result.data, result.passed) == ("equivalent", "changed", False)
+    assert "batch 0, batch[0]" in result.data_note and "BGR" in result.data_note
+    assert (result.stages[0].where, result.stages[0].base_s) == ("versions.py:16", 0)
+    rate = result.cases[0].changes[0]
+    assert rate.new / rate.base == pytest.approx(rate.ratio)
+    assert "slower" in (summary := comparison_markdown(result)) and "which is new" in summary
+
+
+def test_workers_that_are_slow_to_stop_are_seen(tmp_path, forked_ranks):
+    result = compared(tmp_path, "base", "stops_slowly", same_data=True)
+    assert (result.verdict, result.data) == ("regressed", "same")
+
+
+def test_a_stall_late_in_an_unseeded_stream_is_seen(tmp_path, forked_ranks):
+    result = compared(tmp_path, "stream", "stalls_late")
+    assert (result.verdict, result.data) == ("regressed", "unknown")
+    assert any("whole epoch" in note for note in result.notes)

@@ -54,7 +54,7 @@ def test_the_first_node_has_the_answer_for_the_whole_job(tmp_path):
     assert trial.samples_per_s == pytest.approx(float(first.stdout.split()[-1]), rel=0.1)
     assert trial.data_wait_by_rank[1] > trial.data_wait_by_rank[0]
     assert trial.step_s < 0.6 * trial.observations[0].steady_batch_s
-    assert pick.settings.num_workers > 1 and whole.loaders[0].nodes == (0, 1) and not missing(whole)
+    assert pick.settings.num_workers > 2 and whole.loaders[0].nodes == (0, 1) and not missing(whole)
     assert diagnosis.findings[0].startswith("Rank 1, on node 1, holds up the job")
     assert "spent waiting at nodes.py:" in diagnosis.findings[0] and "Node 1 is " in first.stderr
 
@@ -77,9 +77,10 @@ def test_a_node_that_is_not_under_run_leaves_a_partial_answer(tmp_path):
 
 
 def test_unequal_nodes_are_tuned_as_one_job(tmp_path):
-    prefixes = [*RUN, "--tune", "--"], ["taskset", "--cpu-list", "0", *RUN, "--tune", "--"]
+    tune = [*RUN, "--tune", "--min-workers", "2", "--"]
+    prefixes = tune, ["taskset", "--cpu-list", "0", *tune]
     (_, whole), (_, part) = tasks(tmp_path, prefixes, "300", "no-destroy")
     (pick,) = whole.recommendations
-    assert pick.world_size == 2 and pick.settings.num_workers > 1 and not part.recommendations
+    assert pick.world_size == 2 and pick.settings.num_workers > 2 and not part.recommendations
     assert pick.settings in [trial.settings for trial in part.trials]
     assert not missing(whole)

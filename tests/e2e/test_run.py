@@ -185,7 +185,9 @@ def test_a_job_that_is_killed_at_once_is_not_said_to_have_had_no_loader(tmp_path
 
 
 def test_a_python_that_lacks_ddp_bench_is_named(tmp_path):
-    (tmp_path / "torch.py").touch()
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").write_text("import torch.utils")
+    (tmp_path / "torch/utils.py").touch()
     script = "import sys; sys.modules['ddp_bench'] = None; import torch; print('trained')"
     done = launch(tmp_path, *RUN, PYTHON, "-c", script)
     assert (done.returncode, done.stdout) == (0, "trained\n")

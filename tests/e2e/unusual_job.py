@@ -36,7 +36,7 @@ class Endless(DataLoader):
     """Keeps one iterator for all epochs and ends its workers itself, as Ultralytics' does."""
 
     def __init__(self, dataset):
-        super().__init__(dataset, num_workers=1, prefetch_factor=4)
+        super().__init__(dataset, num_workers=2, prefetch_factor=2)
         object.__setattr__(self, "batch_sampler", Repeats(self.batch_sampler))
         self.iterator = super().__iter__()
 

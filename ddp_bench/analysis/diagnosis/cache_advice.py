@@ -43,7 +43,9 @@ def cache_advice(breakdown: Breakdown, room: Room) -> CacheAdvice | None:
         held = size / needed
         too_large = f"Decoded, the data takes about {units.size(round(needed))}"
         if held < _LEAST_HELD:
-            return CacheAdvice(f"{too_large}, so --decoded-cache would not fit in memory.", held, 0.0)
+            return CacheAdvice(
+                f"{too_large}, so --decoded-cache would not fit in memory.", held, 0.0
+            )
         holds = "" if held == 1 else f". {too_large}, so only {units.share(held)} of it fits"
     flag = f"{math.ceil(size / 1e9)}GB" if size > 5e9 else f"{math.ceil(size / 1e8) * 100}MB"
     change = f"Decode each file once, with `run --tune --decoded-cache {flag}`{holds}."

@@ -5,6 +5,7 @@ from typing import Literal
 from ddp_bench.base.records.base import QuotedText, Record
 
 Verdict = Literal["improved", "regressed", "equivalent", "inconclusive", "incomparable"]
+DataVerdict = Literal["same", "changed", "unknown"]
 Metric = Literal["samples_per_s", "calls_per_s", "cpu_s_per_sample", "peak_memory_bytes"]
 METRICS: tuple[Metric, ...] = ("samples_per_s", "cpu_s_per_sample", "peak_memory_bytes")
 
@@ -25,6 +26,8 @@ class Pair(Record):
 
 
 class Change(Record):
+    """How one figure differs between the two versions."""
+
     metric: Metric
     base: float
     new: float
@@ -34,17 +37,31 @@ class Change(Record):
     verdict: Verdict
 
 
+class StageChange(Record):
+    """A place in the pipeline whose cost has changed. The times are for one sample."""
+
+    where: str | None  # file.py:line in the user's code, of the new version if it is there
+    name: str  # a transform, a known stage such as decoding, or a call
+    base_s: float
+    new_s: float
+
+
 class CaseComparison(Record):
+    """The comparison of one pipeline at one number of ranks."""
+
     name: str
     verdict: Verdict
     reason: QuotedText | None = None
     changes: tuple[Change, ...] = ()  # the rate first, then the costs
     more_seconds: float | None = None  # that an inconclusive case would need, roughly
     pairs: tuple[Pair, ...] = ()  # of a live comparison
+    data: DataVerdict = "unknown"
+    data_note: str | None = None  # a sentence
+    stages: tuple[StageChange, ...] | None = None  # the largest change first; None if not sampled
 
 
 class Comparison(Record):
-    """The verdict, ratio, interval and reason are those of the worst case."""
+    """The result of `compare`. Its verdict, ratio, interval and stages are the worst case's."""
 
     format: int = 1
     base: str
@@ -54,6 +71,9 @@ class Comparison(Record):
     interval: tuple[float, float] | None = None
     reason: QuotedText | None = None
     more_seconds: float | None = None  # for all inconclusive cases together
+    data: DataVerdict = "unknown"  # "changed" if it did in any case, "same" if it is in all
+    data_note: str | None = None
+    stages: tuple[StageChange, ...] | None = None
     margin: float
     passed: bool  # whether a CI job should go on
     seconds: float | None = None

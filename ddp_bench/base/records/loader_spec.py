@@ -43,6 +43,7 @@ class DatasetFacts:
     caches: bool = False  # reading fills a cache in the process, and a second read is much cheaper
     repeats_each_epoch: str | None = None  # a generator or state that new workers start over
     repeats_in_workers: str | None = None  # one that draws the same in every worker
+    changes_itself: str | None = None  # the part that a watched job's own reading has changed
     most_workers: int | None = None  # of a stream that raises in a worker with no shard
     sample_bytes: int = 0
     unverified_generator: str | None = None  # one that it holds, and that the reads told nothing of

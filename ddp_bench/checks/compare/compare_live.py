@@ -1,21 +1,22 @@
-"""Compares two versions of a pipeline by running them in turns on this machine."""
+"""Compares two versions of a pipeline by launching both on this machine."""
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ddp_bench.base.errors import UserError
 from ddp_bench.base.location import PACKAGE_FOLDER
-from ddp_bench.base.records.comparison import CaseComparison, Reading
+from ddp_bench.base.records.comparison import CaseComparison
 from ddp_bench.base.records.options import Options
 from ddp_bench.base.records.progress import Listener, Progress
 from ddp_bench.checks.compare.base_command import in_tree
 from ddp_bench.checks.compare.checkout import check_out
+from ddp_bench.checks.compare.live_case import LiveCase
 from ddp_bench.checks.compare.one_setting import case_name, case_of
-from ddp_bench.checks.compare.paired_test import alternate
 from ddp_bench.checks.compare.source_tree import SourceTree
 from ddp_bench.checks.compare.verdicts import RISK
 from ddp_bench.checks.compare.version import Version, VersionFailed, VersionRunner
@@ -24,15 +25,14 @@ from ddp_bench.trials.engine.cases import prepare_dataset
 from ddp_bench.trials.ranks.command_spec import Command
 
 CASE_BUDGET_S = 50.0
-# Turns are short, so that both halves of a pair run under the same background load.
-_SHORTEST_TURN_S, _LONGEST_TURN_S = 0.15, 0.5
-_FEWEST_TURNS = 30
 
 CasesAndNotes = tuple[list[CaseComparison], list[str]]
 
 
 @dataclass(frozen=True)
 class _VersionPair:
+    """The two versions of one pipeline."""
+
     label: str
     base: Version
     new: Version
@@ -94,9 +94,9 @@ def _run(
     cases: list[CaseComparison] = []
     notes: list[str] = []
 
-    def tell(doing: str, seconds_left: float | None = None) -> None:
+    def tell(doing: str) -> None:
         if listener:
-            listener(Progress(doing=f"{name}: {doing}", seconds_left=seconds_left))
+            listener(Progress(doing=f"{name}: {doing}"))
 
     for done, (pair, ranks) in enumerate(planned):
         name, step = pair.label, str(case_of(pair.label, ranks, options).step)
@@ -112,11 +112,21 @@ def _run(
                 base.prepare()
                 name = case_name(pair.label, new.case.world_size, step)
                 notes += _notes(pair.label, base, new)
-                began, budget_s = time.monotonic(), left_s / (len(planned) - done)
-                turn_s = min(max(budget_s / _FEWEST_TURNS, _SHORTEST_TURN_S), _LONGEST_TURN_S)
-                turns = (_turns(runner, turn_s, began + left_s, tell) for runner in (base, new))
-                risk = RISK / len(planned)
-                case = alternate(name, *turns, margin=margin, deadline=began + budget_s, risk=risk)
+                new.warm_up()
+                base.warm_up()
+                began = time.monotonic()
+                live = LiveCase(
+                    name,
+                    base,
+                    new,
+                    launch_base_again=partial(_launched, pair.base, ranks),
+                    margin=margin,
+                    risk=RISK / len(planned),
+                    budget_s=left_s / (len(planned) - done),
+                    tell=tell,
+                )
+                case = live.run()
+                notes += live.notes
                 left_s = max(left_s - (time.monotonic() - began), 0)
         except VersionFailed as failure:
             case = CaseComparison(
@@ -128,16 +138,11 @@ def _run(
     return cases, notes
 
 
-def _turns(
-    runner: VersionRunner, turn_s: float, end: float, tell: Callable[[str, float], None]
-) -> Callable[[], Reading]:
-    numbers = itertools.count(1)
-
-    def take_turn() -> Reading:
-        tell(f"pair {next(numbers)}", max(end - time.monotonic(), 0))
-        return runner.read(turn_s)
-
-    return take_turn
+@contextmanager
+def _launched(base: Version, ranks: int) -> Iterator[VersionRunner]:
+    with closing(VersionRunner("base", base, ranks)) as runner:
+        runner.prepare()
+        yield runner
 
 
 def _notes(label: str, base: VersionRunner, new: VersionRunner) -> Iterator[str]:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
+from ddp_bench.analysis.estimates.ratios import Estimate, unpaired_ratio
 from ddp_bench.base.records.comparison import CaseComparison, Metric
 from ddp_bench.base.records.figures import StoredCase, StoredResults
-from ddp_bench.checks.compare.ratios import Estimate, unpaired_ratio
 from ddp_bench.checks.compare.read_stored import read_results
 from ddp_bench.checks.compare.verdicts import RISK, MetricRatio, judge
 

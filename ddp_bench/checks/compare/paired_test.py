@@ -1,13 +1,14 @@
-"""A sequential paired test: alternates two versions until it is known whether one is slower."""
+"""A sequential paired test: measures two versions until it is known whether one is slower."""
 
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from statistics import fmean, median
+from typing import Any
 
+from ddp_bench.analysis.estimates.ratios import paired_ratio
 from ddp_bench.base.records.comparison import METRICS, CaseComparison, Pair, Reading
-from ddp_bench.checks.compare.ratios import paired_ratio
 from ddp_bench.checks.compare.verdicts import RISK, MetricRatio, judge
 
 _DEADLINE_SHARE = 0.4  # of the risk, kept for the look at the deadline
@@ -16,19 +17,44 @@ _LARGE_SLOWDOWN = 0.25  # measuring goes on past the deadline until this is rule
 _LAST_OVERTIME_LOOK = 56  # pairs
 
 
+def _is_definite(case: CaseComparison) -> bool:
+    return case.verdict != "inconclusive"
+
+
 def alternate(
     name: str,
     base: Callable[[], Reading],
     new: Callable[[], Reading],
     *,
+    rng: random.Random | None = None,
+    **how: Any,
+) -> CaseComparison:
+    """`run_pairs` for two versions that take turns."""
+    orders = _orders(rng or random.Random())
+
+    def next_pair() -> Pair:
+        if next(orders):
+            return Pair(base=base(), new=new())
+        return Pair(new=new(), base=base())
+
+    return run_pairs(name, next_pair, **how)
+
+
+def run_pairs(
+    name: str,
+    next_pair: Callable[[], Pair],
+    *,
     margin: float,
     deadline: float,
     risk: float = RISK,
+    launch_error: float = 0.0,
+    may_stop: Callable[[CaseComparison], bool] = _is_definite,
     clock: Callable[[], float] = time.monotonic,
-    rng: random.Random | None = None,
 ) -> CaseComparison:
-    """Measures pairs until the verdict is certain, or another pair would pass the deadline. An
-    inconclusive result passes the gate, so it runs over while a large slowdown is still possible.
+    """Measures pairs until `may_stop` says so, or another pair would pass the deadline.
+
+    An inconclusive result passes the gate, so it runs over while a large slowdown is still
+    possible. `launch_error` is a standard error that all the pairs share.
 
     Stopping as soon as the data look good would invalidate the interval. So they are looked at
     only at counts fixed beforehand and at the deadline, and the looks' risks add up to `risk`.
@@ -36,9 +62,8 @@ def alternate(
     pairs: list[Pair] = []
     started, looks, overtime = clock(), _looks(), False
     look_at, share = next(looks)
-    for base_first in _orders(rng or random.Random()):
-        first, second = (base(), new()) if base_first else (new(), base())
-        pairs.append(Pair(base=first, new=second) if base_first else Pair(base=second, new=first))
+    while True:
+        pairs.append(next_pair())
         spent_s = clock() - started
         look_share = 0.0
         if len(pairs) == look_at:
@@ -49,11 +74,10 @@ def alternate(
             look_share, overtime = look_share + _DEADLINE_SHARE, True
         if not look_share:
             continue
-        case = _look(name, pairs, margin, risk * look_share, spent_s, final=overtime)
+        case = _look(name, pairs, margin, risk * look_share, spent_s, launch_error, final=overtime)
         may_give_up = _rules_out_large_slowdown(case) or len(pairs) >= _LAST_OVERTIME_LOOK
-        if case.verdict != "inconclusive" or (overtime and may_give_up):
-            break
-    return case
+        if may_stop(case) or (overtime and (may_give_up or _is_definite(case))):
+            return case
 
 
 def _rules_out_large_slowdown(case: CaseComparison) -> bool:
@@ -77,14 +101,23 @@ def _orders(rng: random.Random) -> Iterator[bool]:
 
 
 def _look(
-    name: str, pairs: Sequence[Pair], margin: float, risk: float, spent_s: float, *, final: bool
+    name: str,
+    pairs: Sequence[Pair],
+    margin: float,
+    risk: float,
+    spent_s: float,
+    launch_error: float,
+    *,
+    final: bool,
 ) -> CaseComparison:
     evidence = {}
     for metric in METRICS:
         both = [(getattr(pair.base, metric), getattr(pair.new, metric)) for pair in pairs]
         if measured := [values for values in both if all(values)]:
             base, new = zip(*measured, strict=True)
-            evidence[metric] = MetricRatio(median(base), median(new), paired_ratio(base, new))
+            # The new figure is derived from the ratio, so that a table's columns agree.
+            ratio = paired_ratio(base, new).widened(launch_error)
+            evidence[metric] = MetricRatio(median(base), median(base) * ratio.value, ratio)
     case = judge(name, evidence, margin, risk, final=final, measured_s=spent_s)
     case = case.model_copy(update={"pairs": tuple(pairs)})
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ddp_bench.analysis.estimates.ratios import Estimate
 from ddp_bench.base.records.comparison import CaseComparison, Change, Metric, Verdict
-from ddp_bench.checks.compare.ratios import Estimate
 
 # The chance that any interval of a comparison misses, shared by its cases, metrics and looks.
 RISK = 0.05
@@ -22,6 +22,8 @@ _NAMES = {"cpu_s_per_sample": "CPU time per sample", "peak_memory_bytes": "peak 
 
 @dataclass(frozen=True)
 class MetricRatio:
+    """One metric of both versions, and the estimate of their ratio."""
+
     base: float
     new: float
     ratio: Estimate
@@ -46,14 +48,28 @@ def judge(
         }.get(metric, 0.0)
         share = _RATE_SHARE if metric in _RATES else _COST_SHARE
         changes.append(_change(metric, found, max(margin, floor / found.base), risk * share, final))
+    _, deciding = _decide(changes[0], changes[1:], final)
+    return decided(name, changes, _more_seconds(deciding, measured_s), final)
+
+
+def decided(
+    name: str, changes: Sequence[Change], more_seconds: float | None, final: bool = True
+) -> CaseComparison:
+    """The case that has these changes, of which the rate comes first."""
     verdict, deciding = _decide(changes[0], changes[1:], final)
     return CaseComparison(
         name=name,
         verdict=verdict,
         reason=_reason(verdict, deciding, changes[1:]),
         changes=tuple(changes),
-        more_seconds=_more_seconds(deciding, measured_s) if verdict == "inconclusive" else None,
+        more_seconds=more_seconds if verdict == "inconclusive" else None,
     )
+
+
+def rejudged(change: Change, ratio: float, interval: tuple[float, float]) -> Change:
+    """The change with another ratio, and the verdict that follows from that."""
+    update = {"new": change.base * ratio, "ratio": ratio, "interval": interval}
+    return _with_verdict(change.model_copy(update=update), final=True)
 
 
 def worst(cases: Sequence[CaseComparison]) -> CaseComparison:
@@ -73,6 +89,10 @@ def _change(metric: Metric, found: MetricRatio, margin: float, risk: float, fina
         margin=margin,
         verdict="inconclusive",
     )
+    return _with_verdict(change, final)
+
+
+def _with_verdict(change: Change, final: bool) -> Change:
     if change.interval is None:
         return change
     low, high = sorted(_gain(change, end) for end in change.interval)

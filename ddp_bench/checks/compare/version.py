@@ -1,5 +1,6 @@
 """One version of a pipeline in a live comparison, on ranks of its own."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from ddp_bench.base.records.case import Case
 from ddp_bench.base.records.comparison import Reading
 from ddp_bench.base.records.options import Options
 from ddp_bench.checks.compare.one_setting import case_of, reading_of, settings_for
+from ddp_bench.checks.compare.readings import EpochReading, Stretch, StretchReading
 from ddp_bench.checks.compare.source_tree import SourceTree
 from ddp_bench.trials.engine.cases import use_cuda
 from ddp_bench.trials.engine.trial_runner import TrialRunner
@@ -24,18 +26,22 @@ _WARM_UP_S = 0.15
 
 @dataclass(frozen=True)
 class Version:
+    """How to build one version of a pipeline."""
+
     source: str | Command  # a `--dataset` name, or the user's launch line
     options: Options
     tree: SourceTree | None = None
 
 
 class VersionFailed(Exception):
+    """One of the two versions could not be built or read."""
+
     def __init__(self, role: Role, reason: str) -> None:
         self.role, self.reason = role, reason
 
 
 class VersionRunner:
-    """Call `prepare` once, then `read` for each turn."""
+    """The ranks of one version. Call `prepare` once, and then its methods that read."""
 
     def __init__(self, role: Role, version: Version, ranks: int) -> None:
         """A factory's ranks begin to launch at once, so that both versions launch together. A
@@ -46,20 +52,52 @@ class VersionRunner:
         self._executor: CommandExecutor | LocalExecutor
         with self._blamed():
             cuda = use_cuda(options)
+        # The order of a set, and with it both the data and its cost, depends on the hash seed.
+        env = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}
         if isinstance(source, Command):
-            self._executor = CommandExecutor(replace(source, cuda=cuda), timeout_s=options.timeout)
+            command = replace(source, cuda=cuda, env={**env, **source.env})
+            self._executor = CommandExecutor(command, timeout_s=options.timeout)
         else:
-            self._executor = LocalExecutor(ranks, cuda=cuda, timeout_s=options.timeout)
+            self._executor = LocalExecutor(ranks, cuda=cuda, timeout_s=options.timeout, env=env)
             self._executor.start()
 
     def prepare(self) -> None:
-        """Builds the loader, and runs it once so that it is warm."""
+        """Builds the loader."""
         with self._blamed():
             self.case, make = self._open()
             self._runner = TrialRunner(self._executor, self.case, make)
             self.spec = self._runner.specs[0]
             self.settings = settings_for(self._version.options, self.spec.own_settings)
-            self._runner.observe(self.settings, _WARM_UP_S)
+
+    def warm_up(self) -> None:
+        """Runs the loader once, which also gives a first idea of a sample's cost."""
+        with self._blamed():
+            seen = self._runner.observe(self.settings, _WARM_UP_S)
+        self.cpu_s_per_sample = seen.cpu_s / seen.samples
+        readers = max(1, self.settings.num_workers) * self.case.world_size
+        self.sample_s = readers * seen.steady_batch_s * seen.batches / seen.samples
+
+    def read_stretch(self, stretch: Stretch) -> StretchReading:
+        reading: StretchReading = self._on_first_rank(
+            "read_stretch", self.settings.num_workers, stretch
+        )
+        return reading
+
+    def read_epoch(self, seconds: float) -> EpochReading:
+        reading: EpochReading = self._on_first_rank("read_epoch", self.settings, seconds)
+        return reading
+
+    def _on_first_rank(self, function: str, *arguments: Any) -> Any:
+        """Calls a function of `reader`, which only the ranks import, since it needs torch."""
+        case = self.case
+
+        def call(rank: Any) -> Any:
+            from ddp_bench.checks.compare import reader
+
+            return getattr(reader, function)(rank, case, *arguments)
+
+        with self._blamed():
+            return self._runner.call(call)[0]
 
     def read(self, seconds: float) -> Reading:
         with self._blamed():
@@ -73,6 +111,7 @@ class VersionRunner:
         if isinstance(self._executor, LocalExecutor):
             if tree:
                 self._executor.call(lambda rank: tree.enter())
+            self._executor.call(_seed)  # so that both versions make the same random split
             return case_of(name, self._ranks, options), None
         self._executor.start()
         self.taken = self._executor.taken
@@ -93,6 +132,12 @@ class VersionRunner:
                 raise
             reason = str(error).replace(f"{tree.folder}/", "")  # that folder is temporary
             raise VersionFailed(self._role, reason) from error
+
+
+def _seed(rank: Any) -> None:
+    from ddp_bench.loader.inspection.as_worker import seed_global_generators
+
+    seed_global_generators(0)
 
 
 def _check_step(case: Case, taken: TakenLoader) -> None:

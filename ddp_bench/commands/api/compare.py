@@ -27,6 +27,7 @@ def compare(
     gpus: int | str | Iterable[int] | None = None,
     margin: float | str = 0.05,
     strict: bool = False,
+    same_data: bool = False,
     budget: float | str | None = None,
     timeout: float | str | None = None,
     batch_size: int | None = None,
@@ -71,7 +72,9 @@ def compare(
     }
     named = [*targets, *parsing.as_list(dataset, "dataset")]
     launch = Command.of(command, loader)
-    return run_compare(named, flags, launch, base_ref=base_ref, margin=margin, strict=strict)
+    return run_compare(
+        named, flags, launch, base_ref=base_ref, margin=margin, strict=strict, same_data=same_data
+    )
 
 
 def run_compare(
@@ -82,6 +85,7 @@ def run_compare(
     base_ref: str | None,
     margin: object,
     strict: bool,
+    same_data: bool,
     listener: Listener | None = None,
 ) -> Comparison:
     started = time.monotonic()
@@ -116,6 +120,8 @@ def run_compare(
         )
     elif any(are_stored):
         base, new = names
+        if same_data:
+            raise UserError("A stored run holds no batches: --same-data needs two pipelines.")
         for key in sorted(options.model_fields_set - {"budget", "timeout"}):
             raise UserError(f"{parsing.flag_name(key)} cannot change a stored run: leave it out.")
         cases, notes = compare_stored.compare_files(base, new, share)
@@ -126,6 +132,9 @@ def run_compare(
     deciding = worst(cases)
     rate = deciding.changes[0] if deciding.changes else None
     passing = {"improved", "equivalent"} if strict else {"improved", "equivalent", "inconclusive"}
+    by_data = min(cases, key=lambda case: ("changed", "unknown", "same").index(case.data))
+    # Data that could not be compared is no proof, but only --strict fails what is merely unproven.
+    data_fails = same_data and (by_data.data == "changed" or (strict and by_data.data == "unknown"))
     return Comparison(
         base=base,
         new=new,
@@ -134,8 +143,11 @@ def run_compare(
         interval=rate.interval if rate else None,
         reason=deciding.reason,
         more_seconds=_more_seconds(cases),
+        data=by_data.data,
+        data_note=by_data.data_note,
+        stages=deciding.stages,
         margin=share,
-        passed=deciding.verdict in passing,
+        passed=deciding.verdict in passing and not data_fails,
         seconds=time.monotonic() - started,
         cases=tuple(cases),
         notes=tuple(dict.fromkeys(notes)),

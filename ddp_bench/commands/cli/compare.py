@@ -23,8 +23,11 @@ _Dataset = Annotated[flags.Many, typer.Option(metavar="X", help="The same as an 
 _BaseRef = Annotated[
     flags.One, typer.Option(metavar="REF", help="Compare the working tree with this git commit.")
 ]
-_Margin = Annotated[str, typer.Option(metavar="SHARE", help="How much worse is still fine.")]
+_Margin = Annotated[str, typer.Option(metavar="SHARE", help="The slowdown that is allowed.")]
 _Strict = Annotated[bool, typer.Option("--strict", help="Exit 2 if it is inconclusive.")]
+_SameData = Annotated[
+    bool, typer.Option("--same-data", help="Exit 1 also if the versions give different batches.")
+]
 _Budget = Annotated[
     flags.One, typer.Option(metavar="TIME", help="For measuring. Default: 50 s for each case.")
 ]
@@ -44,6 +47,7 @@ def compare_command(
     gpus: flags.Gpus = None,
     margin: _Margin = "5%",
     strict: _Strict = False,
+    same_data: _SameData = False,
     budget: _Budget = None,
     timeout: flags.Timeout = None,
     batch_size: flags.BatchSize = None,
@@ -92,8 +96,10 @@ def compare_command(
             base_ref=base_ref,
             margin=margin,
             strict=strict,
+            same_data=same_data,
             listener=listener,
         )
     show(renderers[form](comparison))
     if not comparison.passed:
-        raise typer.Exit(1 if comparison.verdict == "regressed" else 2)
+        data_changed = same_data and comparison.data == "changed"
+        raise typer.Exit(1 if comparison.verdict == "regressed" or data_changed else 2)

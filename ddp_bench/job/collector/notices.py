@@ -106,5 +106,7 @@ def notices(
         )
     if record.advice and record.advice.note:
         yield _notice("not_tuned", record.advice.note)
+    if reason := record.policy.changes_as_it_is_read():
+        yield _notice("changes_itself", reason)
     if pick and pick.predicted:
         yield from record.policy.notices(pick.settings)

@@ -8,8 +8,9 @@ import multiprocessing.util
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader, Subset
@@ -27,14 +28,17 @@ from ddp_bench.job.in_rank.rank_stacks import RankStacks
 from ddp_bench.loader.hooks import interception
 from ddp_bench.loader.inspection.ranks import rank_and_world_size
 from ddp_bench.loader.safety.inspection import inspect_loader
+from ddp_bench.loader.safety.state import DatasetState
 
 if TYPE_CHECKING:
     from ddp_bench.base.records.history import CacheUse
     from ddp_bench.base.records.settings import Settings
 
+_CHECKED_BATCH = 2  # by then a dataset has opened what it opens on first use
+
 
 class ReportingMonitor(LoaderMonitor):
-    """Also ends the process after `--steps` training batches."""
+    """A monitor that sends its periods to `run`, and ends the process after `--steps` batches."""
 
     def __init__(
         self, name: str, tell_others: Callable[[str, LoaderFacts, Period | LateSteps], None]
@@ -46,6 +50,7 @@ class ReportingMonitor(LoaderMonitor):
         self._facts: LoaderFacts | None = None
         self._sent_facts: LoaderFacts | None = None
         self._late: LateSteps | None = None
+        self._unchecked: Callable[[], interception.Loader | None] = lambda: None
         self.progress, self.stacks = progress_cells(self._folder, name), RankStacks(self.costs)
         self.listeners.append(self._send_period)
         atexit.register(self._close_at_exit)
@@ -79,6 +84,8 @@ class ReportingMonitor(LoaderMonitor):
         if not self._facts:  # what the script set first; a rebuilt loader is not looked into again
             self._spec = inspect_loader(loader, this_rank())
             self._own = SettingsValues.of(loader)
+            if not (loader.num_workers or self._spec.stream):
+                self._unchecked = weakref.ref(loader)
         dataset = loader.dataset.dataset if isinstance(loader.dataset, Subset) else loader.dataset
         self._facts = LoaderFacts(
             *rank_and_world_size(),
@@ -90,6 +97,23 @@ class ReportingMonitor(LoaderMonitor):
             in_background=False,
             framework=interception.NAMES.framework(self.name),
         )
+
+    def waiting_for(self, call: Callable[[], Any], token: object) -> Any:
+        """Once, for a loader with no workers, it also sees whether a batch changes the dataset.
+
+        Workers are then not advised. The dataset is held only for as long as that one call.
+        """
+        loader = self._unchecked() if token and self.log.batches == _CHECKED_BATCH else None
+        if loader is None:
+            return super().waiting_for(call, token)
+        self._unchecked = lambda: None
+        state = self.safely(DatasetState, loader.dataset, loader.collate_fn)
+        batch = super().waiting_for(call, token)
+        if state and self._facts and (part := self.safely(state.first_change)):
+            facts = dataclasses.replace(self._spec.facts, changes_itself=part)
+            self._spec = dataclasses.replace(self._spec, facts=facts)
+            self._facts = dataclasses.replace(self._facts, spec=self._spec)
+        return batch
 
     def _send_period(self, period: Period) -> None:
         self._send(

@@ -30,6 +30,7 @@ _MACHINERY = (
     "ddp_bench.job.in_rank.",
     "ddp_bench.trials.measure.sample_reader",
     "ddp_bench.trials.measure.breakdown",
+    "ddp_bench.checks.compare.reader",
 )
 _DECODERS = {
     ("PIL.Image", "open"),

@@ -1,20 +1,26 @@
 """Copies of a DataLoader that differ in their settings and in nothing else."""
 
+from __future__ import annotations
+
 import copy
 import functools
 import multiprocessing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddp_bench.base import _compat
 from ddp_bench.base.records.loader_spec import MARK, OUR_COPY
-from ddp_bench.base.records.settings import Settings
+
+if TYPE_CHECKING:
+    from ddp_bench.base.records.settings import Settings
 
 Loader = DataLoader[Any]
 
 
 def settings_of(loader: Loader) -> Settings:
+    from ddp_bench.base.records.settings import Settings  # a job that is only watched is spared it
+
     return Settings.of(
         loader.num_workers, loader.prefetch_factor, loader.persistent_workers, loader.pin_memory
     )

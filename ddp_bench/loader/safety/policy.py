@@ -50,6 +50,7 @@ class SafetyPolicy:
             next(filter(None, forked), None)
             or self._frozen_dataset(settings)
             or self._shared_with_workers()
+            or self.changes_as_it_is_read()
             or self._repeated_draws(settings)
             or self._too_few_shards(settings.num_workers)
             or self._repeated_stream(settings, probe)
@@ -117,6 +118,14 @@ class SafetyPolicy:
             return (
                 f"The dataset can be changed between epochs ({sign}), and persistent workers "
                 "would keep their old copy. If it never is, set persistent_workers=True yourself."
+            )
+        return None
+
+    def changes_as_it_is_read(self) -> str | None:
+        if part := self._fact("changes_itself"):
+            return (
+                f"Workers are not advised: making a batch changes {part}, and each worker would "
+                "change a copy of its own."
             )
         return None
 

@@ -20,6 +20,7 @@ _METRICS: dict[Metric, tuple[str, Callable[[float], str]]] = {
 }
 _HEADER = ("metric", "base", "new", "change", "95% interval", "verdict")
 _ALIGNS = ("left", "right", "right", "right", "right", "left")
+_MOST_PLACES = 3
 _MOST_MARKDOWN_CASES = 50  # GitHub refuses a comment of more than 65,536 characters
 
 
@@ -29,6 +30,7 @@ def comparison_json(comparison: Comparison) -> str:
 
 def comparison_text(comparison: Comparison) -> str:
     blocks = [_wrapped(f"{comparison.verdict}: {_headline(comparison)}")]
+    blocks.append("\n".join(_wrapped(f"{title}: {text}") for title, text in _findings(comparison)))
     for case in comparison.cases:
         lines = [_wrapped(_case_line(case))] if len(comparison.cases) > 1 or case.changes else []
         if case.changes:
@@ -40,6 +42,8 @@ def comparison_text(comparison: Comparison) -> str:
 
 def comparison_markdown(comparison: Comparison) -> str:
     blocks = [f"## Input pipeline: {comparison.verdict}", escape.markdown(_headline(comparison))]
+    findings = (f"- **{title}:** {escape.markdown(text)}" for title, text in _findings(comparison))
+    blocks.append("\n".join(findings))
     cases = sorted(comparison.cases, key=lambda case: case.verdict != comparison.verdict)
     for case in cases[:_MOST_MARKDOWN_CASES]:
         blocks.append(f"**{escape.markdown(_case_line(case))}**")
@@ -48,7 +52,7 @@ def comparison_markdown(comparison: Comparison) -> str:
     if left_out := cases[_MOST_MARKDOWN_CASES:]:
         blocks.append(f"And {units.count(len(left_out), 'more case')}: `--json` has them all.")
     blocks.append("\n".join(f"- {escape.markdown(note)}" for note in _notes(comparison)))
-    return "\n\n".join(blocks)
+    return "\n\n".join(filter(None, blocks))
 
 
 def benchmark_table(measured: Sequence[tuple[str, Trial]]) -> str:
@@ -71,12 +75,7 @@ def benchmark_table(measured: Sequence[tuple[str, Trial]]) -> str:
 def _headline(comparison: Comparison) -> str:
     sentences = []
     if comparison.ratio is not None:
-        where = "In the worst case the" if len(comparison.cases) > 1 else "The"
-        within = f" ({_range(comparison.interval)})" if comparison.interval else ""
-        sentences.append(
-            f"{where} speed changed by {_signed(comparison.ratio)}{within}; "
-            f"the margin is {comparison.margin * 100:g}%."
-        )
+        sentences.append(_speed(comparison, comparison.ratio))
     if reason := comparison.reason:
         sentences.append(f"{reason[0].upper()}{reason[1:].rstrip('.')}.")
     if comparison.verdict == "inconclusive" and (more_s := comparison.more_seconds):
@@ -85,6 +84,32 @@ def _headline(comparison: Comparison) -> str:
             remedy = f"try --budget {math.ceil(((comparison.seconds or 0) + more_s) / 10) * 10}"
         sentences.append(f"It would need about {units.duration(more_s)} longer: {remedy}.")
     return " ".join(sentences)
+
+
+def _speed(comparison: Comparison, ratio: float) -> str:
+    subject = "In the worst case, the new" if len(comparison.cases) > 1 else "The new"
+    margin = f"the {comparison.margin * 100:g}% margin"
+    low, high = comparison.interval or (0.0, math.inf)
+    interval = f" ({_range(comparison.interval)})" if comparison.interval else ""
+    if low <= 1 <= high:
+        return f"{subject} version's speed differs by {_signed(ratio)}{interval}, against {margin}."
+    change = f"{_signed(ratio).lstrip('+-')} {'slower' if ratio < 1 else 'faster'}{interval}"
+    if comparison.verdict == "equivalent":
+        return f"{subject} version is {change}, within {margin}."
+    is_beyond = high < 1 - comparison.margin
+    return f"{subject} version is {change}, {'beyond' if is_beyond else 'against'} {margin}."
+
+
+def _findings(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    """Where the time went and whether the data changed, each with a title."""
+    for stage in (comparison.stages or ())[:_MOST_PLACES]:
+        change_s = stage.new_s - stage.base_s
+        place = f"at {stage.where} ({stage.name})" if stage.where else f"in {stage.name}"
+        status = ", which is gone" if not stage.new_s else "" if stage.base_s else ", which is new"
+        amount = f"{'+' if change_s > 0 else '-'}{units.duration(abs(change_s))}"
+        yield "Place", f"{amount} a sample {place}{status}."
+    if comparison.data_note:
+        yield "Data", f"{comparison.data}. {comparison.data_note}"
 
 
 def _case_line(case: CaseComparison) -> str:

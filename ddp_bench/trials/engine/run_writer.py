@@ -159,7 +159,9 @@ class RunWriter:
                 )
         elif pipeline and first.variant.pipeline == "pillow" and key in diagnoses:
             change = PipelineChange(pipeline=pipeline)  # the report shows its code elsewhere
-            diagnoses[key] = what_ifs.with_result(diagnoses[key], change, first, pick)
+            diagnoses[key] = what_ifs.with_result(
+                diagnoses[key], change, first, pick, what_ifs.gain_of_trials(first, pick)
+            )
         self.change(diagnoses=tuple(diagnoses.values()))
 
     def _open_what_if(self, trials: TrialSet) -> Evaluator | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from statistics import median
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, cast
 
 from ddp_bench.analysis.diagnosis.cache_advice import cache_advice
 from ddp_bench.analysis.diagnosis.predictions import (
@@ -15,11 +15,11 @@ from ddp_bench.analysis.diagnosis.predictions import (
     with_uint8_note,
     with_what_ifs,
 )
-from ddp_bench.analysis.estimates.summary import rate_of
+from ddp_bench.analysis.estimates.ratios import paired_ratio
 from ddp_bench.base.errors import JobFailure, UserError
 from ddp_bench.base.records.case import Case, PipelineName
 from ddp_bench.base.records.pipelines import PipelineChange, source_code
-from ddp_bench.base.records.run import Diagnosis, WhatIf
+from ddp_bench.base.records.run import Diagnosis, WhatIf, WhatIfKind
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trace import SpeedUp
 from ddp_bench.base.records.trial import Trial
@@ -34,7 +34,9 @@ if TYPE_CHECKING:
     from ddp_bench.trials.measure.rank import Rank
 
 TRY_S = 15.0  # about what all the tries of one case take
-_WINDOW_S, _OBSERVATIONS = 1.0, 2
+_WINDOW_S = 0.4
+_LOOKS = (3, 5)  # the numbers of pairs after which a gain is judged
+_RISK = 0.1  # of an interval that misses, over both looks; half of that is of a false gain
 _CHECK_S = 10.0
 _SENTENCES: dict[PipelineName, str] = {
     "uint8": SEND_UINT8,
@@ -60,7 +62,7 @@ def try_changes(
     headroom = (diagnosis.ceiling_samples_per_s or float("inf")) / (pick.samples_per_s or 1.0)
     if pick.bottleneck not in ("cpu", "handoff") or headroom < WORTH_SAYING:
         return diagnosis
-    needs_s = _OBSERVATIONS * runner.expected_s(settings, _WINDOW_S)
+    needs_s = 2 * _LOOKS[0] * runner.expected_s(settings, _WINDOW_S)
     with suppress(JobFailure, UserError):
         diagnosis = _with_speed_ups(diagnosis, runner, pick, lambda: time_left() > needs_s)
         for change in _changes(runner) if time_left() > needs_s else ():
@@ -68,9 +70,53 @@ def try_changes(
             trials = TrialSet(case.model_copy(update={"variant": variant}))
             if time_left() > needs_s and (evaluator := open_case(trials)):
                 evaluator.pilot(warm_up=False)
-                if all(evaluator.observe(settings, _WINDOW_S) for _ in range(_OBSERVATIONS)):
-                    diagnosis = with_result(diagnosis, change, pick, trials.by_settings[settings])
+                changed = partial(_latest_rate, evaluator, trials, settings)
+                gain = certain_gain(partial(_rate, runner, settings), changed)
+                diagnosis = with_result(diagnosis, change, pick, trials.by_settings[settings], gain)
     return diagnosis
+
+
+def certain_gain(before: Callable[[], float], after: Callable[[], float]) -> float | None:
+    """The ratio of two rates, if it is worth saying and noise cannot explain it.
+
+    The two take turns, as in `compare`, since the machine's speed drifts by more than many a gain.
+    """
+    old, new = list[float](), list[float]()
+    for pairs in range(1, _LOOKS[-1] + 1):
+        for rates, measure in ((old, before), (new, after))[:: 1 if pairs % 2 else -1]:
+            rates.append(measure())
+        ratio = paired_ratio(old, new)
+        if pairs > 1 and ratio.value < WORTH_SAYING:
+            return None
+        interval = ratio.interval(_RISK / len(_LOOKS)) if pairs in _LOOKS else None
+        if interval and interval[0] > 1:
+            return ratio.value
+    return None
+
+
+def gain_of_trials(before: Trial, after: Trial) -> float | None:
+    """Like `certain_gain`, for two trials of a sweep, whose runs were not made in turns."""
+    if not (before.samples_per_s and after.samples_per_s and before.interval and after.interval):
+        return None
+    ratio = after.samples_per_s / before.samples_per_s
+    noise = math.hypot(
+        math.log(before.interval[1] / before.samples_per_s),
+        math.log(after.interval[1] / after.samples_per_s),
+    )
+    return ratio if ratio >= WORTH_SAYING and math.log(ratio) > noise else None
+
+
+def _rate(runner: TrialRunner, settings: Settings, speed_up: SpeedUp | None = None) -> float:
+    if speed_up:
+        return runner.try_speed_up(settings, _WINDOW_S, speed_up).samples_per_s
+    return runner.observe(settings, _WINDOW_S).samples_per_s
+
+
+def _latest_rate(evaluator: Evaluator, trials: TrialSet, settings: Settings) -> float:
+    """Observes the setting in a way that stores it as a trial."""
+    if not evaluator.observe(settings, _WINDOW_S):
+        raise JobFailure("The changed pipeline did not run.")
+    return trials.by_settings[settings].observations[-1].samples_per_s
 
 
 def _with_speed_ups(
@@ -78,34 +124,31 @@ def _with_speed_ups(
 ) -> Diagnosis:
     """What `run --tune` would give at the same settings: alone, and with the decoded cache."""
     spec, settings, rate = runner.specs[0], pick.settings, pick.samples_per_s
-    cache = cache_advice(diagnosis.breakdown, room_of(runner))
-    tries: dict[SpeedUp, str] = {"cache": cache.change} if cache else {}
-    if settings.num_workers:
-        tries["reuse"] = _REUSE
-    else:  # the cache acts only in workers
-        settings = Settings.of(1, pin=settings.pin_memory)
-    refused = spec.stream or spec.saves_state or runner.safety.objection(settings, probe=False)
-    if refused or spec.fixed_settings or not rate:
+    if (
+        spec.stream
+        or spec.saves_state
+        or spec.fixed_settings
+        or not (rate and settings.num_workers)
+    ):
         return diagnosis
-    most_gain, stock_rate = (diagnosis.ceiling_samples_per_s or math.inf) / rate, 0.0
-    for speed_up, sentence in tries.items():
+    cache = cache_advice(diagnosis.breakdown, room_of(runner))
+    tries: dict[SpeedUp, tuple[WhatIfKind, str, float]] = {}  # with the share that it serves
+    if cache and cache.saved:
+        tries["cache"] = "decoded_cache", cache.change, cache.held
+    tries["reuse"] = "reuse_memory", _REUSE, 1.0
+    most_gain = (diagnosis.ceiling_samples_per_s or math.inf) / rate
+    for speed_up, (kind, sentence, held) in tries.items():
         if not has_time():
             break
-        # The machine's speed may have drifted since the pick was measured, by more than the gain.
-        seen = [runner.try_speed_up(settings, _WINDOW_S, speed_up)]
-        stock_rate = stock_rate or runner.observe(pick.settings, _WINDOW_S).samples_per_s
-        # A gain is confirmed, but for the cache's, whose run reads its batches twice.
-        if speed_up != "cache" and seen[0].samples_per_s > WORTH_SAYING * stock_rate:
-            seen.append(runner.try_speed_up(settings, _WINDOW_S, speed_up))
-        gain = min(rate_of(seen) / stock_rate, most_gain)
-        held = cache.held if cache and speed_up == "cache" else 1.0
-        what_ifs = [kept for kept in diagnosis.what_ifs if kept.change != sentence]
-        if min(each.samples_per_s for each in seen) > WORTH_SAYING * stock_rate:
+        stock = partial(_rate, runner, settings)
+        what_ifs = [kept for kept in diagnosis.what_ifs if kept.kind != kind]
+        if gain := certain_gain(stock, partial(stock, speed_up)):
             found = WhatIf(
-                change=sentence if pick.settings.num_workers else f"{sentence[:-1]}, and a worker.",
-                gain=1 / (1 - held + held / gain),
+                change=sentence,
+                gain=1 / (1 - held + held / min(gain, most_gain)),
                 measured=held == 1,
                 cause="decoding" if speed_up == "cache" else "memory",
+                kind=kind,
             )
             what_ifs.append(found)
         diagnosis = with_what_ifs(diagnosis, what_ifs)
@@ -113,26 +156,24 @@ def _with_speed_ups(
 
 
 def with_result(
-    diagnosis: Diagnosis, change: PipelineChange, before: Trial, after: Trial
+    diagnosis: Diagnosis, change: PipelineChange, before: Trial, after: Trial, gain: float | None
 ) -> Diagnosis:
     """The measurement replaces any prediction for the same change, even if it shows no gain."""
+    kind = cast(WhatIfKind, change.pipeline)  # "pillow" is no change
     sentence = _SENTENCES[change.pipeline]
     sentence = with_uint8_note(sentence, after) if change.sends_uint8 else sentence
-    what_ifs = [kept for kept in diagnosis.what_ifs if kept.change != sentence]
-    usual = median(observation.samples_per_s for observation in before.observations)
-    slowest = min(observation.samples_per_s for observation in after.observations)
-    if before.samples_per_s and after.samples_per_s and slowest > WORTH_SAYING * usual:
-        rate = min(after.samples_per_s, diagnosis.ceiling_samples_per_s or after.samples_per_s)
+    what_ifs = [kept for kept in diagnosis.what_ifs if kept.measured or kept.kind != kind]
+    if gain and (rate := before.samples_per_s):
         freed_s = _cpu_s_per_sample(before) - _cpu_s_per_sample(after)
+        counts_cpu = change.pipeline != "spdl"  # whose trials also count the batches read ahead
         what_ifs.append(
             WhatIf(
                 change=sentence,
                 code=change.code,
-                gain=rate / before.samples_per_s,
+                gain=min(gain, (diagnosis.ceiling_samples_per_s or math.inf) / rate),
                 measured=True,
-                cores_freed=freed_s * before.samples_per_s / before.world_size
-                if change.pipeline != "spdl"  # whose trials also count the batches read ahead
-                else None,
+                cores_freed=freed_s * rate / before.world_size if counts_cpu else None,
+                kind=kind,
             )
         )
     return with_what_ifs(diagnosis, what_ifs)

@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 from scipy import stats
 
+from ddp_bench.analysis.estimates.ratios import Estimate, paired_ratio, unpaired_ratio
 from ddp_bench.base.records.comparison import Reading
 from ddp_bench.checks.compare.paired_test import alternate
-from ddp_bench.checks.compare.ratios import Estimate, paired_ratio, unpaired_ratio
 
 
 class Machine:

@@ -17,6 +17,13 @@ class Estimate:
     error: float | None = None
     degrees_of_freedom: float = 0.0
 
+    def widened(self, error: float) -> "Estimate":
+        """With a further, independent error that more observations would not shrink."""
+        if not (error and self.error):
+            return self
+        total = math.hypot(self.error, error)
+        return Estimate(self.value, total, self.degrees_of_freedom * (total / self.error) ** 4)
+
     def half_width(self, risk: float) -> float | None:
         if self.error is None or self.degrees_of_freedom <= 0:
             return None
