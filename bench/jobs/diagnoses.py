@@ -1,11 +1,10 @@
 """Does `run` name a planted cause, its line and its gain? Steps sleep for 10 ms.
 
-    python -m bench.jobs.diagnoses [JOB ...]    # about 15 minutes; named jobs are not stored
-
-Each job runs under `run`. Then it runs alone, in turns: as it is, with the cause mended, and with
+It takes about 15 minutes. Each job runs under `run`. Then it runs alone, in turns: as it is, with the cause mended, and with
 the recommended settings if those are others.
 """
 
+import argparse
 import json
 import multiprocessing
 import os
@@ -30,6 +29,7 @@ WHERE = {
     text.rpartition("  # ")[2]: f"{SCRIPT.name}:{number}"
     for number, text in enumerate(SCRIPT.read_text().splitlines(), 1)
 }
+HELPED = "pyav", "child", "pool", "http"  # the job keeps no account of these lines' time
 TURNS, TURN_S = 2, 2.0
 WARM_UP_S = 1.2  # a new worker's first garbage collection copies all the pages that it inherited
 
@@ -50,9 +50,9 @@ def rate(job, folder, mended, settings):
     return planted_jobs.train(loader, TURN_S, WARM_UP_S)
 
 
-def gains(job, folder, settings):
+def gains(job, folder, settings, mended=True):
     """Of mending the cause, and of the settings. Each turn has a fresh process."""
-    versions = [(False, {}), (True, {}), *[(False, settings)] * bool(settings)]
+    versions = [(False, {}), (mended, {}), *[(False, settings)] * bool(settings)]
     rates = [0.0] * len(versions)
     for _ in range(TURNS):
         for number, version in enumerate(versions):
@@ -70,13 +70,15 @@ def judged(job, folder):
     errors = [
         sum(stage.share for stage in stages if stage.where == WHERE[line]) - shares[line]
         for line in LINES[:-1]
-        if shares[line] and stages
+        if shares[line] and stages and mark not in HELPED
     ]
     remedy = next(
         (w for w in found.what_ifs if (w.cause, w.where) == (found.cause, found.where)), None
     )
     settings = dict(pick.settings) if pick.predicted else {}
     measured = gains(job, folder, settings)
+    offered = (w for w in found.what_ifs if w.kind == "fetch_in_threads" and job == "HTTP store")
+    threads = next(offered, None)
     return {
         "job": job,
         "named": found.findings[0],
@@ -86,6 +88,8 @@ def judged(job, folder):
         "remedy measured": measured[0],
         "settings predicted": pick.gain_over_start if settings else None,
         "settings measured": measured[1] if settings else None,
+        "threads predicted": threads and threads.gain,
+        "threads measured": threads and gains(job, folder, {}, threads.code)[0],
     }
 
 
@@ -119,6 +123,7 @@ def main(names):
         "worst share error": max(errors),
         "remedies": within(rows, "remedy"),
         "settings": within(rows, "settings"),
+        "threads": within(rows, "threads"),
     }
     print(
         tabulate([row | {"named": ""} for row in rows], "keys", floatfmt=".2f"), summary, sep="\n"
@@ -128,4 +133,6 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=JOBS, help="this stores nothing")
+    main(parser.parse_args().only)

@@ -7,14 +7,19 @@ and prints their shares and its rate. With `mended`, a job is built with its rem
 """
 
 import ctypes
+import functools
 import gc
+import http.client
+import http.server
 import json
 import multiprocessing.util
 import os
+import subprocess
 import sys
 import time
 import warnings
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -262,7 +267,110 @@ def wrapper(folder, mended):
 
 
 # By name: what builds the loader, the kind of cause, and its line's comment or its stage's name.
+def pyav(folder, mended):
+    """FFmpeg decodes in threads of its own, while the worker's thread waits for frames."""
+    import av
+
+    if not (path := folder / "clip.mp4").exists():
+        source = ["-f", "lavfi", "-i", "testsrc2=640x480:d=0.5,noise=alls=30:allf=t"]
+        subprocess.run(["ffmpeg", "-v", "error", *source, "-pix_fmt", "yuv420p", path], check=True)
+
+    @functools.cache
+    def video():
+        (container := av.open(str(path))).streams.video[0].thread_type = "AUTO"
+        return container
+
+    def read(index):
+        if not mended:
+            video().seek(0)
+            sum(1 for _ in video().decode(video=0))  # pyav
+        return work(python=6)
+
+    return DataLoader(Calls(read), 4, num_workers=2)
+
+
+def child_process(folder, mended):
+    if not (path := folder / "noise").exists():
+        NOISE[: 2**17].tofile(path)
+
+    def read(index):
+        if not mended:
+            subprocess.run(["gzip", "-c", path], stdout=subprocess.DEVNULL)  # child
+        return work(python=3)
+
+    return DataLoader(Calls(read), BATCH, num_workers=2)
+
+
+def thread_pool(folder, mended):
+    threads = functools.cache(lambda: ThreadPoolExecutor(3))
+
+    def read(index):
+        if not mended:
+            list(threads().map(zlib.compress, [NOISE[:40_000]] * 3))  # pool
+        return work(python=3)
+
+    return DataLoader(Calls(read), BATCH, num_workers=2)
+
+
+class Buffered(torch.utils.data.IterableDataset):
+    """A stream whose saved state is its whole shuffle buffer."""
+
+    def __iter__(self):
+        self.buffer = [[number] * 20 for number in range(20_000)]
+        for number in range(LONG):
+            self.buffer[number % 20_000] = [work(python=1.5)] * 20
+            yield number
+
+    def state_dict(self):
+        return {"buffer": getattr(self, "buffer", [])}
+
+    def load_state_dict(self, state):
+        self.buffer = state["buffer"]
+
+
+def stateful(folder, mended):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(
+        Buffered(), BATCH, num_workers=2, snapshot_every_n_steps=1000 if mended else 1
+    )
+
+
+class SlowStore(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        time.sleep(0.03)
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(bytes(1000))
+
+    def log_message(self, *arguments):
+        pass
+
+
+def http_store(folder, mended):
+    """`mended` may also be the code that the advice gives."""
+    http.server.ThreadingHTTPServer.request_queue_size = 256
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), SlowStore)
+    multiprocessing.get_context("fork").Process(target=server.serve_forever, daemon=True).start()
+
+    def read(index):
+        if mended is not True:
+            connection = http.client.HTTPConnection(*server.server_address)
+            connection.request("GET", f"/{index}")
+            connection.getresponse().read()  # http
+        return work(python=0.5)
+
+    methods = {}
+    exec(mended if isinstance(mended, str) else "", methods)
+    return DataLoader(type("Remote", (Calls,), methods)(read), BATCH, num_workers=2)
+
+
 JOBS = {
+    "PyAV": (pyav, "cpu", "pyav"),
+    "child process": (child_process, "cpu", "child"),
+    "thread pool": (thread_pool, "cpu", "pool"),
+    "StatefulDataLoader": (stateful, "snapshot", None),
+    "HTTP store": (http_store, "io", "http"),
     "Python": (partial(mixed, "python", 2), "cpu", "python"),
     "Python, no workers": (partial(mixed, "python", 0), "cpu", "python"),
     "C, GIL held": (partial(mixed, "held", 2), "cpu", "held"),

@@ -32,6 +32,7 @@ PRIVATE_NAMES = {
         "_abort_process_group",
         "_get_default_store",
         "_update_default_pg",
+        "_world",
     ),
     "torch.multiprocessing": ("_set_thread_name",),
     "torch.utils.data._utils.collate": ("collate_tensor_fn", "default_collate_fn_map"),
@@ -250,6 +251,16 @@ def observe_default_group(changed: Callable[[Any], None]) -> None:
             changed(pg)
 
         c10d._update_default_pg = update
+
+
+def process_groups() -> list[tuple[str, tuple[int, ...]]]:
+    """The description and the ranks of each process group that this rank is in."""
+    import torch.distributed as dist
+
+    if not (dist.is_available() and dist.is_initialized()):
+        return []
+    groups = dist.distributed_c10d._world.pg_group_ranks
+    return [(group.group_desc, tuple(sorted(ranks))) for group, ranks in groups.items()]
 
 
 def abort_process_groups() -> None:

@@ -4,6 +4,7 @@ from ddp_bench.analysis.diagnosis import findings, predictions
 from ddp_bench.analysis.diagnosis.cache_advice import Room
 from ddp_bench.analysis.diagnosis.causes import Cause, causes_of, is_wrapper_time
 from ddp_bench.analysis.diagnosis.predictions import WORTH_SAYING, with_what_ifs
+from ddp_bench.base.records.loader_spec import LoaderSpec
 from ddp_bench.base.records.profile import Profile, Resources
 from ddp_bench.base.records.run import Breakdown, CauseKind, Diagnosis, Finding, WhatIf
 from ddp_bench.base.records.trial import Bottleneck, Trial
@@ -14,7 +15,7 @@ _KINDS: dict[Bottleneck, set[CauseKind]] = {
     "cpu": _IN_THE_MAKING,
     "io": _IN_THE_MAKING,
     "stalls": _IN_THE_MAKING,
-    "handoff": {"handoff", "wrapper"},
+    "handoff": {"handoff", "wrapper", "snapshot"},
     "sampler": {"sampler"},
     "epoch_start": {"start", "stop"},
     "straggler": {"straggler"},
@@ -28,9 +29,13 @@ def diagnose(
     ceiling: float | None,
     breakdown: Breakdown,
     room: Room | None = None,
+    spec: LoaderSpec | None = None,
 ) -> Diagnosis:
-    """`ceiling` is the step's samples/s with no loader running, where that was measured. All the
-    what-ifs here are predicted: `engine.what_ifs` adds the measured ones."""
+    """Says why a trial is as fast as it is, and what would make it faster.
+
+    `ceiling` is the step's samples/s with no loader running, where that was measured. All the
+    what-ifs here are predicted: `engine.what_ifs` adds the measured ones.
+    """
     at_ceiling = bool(ceiling and ceiling < WORTH_SAYING * (trial.samples_per_s or 0.0))
     limit = "step" if at_ceiling else trial.bottleneck
     context = (
@@ -58,7 +63,8 @@ def diagnose(
         return diagnosis.model_copy(update=more)
 
     found = [
-        (c, predictor.without(c)) for c in causes_of(trial, profile, resources, breakdown, room)
+        (c, predictor.without(c))
+        for c in causes_of(trial, profile, resources, breakdown, room, spec)
     ]
     main = _main_cause(found, limit)
     if limit == "handoff" and is_wrapper_time(trial, profile, breakdown):
@@ -79,6 +85,8 @@ def diagnose(
         if cause is main or cause.kind in _IN_THE_MAKING or what_if.gain >= _CLEAR_GAIN
     ]
     what_ifs += predictor.what_ifs(breakdown)
+    if limit == "io" and spec and spec.fetches_one_by_one and not profile.throttled:
+        what_ifs.append(predictor.fetched_in_threads())
     return with_what_ifs(diagnosis.with_findings(said).model_copy(update=more), what_ifs)
 
 

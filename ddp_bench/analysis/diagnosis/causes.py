@@ -1,5 +1,6 @@
 """The causes that a loader's measurements show, each with its remedy and the costs after it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ import numpy as np
 from ddp_bench.analysis.diagnosis.cache_advice import Room, cache_advice
 from ddp_bench.analysis.diagnosis.stage_costs import StageCosts, with_fewer_bytes, with_one_tensor
 from ddp_bench.base import units
+from ddp_bench.base.records.loader_spec import LoaderSpec
 from ddp_bench.base.records.profile import Profile, Resources
 from ddp_bench.base.records.run import Breakdown, CauseKind, Stage, WhatIfKind
 from ddp_bench.base.records.stacks import COLLATING, DECODING, GARBAGE, OTHER, READING, UNEXPLAINED
@@ -17,12 +19,15 @@ from ddp_bench.base.records.trial import Trial
 _MOST_STAGES = 3
 _SMALL_STAGE = 0.1  # a function's lines with less of the time each are taken together
 _SLOWEST_COPY = 4e9  # bytes a second, into shared memory
+_OFTEN = 20  # a snapshot in fewer batches than this may be what a handoff costs
 _FREEZE = "gc.freeze()  # once the dataset is built, before its loader starts"
 _UNBIND = "DataLoader(..., worker_init_fn=lambda _: os.sched_setaffinity(0, range(os.cpu_count())))"
 
 
 @dataclass(frozen=True)
 class Cause:
+    """One thing that costs the loader time, and what its costs would be after the remedy."""
+
     kind: CauseKind
     finding: str  # a sentence
     remedy: str  # a sentence
@@ -32,12 +37,18 @@ class Cause:
     code: str | None = None
     remedy_kind: WhatIfKind = "remove_cause"
     stage: str | None = None
+    most_gain: float = math.inf  # that removing its share of a batch's time allows
 
 
 def causes_of(
-    trial: Trial, profile: Profile, resources: Resources, breakdown: Breakdown, room: Room | None
+    trial: Trial,
+    profile: Profile,
+    resources: Resources,
+    breakdown: Breakdown,
+    room: Room | None,
+    spec: LoaderSpec | None,
 ) -> Iterator[Cause]:
-    """Some of them may cost next to nothing. With `room`, the decoded cache may be advised."""
+    """All causes, some of which may cost next to nothing. With `room`, the cache may be advised."""
     elsewhere = {stage.part: stage for stage in breakdown.elsewhere}
     if trial.settings.num_workers:
         yield from _unused_workers(trial, profile, resources)
@@ -48,7 +59,7 @@ def causes_of(
     if trial.settings.num_workers:
         yield from _start_and_stop(trial, profile, elsewhere.get("start"))
         if not is_wrapper_time(trial, profile, breakdown):
-            yield _handoff(trial, profile)
+            yield _handoff(trial, profile, spec.snapshot_every if spec else None)
     if trial.straggler_rank is not None:
         yield _straggler(trial.straggler_rank, profile)
 
@@ -111,8 +122,9 @@ def _stages(
             groups[_group_of(stage, breakdown)].append(stage)
     ranked = sorted(groups.values(), key=lambda group: -sum(stage.share for stage in group))
     for group in ranked[:_MOST_STAGES]:
-        kind, remedy = _stage_remedy(group, trial)
-        stage, share = group[0], units.share(sum(stage.share for stage in group))
+        kind, remedy = _stage_remedy(group, trial, profile)
+        total = sum(stage.share for stage in group)
+        stage, share = group[0], units.share(total)
         doing = "spent waiting at" if kind in ("io", "stalls") else "in"
         remedy, removed = remedy.format(f"{stage.label}, {share} of a batch's time"), 1.0
         uses_cache = bool(kind == "decoding" and cache and cache.saved)
@@ -128,6 +140,8 @@ def _stages(
             code=_FREEZE if kind == "gc" else None,
             remedy_kind="decoded_cache" if uses_cache else "remove_cause",
             stage=stage.name,
+            # A rare delay also holds up the batches behind it, and so costs more than its share.
+            most_gain=math.inf if kind in ("stalls", "gc") else 1 / max(1e-3, 1 - removed * total),
         )
     if not any(stage.waits for group in ranked for stage in group):
         yield Cause(
@@ -149,10 +163,12 @@ def _group_of(stage: Stage, breakdown: Breakdown) -> object:
     return (stage.where if line >= _SMALL_STAGE else function), stage.waits
 
 
-def _stage_remedy(group: list[Stage], trial: Trial) -> tuple[CauseKind, str]:
+def _stage_remedy(group: list[Stage], trial: Trial, profile: Profile) -> tuple[CauseKind, str]:
     stage = group[0]
     if stage.name == GARBAGE:
         return "gc", "Call gc.freeze() once the dataset is built, to end {}."
+    if stage.waits and profile.throttled:
+        return "io", "Read fewer bytes, or raise the limit that holds up all workers at once at {}."
     if stage.waits and trial.bottleneck == "stalls":
         return "stalls", "Give the rare slow samples a timeout and a retry, at {}."
     if stage.part == "collate":
@@ -202,7 +218,7 @@ def _start_and_stop(trial: Trial, profile: Profile, first: Stage | None) -> Iter
     )
 
 
-def _handoff(trial: Trial, profile: Profile) -> Cause:
+def _handoff(trial: Trial, profile: Profile, snapshot_every: int | None) -> Cause:
     receive_s = profile.receive_s + profile.receive_busy_s * (trial.loader_load or 0.0)
     receive_s = max(receive_s, profile.pin_s * trial.settings.pin_memory)
     finding = (
@@ -213,6 +229,14 @@ def _handoff(trial: Trial, profile: Profile) -> Cause:
     if profile.batch_bytes / _SLOWEST_COPY > profile.send_s / 20:
         remedy = "Send fewer bytes, such as uint8 for float32, and convert them on the device."
         return Cause("handoff", finding, remedy, with_fewer_bytes(profile))
+    if snapshot_every and snapshot_every < _OFTEN:
+        often = "each batch" if snapshot_every == 1 else f"every {snapshot_every} batches"
+        return Cause(
+            "snapshot",
+            f"The StatefulDataLoader takes a snapshot of its workers' state with {often}. {finding}",
+            "Set snapshot_every_n_steps to the number of steps between two checkpoints.",
+            with_one_tensor(profile),
+        )
     remedy = "Collate into fewer tensors and Python objects, or make the batches larger."
     return Cause("handoff", finding, remedy, with_one_tensor(profile))
 

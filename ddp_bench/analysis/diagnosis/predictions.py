@@ -22,6 +22,18 @@ transforms.PILToTensor()
 
 # In the training step:
 images = transforms.functional.normalize(images.to(device, non_blocking=True) / 255, mean, std)"""
+_IN_THREADS = (
+    "Read a batch's samples in threads, with a __getitems__ method, if the dataset is thread-safe."
+)
+_THREADS_CODE = """\
+# In the dataset's class. The DataLoader calls it with each batch's indices.
+def __getitems__(self, indices):
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor({threads}) as threads:
+        return list(threads.map(self.__getitem__, indices))"""
+_MOST_THREADS = 32
+_THREAD_S = 1.5e-4  # the CPU time of starting and ending a thread
 _MOST_WORKERS = 256
 
 
@@ -70,6 +82,7 @@ class Predictor:
         what_if = self._with(cause.profile, cause.remedy, cause.code, cause.resources)
         return what_if.model_copy(
             update={
+                "gain": min(what_if.gain, cause.most_gain),
                 "cause": cause.kind,
                 "where": cause.where,
                 "kind": cause.remedy_kind,
@@ -86,6 +99,20 @@ class Predictor:
                 update={"kind": "uint8"}
             )
         yield from self._more_cores()
+
+    def fetched_in_threads(self) -> WhatIf:
+        """With a batch's samples read at once, so that their waits overlap."""
+        profile, samples = self._profile, self._trial.batch_size or 1
+        threads = min(samples, _MOST_THREADS)
+        share = math.ceil(samples / threads) / samples
+        changed = replace(
+            profile,
+            wait_s=share * profile.wait_s,
+            slower_wait_s=share * profile.slower_wait_s,
+            cpu_s=profile.cpu_s + threads * _THREAD_S,
+        )
+        what_if = self._with(changed, _IN_THREADS, _THREADS_CODE.format(threads=threads))
+        return what_if.model_copy(update={"kind": "fetch_in_threads", "cores_freed": None})
 
     @cached_property
     def rates_by_cores(self) -> dict[int, float]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ddp_bench.base.records.run import Images, Stage
-from ddp_bench.base.records.stacks import DECODING, OTHER, UNEXPLAINED, Site, StackTimes
+from ddp_bench.base.records.stacks import DECODING, OTHER, READING, UNEXPLAINED, Site, StackTimes
 
 _MAKING = ("dataset", "collate")
 _MOST_STAGES = 24
@@ -11,9 +11,15 @@ _LEAST_S = 0.1  # of samples, to divide a batch's time by
 _MOST_SCALE = 1.4  # samples that cover less of the time leave the rest unexplained
 
 
-def making_stages(times: StackTimes, cpu_s: float, wait_s: float, samples: float) -> list[Stage]:
-    """The costliest first. The clocks give a batch's `cpu_s` and `wait_s`, and the stacks only
-    divide each of them up."""
+def making_stages(
+    times: StackTimes, cpu_s: float, wait_s: float, samples: float, helped_s: float = 0.0
+) -> list[Stage]:
+    """Where a batch's time goes, the costliest stage first.
+
+    The clocks give a batch's `cpu_s` and `wait_s`, and the stacks only divide each of them up.
+    `helped_s` is the CPU time of other threads and of child processes. The stacks show it as a
+    wait, at the line that waits for them, and there it is counted as work.
+    """
     sampled = [
         {site: seconds for site, seconds in found.items() if site.part in _MAKING}
         for found in (times.cpu_s, times.wait_s)
@@ -22,8 +28,13 @@ def making_stages(times: StackTimes, cpu_s: float, wait_s: float, samples: float
         return []
     cpu, wait = (
         _scaled(found, times.batches, exact_s)
-        for found, exact_s in zip(sampled, (cpu_s, wait_s), strict=True)
+        for found, exact_s in zip(sampled, (cpu_s, wait_s + helped_s), strict=True)
     )
+    helped_share = helped_s / (wait_s + helped_s) if helped_s else 0.0
+    for site, seconds in list(wait.items()):
+        work = site._replace(name=DECODING) if site.name == READING and helped_share > 0.5 else site
+        cpu[work] = cpu.get(work, 0.0) + helped_share * seconds
+        wait[site] -= helped_share * seconds
     wall = {site: cpu.get(site, 0.0) + wait.get(site, 0.0) for site in cpu | wait}
     ranked = sorted(filter(wall.get, wall), key=lambda site: -wall[site])
     groups = [(site, [site]) for site in ranked[:_MOST_STAGES]]
@@ -34,7 +45,7 @@ def making_stages(times: StackTimes, cpu_s: float, wait_s: float, samples: float
             **site._asdict(),
             seconds_per_sample=sum(wall[each] for each in sites) / samples,
             cpu_seconds_per_sample=sum(cpu.get(each, 0.0) for each in sites) / samples,
-            share=sum(wall[each] for each in sites) / (cpu_s + wait_s),
+            share=sum(wall[each] for each in sites) / (cpu_s + wait_s + helped_s),
         )
         for site, sites in groups
     )

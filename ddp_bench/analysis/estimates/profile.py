@@ -8,9 +8,10 @@ import numpy as np
 from ddp_bench.analysis.estimates.estimate import stopping_s
 from ddp_bench.base.records.profile import Profile
 from ddp_bench.base.records.settings import Settings
-from ddp_bench.base.records.trace import Array, Trace
+from ddp_bench.base.records.trace import Array, Trace, idle_s, waited_s
 
 _KEPT = 2000  # batches
+_LEAST_STALL_S = 0.005
 _COPIED_BYTES_PER_S = 5e8  # at the least, into fresh shared memory
 
 
@@ -22,6 +23,7 @@ def profile_of(traces: Sequence[Trace], settings: Settings) -> Profile | None:
     workers = settings.num_workers
     tables = [_settled(trace, max(workers, 1)) for trace in traces]
     rows = np.concatenate(tables)
+    processes = workers * len(traces)
 
     def mean(measure: Callable[[Trace], float]) -> float:
         return max(0.0, float(np.mean([measure(trace) for trace in traces])))
@@ -32,11 +34,11 @@ def profile_of(traces: Sequence[Trace], settings: Settings) -> Profile | None:
     pickling_s = min(pickling_s, float(rows["pool_cpu_s"].mean()))
 
     def serial_cpu(made: Array) -> Array:
-        helped = np.maximum(0.0, np.minimum(_idle(made), made["pool_cpu_s"]) - pickling_s)
+        helped = np.maximum(0.0, np.minimum(idle_s(made), made["pool_cpu_s"]) - pickling_s)
         return np.asarray(made["cpu_s"] - made["collate_s"] + helped)
 
     cpu, slower_cpu = _levelled([serial_cpu(made) for made in tables])
-    wait, slower_wait = _levelled([_waited(made) for made in tables])
+    wait, slower_wait = _levelled([waited_s(made, processes) for made in tables])
     everything = rows["cpu_s"] + rows["pool_cpu_s"] - rows["collate_s"]
     receive_s, receive_busy_s = _receiving(traces, workers, receive_cpu_s)
     draw_s = mean(lambda trace: trace.draws_s / len(trace.arrived_s))
@@ -55,6 +57,7 @@ def profile_of(traces: Sequence[Trace], settings: Settings) -> Profile | None:
         receive_busy_s=receive_busy_s,
         sampler_s=max(trace.sampler_s for trace in traces),
         pin_s=mean(lambda trace: trace.pin_cpu_s / max(len(trace.arrived_s), len(_records(trace)))),
+        throttled=all(_is_throttled(made, waited_s(made, processes), workers) for made in tables),
         drifts=any(_drifts(trace, made) for trace, made in zip(traces, tables, strict=True)),
     )
     if not workers:
@@ -96,13 +99,18 @@ def _drifts(trace: Trace, made: Array) -> bool:
     return len(made) >= 2 * len(quickest) and bool(max(quickest) > 1.5 * min(quickest) + 2e-3)
 
 
-def _idle(made: Array) -> Array:
-    return np.asarray(made["end_s"] - made["start_s"] - made["cpu_s"] - made["queued_s"])
+def _is_throttled(made: Array, wait_s: Array, workers: int) -> bool:
+    """Whether the long waits come from a limit that all workers share, such as on bandwidth.
 
-
-def _waited(made: Array) -> Array:
-    """Time spent waiting for something outside the process, such as storage."""
-    return np.asarray(np.maximum(0.0, _idle(made) - made["pool_cpu_s"]))
+    A rare slow sample holds up one worker. A limit holds up all of them at the same moments.
+    """
+    usual_s = np.quantile(wait_s, 0.3)
+    long = made[wait_s > 2 * usual_s + np.median(made["cpu_s"]) + _LEAST_STALL_S][-200:]
+    if workers < 2 or len(long) < 3 * workers:
+        return False
+    middles = (long["start_s"] + long["end_s"])[:, None] / 2
+    at_once = ((long["start_s"] < middles) & (middles < long["end_s"])).sum(axis=1)
+    return bool(np.mean(at_once >= max(2, 0.75 * workers)) > 0.8)
 
 
 def _levelled(by_rank: Sequence[Array]) -> tuple[Array, Array]:
@@ -163,5 +171,5 @@ def _boots(trace: Trace, workers: int) -> Array:
 
     before = first["start_s"] - first["total_cpu_s"] - first["total_queued_s"] - trace.started_s
     cpu = first["total_cpu_s"] + excess(lambda rows: rows["cpu_s"])
-    wait = np.maximum(0.0, before) + excess(_waited)
+    wait = np.maximum(0.0, before) + excess(lambda rows: waited_s(rows, workers))
     return np.stack([cpu, wait], axis=1)

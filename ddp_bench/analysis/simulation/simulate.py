@@ -65,7 +65,8 @@ def _in_process(profile: Profile, resources: Resources) -> float:
 
 
 def _with_workers(profile: Profile, resources: Resources, candidates: Sequence[Settings]) -> Array:
-    if most := resources.active_workers:
+    # More workers get no more out of a limit that they all share.
+    if most := profile.workers if profile.throttled else resources.active_workers:
         candidates = [
             c.model_copy(update={"num_workers": min(c.num_workers, most)}) for c in candidates
         ]

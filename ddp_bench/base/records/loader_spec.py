@@ -50,6 +50,7 @@ class DatasetFacts:
     mutator: str | None = None  # the user's code that can change it between epochs
     switch: str | None = None  # a weaker sign of that, such as a public flag
     copied_bytes: int = 0  # of the parent's pages, that a forked worker copies over an epoch
+    grows: bool = False  # every read leaves memory allocated, as a buffer or a leak does
     retained_bytes: int = 0  # that each new sample leaves allocated in the process that reads it
 
 
@@ -67,6 +68,8 @@ class LoaderSpec:
     needs_workers: bool = False  # it has a timeout, or a multiprocessing context
     stale_epoch: bool = False  # it has a set_epoch that would not reach persistent workers
     saves_state: bool = False  # its place in the epoch, which fits one worker count only
+    snapshot_every: int | None = None  # a StatefulDataLoader's `snapshot_every_n_steps`
+    fetches_one_by_one: bool = False  # it is map-style and batched, and has no `__getitems__`
     fixed_settings: str | None = None  # why it ignores a change of settings, as a sentence
     asks_for_spawn: bool = False  # the user chose not to fork
     facts: DatasetFacts = DatasetFacts()

@@ -51,6 +51,7 @@ class Profile:
     stop_s: float = 0.0
     core_load: float = 0.0  # the share of the cores that was busy while it was measured
     drifts: bool = False  # the cost differs between parts of the epoch
+    throttled: bool = False  # its long waits come from a limit that all workers share
 
     @property
     def mean_cpu_s(self) -> float:
@@ -87,14 +88,14 @@ class Profile:
         A worker also seems to wait when another of its threads holds the GIL and has no core. So
         the wait counts as storage only where it is longer than the worker's own wait for a core.
         """
-        if self.typical_wait_s <= self.queued_s:
+        if self.typical_wait_s <= self.queued_s and not self.throttled:
             return self
         stalls_s = self.wait_s - self.without_stalls().wait_s
         return replace(self, wait_s=stalls_s, slower_wait_s=0 * self.slower_wait_s)
 
     def without_stalls(self) -> "Profile":
         """A copy with no stalls, which are batches that take over twice the usual time."""
-        if self.drifts:
+        if self.drifts or self.throttled:
             return self
         usual_cpu, usual_wait = np.quantile(self.cpu_s, 0.3), np.quantile(self.wait_s, 0.3)
         excess = max(usual_cpu + usual_wait, 1e-3)
@@ -122,6 +123,7 @@ def pooled(profiles: Sequence[Profile]) -> Profile:
         "cpu_s": np.concatenate([profile.cpu_s for profile in main]),
         "wait_s": np.concatenate([profile.wait_s for profile in profiles]),
         "drifts": any(profile.drifts for profile in profiles),
+        "throttled": main[-1].throttled,
     }
     for name in (field.name for field in fields(Profile) if field.name not in values):
         source = sources.get(name) or main

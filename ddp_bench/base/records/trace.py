@@ -25,7 +25,7 @@ BATCH_RECORD = np.dtype(
         ("start_s", "f8"),
         ("end_s", "f8"),
         ("cpu_s", "f8"),  # of the thread that made it
-        ("pool_cpu_s", "f8"),  # of the process's other threads meanwhile
+        ("pool_cpu_s", "f8"),  # of the process's other threads and its child processes meanwhile
         ("collate_s", "f8"),  # the part of cpu_s spent stacking samples into shared memory
         ("queued_s", "f8"),  # ready to run, with no core free
         ("total_cpu_s", "f8"),  # of the process since it began, when the batch was started
@@ -34,6 +34,22 @@ BATCH_RECORD = np.dtype(
         ("cores", "i8"),  # that the process may run on
     ]
 )
+
+
+def idle_s(made: Array) -> Array:
+    """For each `BATCH_RECORD`: the time in which its thread neither ran nor waited for a core."""
+    return np.asarray(made["end_s"] - made["start_s"] - made["cpu_s"] - made["queued_s"])
+
+
+def waited_s(made: Array, processes: int) -> Array:
+    """For each `BATCH_RECORD`: the wait for something outside the machine's cores, such as storage.
+
+    A thread is also idle while its helpers work: a pool of threads, a decoder's own threads, or a
+    child process. When more `processes` make batches than there are cores, those take longer than
+    their CPU time, by as much as the cores are overfull.
+    """
+    crowding = np.maximum(1.0, processes / np.maximum(1, made["cores"]))
+    return np.asarray(np.maximum(0.0, idle_s(made) - crowding * made["pool_cpu_s"]))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What the kernel's scheduler has counted for a thread of this process."""
 
 import threading
+import time
 from typing import NamedTuple
 
 from ddp_bench.base.suppression import suppress_in_script
@@ -17,3 +18,11 @@ def scheduler_seconds(native_id: int | None = None) -> SchedulerSeconds:
     with suppress_in_script(OSError), open(path, "rb", buffering=0) as file:
         return SchedulerSeconds(*(int(field) / 1e9 for field in file.read().split()[:2]))
     return SchedulerSeconds()
+
+
+def cpu_s_with_children() -> float:
+    """The CPU time of this process's threads, and of the children that it has waited for."""
+    import resource  # not on Windows, where nothing is timed
+
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime

@@ -61,6 +61,17 @@ def host_cpu_s() -> float:
     )
 
 
+def other_load_warning(cores: float, place: RankInfo) -> str | None:
+    """A warning, if so many cores in use by other programs would slow a rank at that place."""
+    usable = len(place.affinity)
+    if cores <= max(0.3, 0.1 * usable, usable - place.cores):
+        return None
+    return (
+        f"Other programs kept {cores:.1f} of {usable} cores busy meanwhile, so the rates may be "
+        "low. Measure again on a quiet machine."
+    )
+
+
 def reset_peak_memory() -> None:
     with suppress_in_script(OSError):
         Path("/proc/self/clear_refs").write_text("5")

@@ -39,6 +39,7 @@ _SPLIT_KINDS: tuple[Kind, ...] = ("overlap", "padding", "missing", "uneven_steps
 _STREAM_KINDS: tuple[Kind, ...] = ("same_order", "worker_duplicates", "idle_workers")
 _ALL_STREAM_KINDS = (*_SPLIT_KINDS, *_STREAM_KINDS, *_SAMPLE_KINDS)
 _UNREADABLE = "the data could not be read."
+_DATA_PARALLEL = re.compile("dp|data|replica|shard", re.IGNORECASE)  # in a device mesh's names
 _FORK_ERROR = re.compile(r"\bfork|CUDA")
 
 
@@ -71,6 +72,7 @@ class EvidenceCollector:
         evidence = RankEvidence(
             dataset=type(loader.dataset).__name__,
             num_workers=loader.num_workers,
+            model_groups=_model_groups(),
             out_of_order=loader.num_workers > 1 and not getattr(loader, "in_order", True),
         )
         try:
@@ -212,3 +214,9 @@ class EvidenceCollector:
 
         self._tick()
         return run_isolated(task, self._timeout_s)
+
+
+def _model_groups() -> tuple[tuple[int, ...], ...]:
+    """The ranks of each process group of this rank that is not named for data parallelism."""
+    groups = _compat.process_groups()
+    return tuple(ranks for name, ranks in groups if not _DATA_PARALLEL.search(name))

@@ -34,6 +34,7 @@ class Draws:
     exact: bool
     drop_last: bool
     unit: int  # a rank's share may be rounded to a multiple of this
+    sharded: int = 0  # how many of the samplers, one inside the other, each take a rank's share
 
 
 @dataclass(frozen=True)
@@ -100,12 +101,15 @@ class Stream:
 
 @dataclass(frozen=True)
 class RankEvidence:
+    """All that one rank has found out about its loader."""
+
     dataset: str
     num_workers: int
     failure: str | None = None  # the loader could not be run at all
     unreadable: str | None = None  # how reading batches as the job does failed
     unchecked: tuple[Unchecked, ...] = ()
     single_reader: bool = False  # Accelerate has rank 0 read for all ranks
+    model_groups: tuple[tuple[int, ...], ...] = ()  # its process groups that may share a model
     stale_epoch: bool = False
     out_of_order: bool = False
     seeded: tuple[Pass, Pass] | None = None  # two runs from one seed, the same on every rank

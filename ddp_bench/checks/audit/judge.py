@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ddp_bench.base import units
 from ddp_bench.base.errors import JobFailure
 from ddp_bench.base.records.audit import Audit, Finding, Unchecked
-from ddp_bench.checks.audit.evidence import RankEvidence, Verdicts, unchecked
+from ddp_bench.checks.audit.evidence import RankEvidence, Verdicts, differing, unchecked
 from ddp_bench.checks.audit.judge_indices import judge_indices
 from ddp_bench.checks.audit.judge_samples import judge_samples
 from ddp_bench.checks.audit.judge_streams import judge_streams
@@ -19,6 +21,13 @@ def judge(ranks: Sequence[RankEvidence], dataset: str | None = None) -> Audit:
     for number, rank in enumerate(ranks):
         if rank.failure:
             raise JobFailure(f"The loader could not be read on rank {number}: {rank.failure}")
+    steps = (None,) * world_size if notes else tuple(rank.steps for rank in ranks)
+    if groups := _groups_that_share_batches(ranks):
+        ranks = [ranks[group[0]] for group in groups]
+        notes.append(
+            f"The ranks form {len(groups)} model-parallel groups of {len(groups[0])}, whose members "
+            "get the same batches. The groups were checked against each other, each as one rank."
+        )
     verdicts = list(dict.fromkeys(_verdicts(ranks)))
     findings = [verdict for verdict in verdicts if isinstance(verdict, Finding)]
     found = {finding.kind for finding in findings if finding.severity == "error"}
@@ -26,11 +35,40 @@ def judge(ranks: Sequence[RankEvidence], dataset: str | None = None) -> Audit:
         dataset=dataset or ranks[0].dataset,
         world_size=world_size,
         num_workers=ranks[0].num_workers,
-        steps_by_rank=(None,) * world_size if notes else tuple(rank.steps for rank in ranks),
+        steps_by_rank=steps,
         findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
         unchecked=tuple(v for v in verdicts if isinstance(v, Unchecked) and v.kind not in found),
         notes=tuple(notes),
     )
+
+
+def _groups_that_share_batches(ranks: Sequence[RankEvidence]) -> list[tuple[int, ...]]:
+    """The job's process groups of tensor or pipeline parallelism, if it has any.
+
+    They are groups that divide the ranks among them, and whose members all read the same. Ranks
+    that read the same and are in no such group are sharded wrongly.
+    """
+    candidates = {group for rank in ranks for group in rank.model_groups}
+    alike = [
+        group
+        for group in candidates
+        if 1 < len(group) < len(ranks)
+        and max(group) < len(ranks)
+        and all(_read_the_same(ranks[group[0]], ranks[other]) for other in group[1:])
+    ]
+    for size in sorted(set(map(len, alike)), reverse=True):
+        groups = sorted(group for group in alike if len(group) == size)
+        if sorted(rank for group in groups for rank in group) == list(range(len(ranks))):
+            return groups
+    return []
+
+
+def _read_the_same(one: RankEvidence, other: RankEvidence) -> bool:
+    if one.draws and other.draws:
+        return np.array_equal(one.draws.indices, other.draws.indices)
+    if one.seeded and other.seeded:
+        return not len(differing(one.seeded[0].fields, other.seeded[0].fields))
+    return False
 
 
 def _verdicts(ranks: Sequence[RankEvidence]) -> Verdicts:

@@ -148,6 +148,12 @@ def _missing(draws: list[Draws], absent: Ints, size: int, rounding: int, overlap
     even = len({len(draw.indices) for draw in draws}) == 1
     if len(absent) < rounding and (even or draws[0].drop_last):
         intended, remedy = True, f"They are dropped to keep the batches even. {EXACT}"
+    elif draws[0].sharded > 1 and not overlaps:
+        intended = False
+        remedy = (
+            "The data is sharded twice, as when Accelerate prepares a loader that has a "
+            "DistributedSampler. Remove that sampler, and pass shuffle=True."
+        )
     elif draws[0].picks_subset or (rotates and not overlaps):
         intended, remedy = True, "Nothing, if an epoch is meant to use only part of the dataset."
     else:

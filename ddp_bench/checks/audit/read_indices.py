@@ -66,6 +66,7 @@ def read_draws(loader: DataLoader[Any]) -> Draws:
         exact=any(isinstance(sampler, DistributedExactSampler) for sampler in samplers),
         drop_last=any(declared("drop_last"))
         or (loader.batch_size is None and batch > 1 and bool((batch_sizes == batch).all())),
+        sharded=sum(type(n) is int and n > 1 for n in declared("num_replicas", "num_processes")),
         unit=batch + max(blocks, default=1) - 1,
     )
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +17,7 @@ from ddp_bench.base.process.isolate import run_isolated
 from ddp_bench.base.records.case import Case
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.suppression import suppress
-from ddp_bench.base.telemetry.scheduler import scheduler_seconds
+from ddp_bench.base.telemetry.scheduler import cpu_s_with_children, scheduler_seconds
 from ddp_bench.checks.compare.readings import EpochReading, Stretch, StretchReading
 from ddp_bench.loader.hooks.stack_sampler import StackSampler
 from ddp_bench.loader.hooks.user_code import is_users_file
@@ -130,8 +129,7 @@ def _meet(folder: Path | None) -> None:
 
 def _clocks() -> Any:
     """The wall time, all CPU time, this thread's CPU time and its wait for a core."""
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    cpu_s = time.process_time() + children.ru_utime + children.ru_stime
+    cpu_s = cpu_s_with_children()
     return np.array([time.monotonic(), cpu_s, time.thread_time(), scheduler_seconds().queued_s])
 
 

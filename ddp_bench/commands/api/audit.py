@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
 from ddp_bench.base.errors import UserError
-from ddp_bench.base.records.audit import Audit, Kind
+from ddp_bench.base.records.audit import Audit, Kind, Unchecked
 from ddp_bench.base.records.case import Case
 from ddp_bench.base.records.options import Options, parse_options
 from ddp_bench.base.records.parsing import flag_name
@@ -126,7 +126,13 @@ def _audit_command(command: Command, options: Options) -> Audit:
         *taken.other_loaders(),
         *found.notes,
     )
-    return found.model_copy(update={"notes": notes})
+    gaps = (
+        Unchecked(
+            kind="overlap", reason=f"{name} may feed the training too: name it with --loader."
+        )
+        for name in taken.may_train
+    )
+    return found.model_copy(update={"notes": notes, "unchecked": (*found.unchecked, *gaps)})
 
 
 def _audit_factory(rank: Rank, case: Case, options: Options) -> Audit | None:

@@ -20,7 +20,13 @@ from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trial import Trial
 from ddp_bench.base.telemetry.sharing import cores_per_rank
 from ddp_bench.job.collector.loader_record import LEAST_BATCHES, LoaderRecord
-from ddp_bench.job.collector.seen_causes import breakdown_of, with_hang, with_worker_limits
+from ddp_bench.job.collector.seen_causes import (
+    breakdown_of,
+    with_hang,
+    with_other_load,
+    with_uneven_ranks,
+    with_worker_limits,
+)
 from ddp_bench.job.collector.slow_rank import slow_rank
 from ddp_bench.job.collector.tally import SettingTally
 from ddp_bench.job.in_rank.periods import profile_of_periods, resources_of
@@ -29,6 +35,8 @@ _LEAST_BASELINE = 32  # batches at the job's own settings, to measure a gain aga
 
 
 class _Model(NamedTuple):
+    """What predicts a watched loader's rate at other settings."""
+
     profile: Profile
     resources: Resources
     most_gain: float  # with no wait for data or for a core
@@ -74,7 +82,9 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
     if slow := slow_rank(record, trial, resources):
         trial = trial.model_copy(update={"straggler_rank": slow[0]})
     breakdown = breakdown_of(tally, [slow[0]] if slow else list(tally.ranks))
-    diagnosis = diagnose(trial, profile, resources, None, breakdown, _room(record))
+    diagnosis = diagnose(
+        trial, profile, resources, None, breakdown, _room(record), record.first_facts.spec
+    )
     # That finding compares with a measured ceiling. Here the run-queue delay is what was measured.
     replaced = {"slowed_step"}
     if slow and diagnosis.cause == "straggler":
@@ -100,7 +110,8 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
         if each.condition and diagnosis.bottleneck != "step"
     )
     diagnosis = with_what_ifs(diagnosis, [*by_hand, *diagnosis.what_ifs])
-    return with_hang(diagnosis, record), pick, trial.straggler_rank
+    diagnosis = with_uneven_ranks(with_other_load(with_hang(diagnosis, record), record), record)
+    return diagnosis, pick, trial.straggler_rank
 
 
 def _room(record: LoaderRecord) -> Room | None:

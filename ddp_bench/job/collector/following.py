@@ -111,7 +111,8 @@ class JobFollower:
         self._assess_at = self._assess_at or now + _FIRST_ASSESSMENT_S
         if now > self._assess_at:
             began_s = time.process_time()
-            self.collector.assess()
+            with suppress(Exception):  # the figures and the hang reports go on without a diagnosis
+                self.collector.assess()
             self._assess_at = now + (time.process_time() - began_s) / _ASSESSING_DUTY
         began_s = time.process_time()
         self.save(self.collector.fill(self._run))

@@ -17,8 +17,10 @@ from ddp_bench.job.in_rank.progress import Progress, read_progress
 from ddp_bench.loader.hooks.stack_sampler import STUCK_S, THREAD_NAME
 from ddp_bench.loader.hooks.stuck import read_stuck
 
-HANG_S, _HANG_FACTOR = 60.0, 20
+HANG_S = 60.0  # a wait is a hang once it is this long,
+_HANG_FACTOR = 20  # and so many times the longest wait that did end
 _LEAST_OPEN_S = 2.0  # a job that is ended in an ordinary wait has lost no more
+_UNEVEN_S = 10.0  # in one step, after another rank has run out
 _GIL_LOOKS = 25
 _SUSPENDED_S = 10.0  # between two polls: the whole job was stopped, as by Ctrl-Z
 
@@ -34,7 +36,7 @@ class _Wait:
 
 
 class HangWatch:
-    """`say` gets the lines of one message for each hang."""
+    """Follows each rank's wait for its next batch. `say` gets the lines of a message on each hang."""
 
     def __init__(self, folder: Path, say: Callable[[str], None]) -> None:
         self._folder, self._say = folder, say
@@ -51,7 +53,10 @@ class HangWatch:
             self._stuck[stuck.pid], self._heard_at[stuck.pid] = stuck, now
         for pid in [pid for pid, at in self._heard_at.items() if at < now - 3 * STUCK_S]:
             del self._stuck[pid], self._heard_at[pid]
-        for seen in read_progress(self._folder):
+        progress = read_progress(self._folder)
+        for record in records.values():
+            self._look_for_uneven_ranks(record, [p for p in progress if p.loader == record.name])
+        for seen in progress:
             self.batches = max(self.batches, seen.batches)
             wait = self._waits.get((seen.pid, seen.loader))
             if not wait or wait.asked_at != seen.asked_at:
@@ -65,6 +70,29 @@ class HangWatch:
             if record:
                 counted_s = wait.seconds if wait.seconds > _LEAST_OPEN_S else 0.0
                 record.set_open_wait(seen.pid, counted_s, wait.stuck)
+
+    def _look_for_uneven_ranks(self, record: LoaderRecord, ranks: list[Progress]) -> None:
+        """A rank whose epoch has ended, while another is in a step that it will never join."""
+        ranks = [seen for seen in ranks if seen.pid in record.ranks_by_pid]
+        ended = [seen for seen in ranks if seen.asked_at and seen.gave_up_at == seen.asked_at]
+        stepping = [seen for seen in ranks if not seen.asked_at]
+        if not (ended and stepping and record.trains and record.first_facts.world_size > 1):
+            record.uneven_ranks = None
+            return
+        out, left = min(ended, key=lambda p: p.batches), max(stepping, key=lambda p: p.batches)
+        # A rank that goes on alone, as under `model.join()`, soon has more than one batch more.
+        is_stuck = left.batches == out.batches + 1
+        waited_s = time.monotonic() - out.asked_at
+        has_left = not _is_running(left.pid)
+        if not (is_stuck and (waited_s > _UNEVEN_S or has_left)) or record.uneven_ranks:
+            record.uneven_ranks = record.uneven_ranks if is_stuck else None
+            return
+        record.uneven_ranks = (
+            f"The ranks have unequal numbers of batches: rank {record.ranks_by_pid[out.pid]} ran "
+            f"out after {out.batches:,}, and rank {record.ranks_by_pid[left.pid]} waits for it in "
+            "the next step. Give every rank as many batches, or run the loop under model.join()."
+        )
+        self._say(f"ddp-bench: {record.label}: {record.uneven_ranks}")
 
     def _follow(self, seen: Progress, wait: _Wait, record: LoaderRecord | None) -> None:
         if wait.told or wait.seconds < STUCK_S:

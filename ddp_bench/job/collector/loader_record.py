@@ -51,6 +51,8 @@ class LoaderRecord:
         self.cache: CacheUse | None = None
         self.memory_growth = MemoryGrowth()
         self.stuck: dict[int, Stuck | None] = {}  # by rank, for a batch that has not come
+        self.other_load: str | None = None  # a sentence, if other programs kept the cores busy
+        self.uneven_ranks: str | None = None  # a sentence, if a rank ran out before the others
         self.heard_at = 0.0  # time.monotonic() of the latest period from this node
         self._epoch_starts_s = defaultdict[int, deque[float]](lambda: deque(maxlen=_KEPT_EVENTS))
         self._bucket_s = 1.0

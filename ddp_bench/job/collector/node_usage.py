@@ -9,19 +9,26 @@ from ddp_bench.base.records.history import MemoryPoint
 from ddp_bench.base.suppression import suppress
 from ddp_bench.base.telemetry.limits import shm_available
 from ddp_bench.base.telemetry.nvml import UtilizationSampler
+from ddp_bench.base.telemetry.usage import host_cpu_s, other_load_warning, process_tree_cpu_s
 from ddp_bench.job.collector.loader_record import LoaderRecord
 
 _MEMORY_DUTY = 0.001  # the share of a core that reading PSS may take
 _NEW_PEAK = 1.04  # RSS is cheap to read, and PSS is read out of turn when that is so much higher
 _MOST_POINTS = 400
+_LEAST_LOAD_S = 1.5  # over which the load of other programs is measured
 
 
 class NodeUsage:
-    """Create it before the job's workers start, since shared memory is counted from then."""
+    """What the job uses on this node.
+
+    Create it before the job's workers start, since shared memory is counted from then.
+    """
 
     def __init__(self, origin: float) -> None:
         self._origin, self._shm_before = origin, shm_available()
         self._memory_due, self._weighed_rss = 0.0, 0
+        self._load_due = 0.0
+        self._first_load: tuple[float, float] | None = None  # a time, and the others' CPU time then
         self._nvml: UtilizationSampler | None = None
         self.memory: list[MemoryPoint] = []
 
@@ -37,6 +44,7 @@ class NodeUsage:
         if due or any(tally.pss_bytes is None for tally in tallies):
             self._weighed_rss = max(self._weighed_rss, rss_bytes)
             pss_bytes = self._read_pss(pids, active)
+        self._note_other_load(active)
         for tally in tallies:
             tally.pss_bytes = max(tally.pss_bytes or 0, pss_bytes) or None
             if tally.settings.num_workers:
@@ -48,6 +56,19 @@ class NodeUsage:
     def close(self) -> None:
         if self._nvml:
             self._nvml.stop()
+
+    def _note_other_load(self, active: list[LoaderRecord]) -> None:
+        """Compares the CPU time of the whole machine with that of this command and its job."""
+        if time.monotonic() < self._load_due:
+            return
+        began_s, now = time.process_time(), time.monotonic()
+        others_s = host_cpu_s() - process_tree_cpu_s()
+        first_at, first_s = self._first_load = self._first_load or (now, others_s)
+        for record in active if now > first_at + _LEAST_LOAD_S else ():
+            cores = (others_s - first_s) / (now - first_at)
+            record.other_load = other_load_warning(cores, record.first_facts.spec.place)
+        pause_s = (time.process_time() - began_s) / _MEMORY_DUTY
+        self._load_due = now + max(_LEAST_LOAD_S, min(pause_s, now - first_at))
 
     def _read_nvml(self, uuids: Collection[str]) -> float | None:
         utilization = self._nvml.stop() if self._nvml else None

@@ -95,6 +95,10 @@ def notices(
             f"and are not in the rate, which covers {units.duration(counted_s)}.",
         )
     yield from _left_out(record)
+    if record.uneven_ranks:
+        yield _notice("uneven_steps", record.uneven_ranks)
+    if record.other_load:
+        yield _notice("other_load", record.other_load)
     if hang := open_wait(record):
         yield _notice("hang", hang.sentence)
     if growth := record.memory_growth.found:

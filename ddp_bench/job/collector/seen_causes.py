@@ -34,12 +34,13 @@ def breakdown_of(tally: SettingTally, ranks: Sequence[int]) -> Breakdown:
     for rank in own:
         making.add(rank.worker_stacks if tally.settings.num_workers else rank.rank_stacks)
         in_rank.add(rank.rank_stacks)
-    recorded, cpu_s, wait_s = np.sum([rank.made for rank in own], axis=0).tolist()
+    recorded, *sums_s = np.sum([rank.made for rank in own], axis=0).tolist()
     samples = sum(rank.samples for rank in own) / sum(rank.batches for rank in own)
     elsewhere = {
         stage.part: stage for times in (in_rank, making) for stage in other_stages(times, samples)
     }
-    stages = making_stages(making, cpu_s / recorded, wait_s / recorded, samples) if recorded else ()
+    cpu_s, wait_s, helped_s = (seconds / (recorded or 1) for seconds in sums_s)
+    stages = making_stages(making, cpu_s, wait_s, samples, helped_s) if recorded else ()
     return Breakdown(
         stages=tuple(stages),
         elsewhere=tuple(elsewhere.values()),
@@ -105,3 +106,20 @@ def with_hang(diagnosis: Diagnosis, record: LoaderRecord) -> Diagnosis:
         diagnosis.model_copy(update=found).with_findings([Finding("cause", hang.sentence)]),
         [what_if],
     )
+
+
+def with_other_load(diagnosis: Diagnosis, record: LoaderRecord) -> Diagnosis:
+    """On a busy machine, a wait for a core looks like a slow handoff, which is then not blamed."""
+    if not (record.other_load and diagnosis.bottleneck == "handoff"):
+        return diagnosis
+    found = diagnosis.model_copy(update={"cause": "other_load", "where": None})
+    kept = [what_if for what_if in diagnosis.what_ifs if what_if.cause != "handoff"]
+    return with_what_ifs(found.with_findings([Finding("cause", record.other_load)]), kept)
+
+
+def with_uneven_ranks(diagnosis: Diagnosis, record: LoaderRecord) -> Diagnosis:
+    """A job whose ranks hang needs no advice on its speed."""
+    if not record.uneven_ranks:
+        return diagnosis
+    found = diagnosis.model_copy(update={"cause": "uneven_steps", "where": None})
+    return with_what_ifs(found.with_findings([Finding("cause", record.uneven_ranks)]), [])

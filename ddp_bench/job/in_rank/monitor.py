@@ -109,6 +109,7 @@ class LoaderMonitor:
     def gave_up(self, error: BaseException, token: object) -> None:
         """The wait for a batch has ended in an exception, which may be the epoch's end."""
         self.safely(self.log.end_quick_run)
+        self.progress[BATCHES] = max(self.progress[BATCHES], self.log.batches)
         is_end = isinstance(error, StopIteration)
         self.progress[GAVE_UP] = self.progress[ASKED] if is_end else time.monotonic()
         if is_end and token:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ddp_bench.analysis.estimates.timer import wait_histogram
 from ddp_bench.base.records.stacks import StackTimes
+from ddp_bench.base.records.trace import idle_s, waited_s
 from ddp_bench.job.in_rank.pauses import FETCH_ONLY_S, LEAST_PAUSE_S
 from ddp_bench.job.in_rank.periods import LateSteps, Period
 
@@ -32,8 +33,19 @@ class Skipped(NamedTuple):
     wait_s: float
 
 
+class Made(NamedTuple):
+    """Sums over the batches whose making was recorded."""
+
+    batches: float = 0.0
+    cpu_s: float = 0.0  # of the thread that made them
+    wait_s: float = 0.0
+    helped_s: float = 0.0  # the CPU time of other threads and children, while that thread waited
+
+
 @dataclass
 class RankTally:
+    """One rank's sums for one loader at one setting, with its latest periods in full."""
+
     batches: int = 0
     samples: int = 0
     wait_s: float = 0.0
@@ -59,7 +71,7 @@ class RankTally:
     replayed_s: float = 0.0
     worker_stacks: StackTimes = field(default_factory=StackTimes)
     rank_stacks: StackTimes = field(default_factory=StackTimes)
-    made: tuple[int, float, float] = (0, 0.0, 0.0)  # batches recorded; their CPU time; their waits
+    made: Made = Made()  # noqa: RUF009
 
     def add(self, period: Period | LateSteps) -> None:
         if isinstance(period, LateSteps):
@@ -139,9 +151,13 @@ class RankTally:
             self.rank_stacks.add(period.stacks.rank)
         firsts = max(1, period.values.num_workers) * (period.started_s is not None)
         rows = period.records[period.records["batch"] >= firsts]
-        cpu_s = float(rows["cpu_s"].sum())
-        wait_s = float((rows["end_s"] - rows["start_s"] - rows["queued_s"]).sum()) - cpu_s
-        self.made = self.made[0] + len(rows), self.made[1] + cpu_s, self.made[2] + max(0.0, wait_s)
+        idle, waited = idle_s(rows), waited_s(rows, period.values.num_workers)
+        # What its helpers' work explains of a thread's idle time counts as that work's CPU time.
+        helped_s = np.minimum(np.maximum(0.0, idle - waited), rows["pool_cpu_s"]).sum()
+        more = len(rows), rows["cpu_s"].sum(), waited.sum(), helped_s
+        self.made = Made(
+            *(sums + float(added) for sums, added in zip(self.made, more, strict=True))
+        )
 
     def _without_skipped(self, period: Period) -> Period:
         """If the optimizer's first step ends many batches that had no step, forgets those."""

@@ -20,6 +20,7 @@ from ddp_bench.base.process.heartbeat import enable_stack_dumps
 from ddp_bench.base.records.trace import BATCH_RECORD, Array
 from ddp_bench.base.signals import raised_by_handler
 from ddp_bench.base.suppression import suppress_in_script
+from ddp_bench.base.telemetry.scheduler import cpu_s_with_children
 
 _ROW = struct.Struct("=2q8d2q")
 _QUICK_S = 1e-3  # a row costs about 10 µs, so quicker batches are only sampled
@@ -65,7 +66,7 @@ class _Clocks(threading.local):
             except (OSError, ValueError, IndexError) as error:  # the script closed our descriptor
                 if raised_by_handler(error):
                     raise
-        return time.monotonic(), time.thread_time(), time.process_time(), queued_ns / 1e9
+        return time.monotonic(), time.thread_time(), cpu_s_with_children(), queued_ns / 1e9
 
     def _adopt(self) -> None:
         self.pid, self.skip, self.cores = os.getpid(), 0, len(os.sched_getaffinity(0))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from ddp_bench.base.records.loader_spec import DatasetFacts, LoaderSpec, RankInfo
 from ddp_bench.base.suppression import suppress_in_script
@@ -41,10 +41,20 @@ def spec_of(loader: DataLoader[Any], place: RankInfo, facts: DatasetFacts) -> Lo
         place=place,
         stream=isinstance(loader.dataset, IterableDataset),
         saves_state=hasattr(loader, "state_dict"),
+        snapshot_every=vars(loader).get("snapshot_every_n_steps"),
+        fetches_one_by_one=_fetches_one_by_one(loader),
         needs_workers=bool(loader.timeout or loader.multiprocessing_context),
         start_method=loaders.start_method(loader),
         facts=facts,
     )
+
+
+def _fetches_one_by_one(loader: DataLoader[Any]) -> bool:
+    dataset = loader.dataset
+    while type(dataset) is Subset:  # whose `__getitems__` only passes the call on
+        dataset = dataset.dataset
+    is_batched_map = loader.batch_sampler is not None and not isinstance(dataset, IterableDataset)
+    return is_batched_map and not hasattr(type(dataset), "__getitems__")
 
 
 def inspect_loader(loader: DataLoader[Any], place: RankInfo) -> LoaderSpec:

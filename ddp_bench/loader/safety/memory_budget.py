@@ -28,7 +28,7 @@ class MemoryBudget:
         self._copied = max(spec.facts.copied_bytes for spec in specs)
         self._cache = max(map(_cache_bytes, specs))
         self._forked = specs[0].start_method == "fork"
-        self._batch = self._shared = self._measured = 0
+        self._batch = self._shared = self._measured = self._grown = 0
 
     def learn(self, traces: Sequence[Trace]) -> None:
         for trace in traces:
@@ -41,12 +41,17 @@ class MemoryBudget:
         self._shared = max(self._shared, shared_bytes)
         self._measured = max(self._measured, worker_bytes)
 
+    def learn_growth(self, added_bytes: int) -> None:
+        """Takes what a worker adds to its memory after a trial would have ended."""
+        self._grown = max(self._grown, added_bytes)
+
     def lacks(self, settings: Settings) -> str | None:
         """Why the setting does not fit on some node, and the remedy."""
         if not settings.num_workers:
             return None
         in_flight = settings.queued_batches + 2  # the step's batch, and the one being taken
         own = self._measured or _FORKED_BYTES + 2 * self._batch
+        own = max(own, _FORKED_BYTES + self._grown if self._grown else 0)
         # Over the epochs, each persistent worker is sent every sample, and keeps it.
         cache = self._cache // (1 if settings.persistent_workers else settings.num_workers)
         worker = max(own, 0 if self._forked else _SPAWNED_BYTES) + self._copied + cache

@@ -108,6 +108,7 @@ def _with_second_reads(
         unverified_generator=_not_drawn_from(worker.generators, outcome, objects),
         reread_s=tuple(read.seconds for read in outcome.second),
         retained_bytes=_retained(outcome, objects, _NOISE_BYTES),
+        grows=len(pairs) > 2 and all(read.retained_bytes > _NOISE_BYTES for _, read in pairs[1:]),
     )
     if not changed and not cheaper:
         return facts

@@ -20,6 +20,8 @@ _NO_NEW_CODE = 1.1  # a change of settings comes before one that gains up to so 
 
 @dataclass(frozen=True)
 class Action:
+    """One thing to do, as a numbered line of the answer."""
+
     change: str  # a sentence
     gain: str  # with whether it was measured
     note: str = ""
@@ -33,6 +35,8 @@ class Action:
 
 @dataclass(frozen=True)
 class Answer:
+    """The first lines of a report: the verdict, what to do, and why."""
+
     verdict: str
     actions: tuple[Action, ...] = ()
     why: str = ""
@@ -58,6 +62,8 @@ def answer_of(run: Run) -> Answer:
 def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
     name, rate = case_name(run, pick.dataset, pick.world_size), pick.samples_per_s
     arguments = recommendations.advice(run, pick).arguments
+    if pick.loader:
+        return _recommended_by_run(pick, arguments)
     if rate is None:
         action = Action(f"Use {arguments}", "not measured")
         return Answer(f"{name}: no setting could be measured, as the warnings say.", (action,))
@@ -93,6 +99,17 @@ def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
     return Answer(f"{verdict}.", tuple(actions[:_MOST_ACTIONS]), why, keeps_up, case)
 
 
+def _recommended_by_run(pick: Recommendation, arguments: str) -> Answer:
+    """What `recommend` repeats of a watched job, of which only some settings were ever run."""
+    basis = "predicted" if pick.predicted else "measured"
+    rate = f"{units.rate(pick.samples_per_s)} samples/s ({basis})"
+    if not (gain := pick.gain_over_start):
+        return Answer(f"{pick.loader} gives {rate} with {arguments}. No faster setting is known.")
+    basis = "predicted" if pick.predicted or pick.start_predicted else "measured"
+    action = Action(f"Set {arguments}", f"{units.ratio(gain)} the job's own settings, {basis}")
+    return Answer(f"{pick.loader} can give {rate}.", (action,))
+
+
 def _watched(run: Run) -> Answer:
     """It is about the loader that costs the job most, or else the training loader."""
     views = watched.loaders_of(run)
@@ -114,9 +131,13 @@ def _watched(run: Run) -> Answer:
     else:
         slowed *= slowed >= CORE_WAIT_WORTH_SAYING
         most = 1 / max(1e-3, (1 - round(view.lost, 2)) * (1 - round(slowed, 2)))
-        cores = f", and its step for a core {units.share(slowed)} of the rest" * bool(slowed)
-        gain = f": up to {units.ratio(most)} to gain" * (view.lost < 0.95)
-        verdict = f"{view.label} {waits}{cores} {rate}{gain}."
+        verdict = f"{view.label} {waits} {rate}."
+        if slowed:
+            verdict += (
+                f" The step also waits for a free core for {units.share(slowed)} of its time."
+            )
+        if view.lost < 0.95:
+            verdict += f" The job could run up to {units.ratio(most)} as fast."
     actions = [a for each in views for a in _loader_actions(run, each, each is view, total_s)]
     # Loaders of one dataset have the same causes.
     ranked: dict[Hashable, Action] = {}

@@ -49,7 +49,9 @@ def diagnosis(evaluator: Evaluator, pick: Trial, sample_s: float = 1.0) -> Diagn
         resources = replace(resources, active_workers=active)
     profile = evaluator.trials.profile(pick.settings) or runner.profile()
     breakdown = next(filter(None, found), Breakdown())
-    return diagnose(pick, profile, resources, runner.ceiling, breakdown, room_of(runner))
+    return diagnose(
+        pick, profile, resources, runner.ceiling, breakdown, room_of(runner), runner.specs[0]
+    )
 
 
 def room_of(runner: TrialRunner) -> Room:

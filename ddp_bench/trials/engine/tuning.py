@@ -8,6 +8,7 @@ from ddp_bench.analysis.search.evidence import Result
 from ddp_bench.analysis.search.pick import recommendation, rule_workers
 from ddp_bench.analysis.search.space import Space
 from ddp_bench.analysis.search.tune import Outcome, Proposal, Search
+from ddp_bench.base import units
 from ddp_bench.base.records.case import StepSpec
 from ddp_bench.base.records.profile import Resources
 from ddp_bench.base.records.run import Notice, Recommendation
@@ -27,6 +28,7 @@ UNPINNED = Notice(
 _WITHOUT_WORKERS_S, _WITH_WORKERS_S, _CEILING_S = 0.2, 0.5, 0.3
 _REFERENCE_S = 3.0  # the most to spend on reading a stream to its end without workers
 _SPARE_CORES = 4  # for each rank: from here on, one can be left to the training
+_GROWTH_S = 8.0  # the longest that a growing worker is followed
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,8 @@ class Tuner:
         own = spec.own_settings if options.has_settings else None
         self._given = own and with_fixed(own, options.fixed)
         self._trials.baselines = {Settings(), self._given or Settings()}
-        self._most_workers: int | None = None  # that a stream can use
+        self._most_workers: int | None = None  # that a stream can use, or that are known to fit
+        self._still_growing: Notice | None = None
 
     @property
     def as_given(self) -> Settings:
@@ -92,6 +95,7 @@ class Tuner:
     def run(self) -> Tuned:
         if refusal := self._refusal():
             return refusal
+        self._measure_growth()
         outcome, trials = self._search(), self._trials
         self._evaluator.finish()
         if outcome.settings is None:
@@ -123,6 +127,27 @@ class Tuner:
                 settings = with_fixed(Settings.of(0, pin=settings.pin_memory), self._options.fixed)
             return untuned(self._trials, settings, "cannot_fork", problem)
         return None
+
+    def _measure_growth(self) -> None:
+        """Where reading leaves memory behind, finds how large a worker gets.
+
+        If it does not stop growing, no number of workers is known to fit, and none is added.
+        """
+        runner, case = self._runner, self._runner.case
+        if not any(spec.facts.grows for spec in runner.specs):
+            return
+        self._tell("measuring a worker's memory")
+        seconds = min(_GROWTH_S, runner.time_left() / 3)
+        found = runner.call(lambda rank: rank.worker_growth(case, seconds), reads=True)
+        runner.memory.learn_growth(added := max(growth.added_bytes for growth in found))
+        if not all(growth.has_ended for growth in found):
+            self._most_workers = max(1, self.as_given.num_workers)
+            self._still_growing = Notice(
+                kind="memory_growth",
+                message=f"A worker's memory was still growing after {units.size(added)}, so more "
+                "workers were not shown to fit. Give the dataset's cache or buffer a limit, or "
+                "raise the budget.",
+            )
 
     def _search(self) -> Outcome:
         search = self._new_search()
@@ -201,7 +226,7 @@ class Tuner:
                 self._evaluator.observe(Settings(), 3 * seconds + 1, stepped=False)
 
     def _notices(self, outcome: Outcome) -> list[Notice]:
-        notices = []
+        notices = [self._still_growing] if self._still_growing else []
         if outcome.kept:
             message = "The loader's own settings are already as good as any, so they are kept."
             notices.append(Notice(kind="kept", message=message))

@@ -7,6 +7,7 @@ from ddp_bench.base.records.loader_spec import RankInfo
 from ddp_bench.base.records.profile import Profile
 from ddp_bench.base.records.run import Notice
 from ddp_bench.base.records.trial import Observation, Trial
+from ddp_bench.base.telemetry.usage import other_load_warning
 
 _WIDE = 0.15  # an interval's upper side
 
@@ -14,13 +15,8 @@ _WIDE = 0.15  # an interval's upper side
 def other_load(observations: Sequence[Observation], place: RankInfo) -> Iterator[Notice]:
     seconds = sum(seen.seconds for seen in observations)
     cores = sum((seen.other_cores or 0.0) * seen.seconds for seen in observations) / (seconds or 1)
-    usable = len(place.affinity)
-    if cores > max(0.3, 0.1 * usable, usable - place.cores):
-        yield Notice(
-            kind="other_load",
-            message=f"Other programs kept {cores:.1f} of {usable} cores busy meanwhile, so the "
-            "rates may be low. Measure again on a quiet machine.",
-        )
+    if message := other_load_warning(cores, place):
+        yield Notice(kind="other_load", message=message)
 
 
 def wide_interval(pick: Trial) -> Iterator[Notice]:

@@ -21,7 +21,7 @@ from ddp_bench.analysis.diagnosis.stages import images_of, making_stages
 from ddp_bench.base.records.run import Breakdown, SlowSample, Stage
 from ddp_bench.base.records.stacks import StackTimes
 from ddp_bench.base.suppression import suppress
-from ddp_bench.base.telemetry.scheduler import scheduler_seconds
+from ddp_bench.base.telemetry.scheduler import cpu_s_with_children, scheduler_seconds
 from ddp_bench.loader.hooks.stack_sampler import StackSampler
 from ddp_bench.loader.inspection.as_worker import acting_as_worker
 from ddp_bench.trials.measure.sample_reader import Reads, SampleReader, SampleTimeout
@@ -63,9 +63,10 @@ def break_down(
 
 
 def _sampled(sampler: StackSampler, read: Callable[[], Reads]) -> tuple[Reads, list[Stage]]:
-    def clocks() -> tuple[float, float]:
+    def clocks() -> tuple[float, float, float]:
         cpu_s = time.thread_time()
-        return cpu_s, perf_counter() - cpu_s - scheduler_seconds().queued_s
+        idle_s = perf_counter() - cpu_s - scheduler_seconds().queued_s
+        return cpu_s, idle_s, cpu_s_with_children() - cpu_s
 
     sampler.times, sampler.since, began = StackTimes(batches=1), time.monotonic(), clocks()
     sampler.start()
@@ -73,10 +74,11 @@ def _sampled(sampler: StackSampler, read: Callable[[], Reads]) -> tuple[Reads, l
         reads = read()
     finally:
         sampler.stop()
-    cpu_s, wait_s = (
+    cpu_s, idle_s, others_s = (
         max(0.0, after - before) for before, after in zip(began, clocks(), strict=True)
     )
-    return reads, making_stages(sampler.times, cpu_s, wait_s, max(1, reads.samples))
+    helped_s, samples = min(idle_s, others_s), max(1, reads.samples)
+    return reads, making_stages(sampler.times, cpu_s, idle_s - helped_s, samples, helped_s)
 
 
 @contextmanager

@@ -29,7 +29,12 @@ from ddp_bench.trials.ranks.process_group import join
 
 
 def hand_over(
-    folder: CommandFolder, taken: Any, name: str, others: tuple[str, ...], single_reader: bool
+    folder: CommandFolder,
+    taken: Any,
+    name: str,
+    others: tuple[str, ...],
+    may_train: tuple[str, ...],
+    single_reader: bool,
 ) -> NoReturn:
     """Runs the executor's tasks until it ends this process."""
     TAKEN.append(taken)
@@ -38,7 +43,9 @@ def hand_over(
         if int(os.environ.get("LOCAL_WORLD_SIZE", size)) < size:
             raise UserError("The job spans several nodes: give a command that runs on this one.")
         backend = str(dist.get_backend()) if dist.is_initialized() else None
-        parent.send(TakenLoader(name, others, number, size, os.getpid(), single_reader, backend))
+        parent.send(
+            TakenLoader(name, others, number, size, os.getpid(), single_reader, backend, may_train)
+        )
         faulthandler.enable(os.open(folder.path / f"crash-{number}", os.O_WRONLY | os.O_CREAT))
         os.environ[STACKS_VARIABLE] = str(folder.path / "stacks")
         enable_stack_dumps()

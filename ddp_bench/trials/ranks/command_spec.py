@@ -49,6 +49,7 @@ class TakenLoader:
     pid: int
     single_reader: bool  # Accelerate has rank 0 read for all, so only that rank is ours
     backend: str | None  # of the script's process group
+    may_train: tuple[str, ...] = ()  # those of `others` that are not known to be for validation
 
     def other_loaders(self) -> list[str]:
         """A note that names them, if there are any."""

@@ -89,7 +89,14 @@ class _Takeover:
         others = tuple(other for other in self._choice.names if other != name)
         owners = (frame.f_locals.get("self") for frame in frames)
         alone = any(single_reader(owner) and unwrap(owner) is loader for owner in owners)
-        command_rank.hand_over(self._folder, interception.ignore(loader), name, others, alone)
+        command_rank.hand_over(
+            self._folder,
+            interception.ignore(loader),
+            name,
+            others,
+            self._choice.other_training(name),
+            alone,
+        )
 
 
 class _LazyIterator:

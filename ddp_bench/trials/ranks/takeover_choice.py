@@ -19,6 +19,8 @@ _SAMPLER_NAMES = ("sampler", "batch_sampler")
 
 
 class LoaderChoice:
+    """The loaders that the script has built so far. `wanted` is the one that `--loader` names."""
+
     def __init__(self, wanted: str | None) -> None:
         self.names: list[str] = []  # of every loader built so far
         # The latest of each name. One that the script has dropped cannot be its training loader.
@@ -61,6 +63,11 @@ class LoaderChoice:
         if asked is None:
             return next(iter(self.loaders)) if len(self.loaders) == 1 else None
         return asked if self._trains(asked, frames) else None
+
+    def other_training(self, chosen: str) -> tuple[str, ...]:
+        """The other loaders that may feed the training too, unless the user has chosen one."""
+        others = (name for name in self.loaders if name != chosen and name not in self._evaluating)
+        return () if self._wanted else tuple(others)
 
     def question(self, frames: Sequence[FrameType]) -> str:
         """The error for when `choose` has no answer."""

@@ -1,0 +1,52 @@
+"""Measures how far a worker's memory grows, for a dataset that keeps some of all that it reads.
+
+A trial lasts a second, and a worker that is still growing then has not been shown to fit.
+"""
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import psutil
+
+from ddp_bench.base.process.isolate import run_isolated
+from ddp_bench.base.records.settings import Settings
+from ddp_bench.loader.inspection import loaders
+from ddp_bench.loader.inspection.as_worker import acting_as_worker
+
+_LOOK_S = 0.3  # from one reading of the memory to the next, at least
+_LEVEL = 0.1  # growth has ended once a batch adds less than this share of what the first ones did
+
+
+class Growth(NamedTuple):
+    """What one worker added to its memory as it read."""
+
+    added_bytes: int
+    has_ended: bool
+
+
+def measure_growth(loader: loaders.Loader, seconds: float, tick: Callable[[], None]) -> Growth:
+    """Reads in a fork, as one worker, until its memory stops growing or the time is up."""
+    loader = loaders.with_settings(loader, Settings())
+
+    def read() -> Growth:
+        process, deadline = psutil.Process(os.getpid()), time.monotonic() + seconds
+        with acting_as_worker(loader):
+            sizes, looked_at, first_rate = [process.memory_info().rss], time.monotonic(), None
+            batches = itertools.count(1)
+            for _ in loader:
+                tick()
+                since_look = next(batches)
+                if time.monotonic() < looked_at + _LOOK_S:
+                    continue
+                sizes.append(process.memory_info().rss)
+                rate = (sizes[-1] - sizes[-2]) / since_look
+                first_rate = rate if first_rate is None else first_rate
+                if rate <= _LEVEL * first_rate or time.monotonic() > deadline:
+                    return Growth(max(sizes) - sizes[0], rate <= _LEVEL * first_rate)
+                looked_at, batches = time.monotonic(), itertools.count(1)
+        return Growth(max(*sizes, process.memory_info().rss) - sizes[0], True)
+
+    return run_isolated(read, seconds + 60)
