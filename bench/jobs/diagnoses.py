@@ -1,7 +1,7 @@
 """Does `run` name a planted cause, its line and its gain? Steps sleep for 10 ms.
 
-It takes about 15 minutes. Each job runs under `run`. Then it runs alone, in turns: as it is, with the cause mended, and with
-the recommended settings if those are others.
+Each job runs under `run`. Then it runs alone, in turns: as it is, with the cause mended, and with
+the recommended settings if those are others. It takes about 15 minutes.
 """
 
 import argparse

@@ -259,8 +259,11 @@ def process_groups() -> list[tuple[str, tuple[int, ...]]]:
 
     if not (dist.is_available() and dist.is_initialized()):
         return []
-    groups = dist.distributed_c10d._world.pg_group_ranks
-    return [(group.group_desc, tuple(sorted(ranks))) for group, ranks in groups.items()]
+    return [
+        (group.group_desc, tuple(sorted(ranks)))
+        for group, ranks in dist.distributed_c10d._world.pg_group_ranks.items()
+        if isinstance(group, dist.ProcessGroup)  # a number stands for the groups of other ranks
+    ]
 
 
 def abort_process_groups() -> None:

@@ -151,7 +151,8 @@ class Stream(IterableDataset):
 loaders = [DataLoader(range(9)), DataLoader(range(9), num_workers=3), StatefulDataLoader(range(9))]
 loaders.append(DataLoader(Stream()))
 print([(loader.num_workers, loader.prefetch_factor, len(list(loader))) for loader in loaders])
-print([name for name in (*vars(DataLoader), *vars(loaders[0])) if "ddp" in name or name == "dataset"])
+names = *vars(DataLoader), *vars(loaders[0])
+print([name for name in names if "ddp" in name or name == "dataset"])
 """
     )
 

@@ -233,7 +233,7 @@ def _handoff(trial: Trial, profile: Profile, snapshot_every: int | None) -> Caus
         often = "each batch" if snapshot_every == 1 else f"every {snapshot_every} batches"
         return Cause(
             "snapshot",
-            f"The StatefulDataLoader takes a snapshot of its workers' state with {often}. {finding}",
+            f"The StatefulDataLoader takes a snapshot of its state with {often}. {finding}",
             "Set snapshot_every_n_steps to the number of steps between two checkpoints.",
             with_one_tensor(profile),
         )

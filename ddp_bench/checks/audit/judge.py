@@ -25,8 +25,8 @@ def judge(ranks: Sequence[RankEvidence], dataset: str | None = None) -> Audit:
     if groups := _groups_that_share_batches(ranks):
         ranks = [ranks[group[0]] for group in groups]
         notes.append(
-            f"The ranks form {len(groups)} model-parallel groups of {len(groups[0])}, whose members "
-            "get the same batches. The groups were checked against each other, each as one rank."
+            f"The ranks form {len(groups)} model-parallel groups of {len(groups[0])}, whose "
+            "members get the same batches. Each group was checked as one rank."
         )
     verdicts = list(dict.fromkeys(_verdicts(ranks)))
     findings = [verdict for verdict in verdicts if isinstance(verdict, Finding)]

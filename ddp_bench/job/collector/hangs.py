@@ -36,7 +36,7 @@ class _Wait:
 
 
 class HangWatch:
-    """Follows each rank's wait for its next batch. `say` gets the lines of a message on each hang."""
+    """Follows each rank's wait for its next batch. `say` gets the lines that report a hang."""
 
     def __init__(self, folder: Path, say: Callable[[str], None]) -> None:
         self._folder, self._say = folder, say
@@ -54,8 +54,8 @@ class HangWatch:
         for pid in [pid for pid, at in self._heard_at.items() if at < now - 3 * STUCK_S]:
             del self._stuck[pid], self._heard_at[pid]
         progress = read_progress(self._folder)
-        for record in records.values():
-            self._look_for_uneven_ranks(record, [p for p in progress if p.loader == record.name])
+        for name, each in records.items():
+            self._look_for_uneven_ranks(each, [seen for seen in progress if seen.loader == name])
         for seen in progress:
             self.batches = max(self.batches, seen.batches)
             wait = self._waits.get((seen.pid, seen.loader))

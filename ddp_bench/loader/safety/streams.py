@@ -76,7 +76,7 @@ class _WatchSplit:
 
 
 def _random_state() -> bytes:
-    return digest((hash(random.getstate()[1]), np.random.get_state()[1:3], torch.get_rng_state()))
+    return digest((hash(random.getstate()[1]), np.random.get_state(), torch.get_rng_state()))
 
 
 def isolated_repeats(loader: loaders.Loader, timeout_s: float = 20.0) -> str | None:
