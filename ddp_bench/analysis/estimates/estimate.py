@@ -10,7 +10,9 @@ import numpy as np
 
 from ddp_bench.analysis.estimates.steady import backlog_saving_s, steady_batch_s
 from ddp_bench.analysis.estimates.timer import wait_histogram
+from ddp_bench.analysis.estimates.tokens import TokenSums, token_counts
 from ddp_bench.base.records.loader_spec import LoaderSpec
+from ddp_bench.base.records.tokens import TokenCounts
 from ddp_bench.base.records.trace import Array, Trace
 from ddp_bench.base.records.trial import Observation, RankTimeline
 
@@ -87,8 +89,19 @@ def estimate(
         shm_bytes=max(trace.shm_bytes for trace in traces) if workers else None,
         gpu_memory_bytes=max(trace.gpu_memory_bytes or 0 for trace in traces) or None,
         nvml_utilization=nvml,
+        token_counts=_token_counts(traces, batches, specs[0].epoch_batches),
         all_reduce_s=_mean([t.all_reduce_s and t.all_reduce_s / batches for t in traces]),
     )
+
+
+def _token_counts(
+    traces: Sequence[Trace], batches: int, epoch_batches: int | None
+) -> TokenCounts | None:
+    made = [t.made[t.made["batch"] < batches] for t in traces if t.made is not None]
+    if not made:
+        return None
+    sums = TokenSums.of(np.concatenate(made))
+    return token_counts(sums, batches * len(traces), made, epoch_batches)
 
 
 def stopping_s(trace: Trace) -> float:

@@ -50,7 +50,18 @@ def summarize(
         "gpu_memory_bytes": _peak(seen.gpu_memory_bytes for seen in observations),
         "all_reduce_s": _mean(seen.all_reduce_s for seen in observations),
     }
-    return trial.model_copy(update=figures)
+    return trial.model_copy(update=figures | _token_figures(observations, rate))
+
+
+def _token_figures(observations: Sequence[Observation], samples_per_s: float) -> dict[str, float]:
+    counted = [(seen.token_counts, seen.samples) for seen in observations if seen.token_counts]
+    if not counted:
+        return {}
+    tokens = sum(counts.tokens for counts, _ in counted)
+    return {
+        "tokens_per_s": samples_per_s * tokens / sum(samples for _, samples in counted),
+        "padding": 1 - tokens / sum(counts.positions for counts, _ in counted),
+    }
 
 
 def _percentiles(observations: Sequence[Observation]) -> Percentiles | None:

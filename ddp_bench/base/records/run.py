@@ -235,4 +235,5 @@ class Run(Record):
     memory: tuple[MemoryPoint, ...] = ()  # of a watched job, over time
     decoded_cache: CacheUse | None = None  # on the node of rank 0
     slurm_job_name: str | None = None  # of a watched job
+    ranks_had_gpus: bool | None = None
     job_ranks: int | None = None  # the ranks that were watched, whether or not they read a loader

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 Array = np.ndarray[Any, Any]
 SpeedUp = Literal["reuse", "cache"]  # as under `run --tune`; the second adds a full decoded cache
 
+SAMPLED_ROWS = 8
+
 # One row for each batch made, written by the process that made it.
 BATCH_RECORD = np.dtype(
     [
@@ -32,6 +34,11 @@ BATCH_RECORD = np.dtype(
         ("total_queued_s", "f8"),
         ("short_by", "i8"),  # samples fewer than the batch size, in a stream
         ("cores", "i8"),  # that the process may run on
+        # The rest is 0 unless the batch is token sequences.
+        ("tokens", "i8"),  # -1 if they cannot be told from the padding
+        ("positions", "i8"),
+        ("rows", "i8"),
+        ("lengths", "i4", (SAMPLED_ROWS,)),  # of a few rows, evenly spaced
     ]
 )
 

@@ -40,7 +40,10 @@ def recommend_command(
 def report_command(
     runs: Annotated[
         list[str],
-        typer.Argument(metavar="RUN...", help="A run's folder, its run.json or a --json document."),
+        typer.Argument(
+            metavar="RUN...",
+            help="A run's folder, its run.json or a --json document; or a folder with many runs.",
+        ),
     ],
     form: Annotated[
         flags.One,
@@ -59,16 +62,25 @@ def report_command(
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Show a stored run as a table, Markdown, CSV, JSON or HTML."""
+    """Show a stored run as a table, Markdown, CSV, JSON or HTML.
+
+    Given a folder of runs, it ranks the watched jobs by the time that they lost waiting for data.
+    """
     from ddp_bench.results.store.runs import load_run
 
     form = _choose_format(form, as_json, output)
     if form == "json" and len(runs) > 1:
         raise UserError("JSON holds one run: name one, or use --format csv or html for several.")
-    paths = [Path(parse_path(run, "RUN")) for run in runs]
-    text = _render([load_run(path) for path in paths], form)
+    paths = [Path(parse_path(run, "RUN")).expanduser() for run in runs]
     if output is None and form == "html":
         output = str((paths[0] if paths[0].is_dir() else paths[0].parent) / "report.html")
+    if len(paths) == 1 and paths[0].is_dir() and not (paths[0] / "run.json").exists():
+        from ddp_bench.results.reports.fleet import read_fleet
+        from ddp_bench.results.reports.fleet_formats import render_fleet
+
+        text = render_fleet(read_fleet(paths[0]), form, Path(output or "-").parent)
+    else:
+        text = _render([load_run(path) for path in paths], form)
     if output is None or output == "-":
         show(text)
         return

@@ -8,6 +8,7 @@ from ddp_bench.analysis.diagnosis.advice import diagnose
 from ddp_bench.analysis.diagnosis.bottleneck import with_bottleneck
 from ddp_bench.analysis.diagnosis.cache_advice import Room
 from ddp_bench.analysis.diagnosis.findings import CORE_WAIT_WORTH_SAYING
+from ddp_bench.analysis.diagnosis.padding import with_padding
 from ddp_bench.analysis.diagnosis.predictions import WORTH_SAYING, with_what_ifs
 from ddp_bench.analysis.estimates.summary import summarize
 from ddp_bench.analysis.search.pick import TOLERANCE
@@ -110,6 +111,7 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
         if each.condition and diagnosis.bottleneck != "step"
     )
     diagnosis = with_what_ifs(diagnosis, [*by_hand, *diagnosis.what_ifs])
+    diagnosis = with_padding(diagnosis, trial, record.first_facts.framework)
     diagnosis = with_uneven_ranks(with_other_load(with_hang(diagnosis, record), record), record)
     return diagnosis, pick, trial.straggler_rank
 

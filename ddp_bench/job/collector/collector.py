@@ -118,6 +118,10 @@ class JobCollector:
             "recommendations": tuple(picks),
             "warnings": tuple(part if self.others.whole_is_at else labelled(warnings)),
             "memory": tuple(self.usage.memory),
+            "job_ranks": max(
+                (max(r.first_facts.world_size, len(r.latest)) for r in self.loaders()), default=None
+            ),
+            "ranks_had_gpus": bool(self._gpus),
         }
         return run.model_copy(update=results)
 

@@ -1,5 +1,6 @@
 """Follows a running command until it ends, and keeps its stored run up to date."""
 
+import os
 import subprocess
 import threading
 import time
@@ -46,6 +47,7 @@ class JobFollower:
             options=options,
             machine=this_machine(),
             software=this_software(),
+            slurm_job_name=os.environ.get("SLURM_JOB_NAME") or None,
         )
         self._log = TensorBoardLog(tensorboard) if tensorboard else None
         self._stored: RunFolder | None = None

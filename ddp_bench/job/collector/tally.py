@@ -1,10 +1,13 @@
 """Joins the ranks' sums for one loader at one setting into the job's figures."""
 
 from collections import Counter, OrderedDict, deque
+from functools import reduce
 
 import numpy as np
 
+from ddp_bench.analysis.estimates.tokens import TokenSums, token_counts
 from ddp_bench.base.records.settings import Settings
+from ddp_bench.base.records.tokens import TokenCounts
 from ddp_bench.base.records.trial import Observation
 from ddp_bench.job.in_rank.periods import LateSteps, Period, unhindered_step_s
 from ddp_bench.job.in_rank.rank_tally import RankTally
@@ -107,7 +110,16 @@ class SettingTally:
             pss_bytes=self.pss_bytes,
             shm_bytes=self.shm_bytes,
             nvml_utilization=self.nvml_sum / self.nvml_readings if self.nvml_readings else None,
+            token_counts=self._token_counts(ranks, world_size),
         )
+
+    def _token_counts(self, ranks: list[RankTally], world_size: int) -> TokenCounts | None:
+        sums = reduce(TokenSums.plus, (rank.tokens for rank in ranks))
+        if not sums.batches:
+            return None
+        batches = sum(rank.batches for rank in ranks) * world_size / len(ranks)
+        latest = [np.concatenate([p.numbered_records() for p in rank.recent]) for rank in ranks]
+        return token_counts(sums, batches, latest, ranks[0].recent[-1].epoch_batches)
 
     def _own_share_of_step(self) -> float:
         """Of the quickest rank's step, the share that was not spent waiting for other ranks."""

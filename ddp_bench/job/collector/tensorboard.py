@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 
 from ddp_bench.job.collector.loader_record import LoaderRecord
 from ddp_bench.job.in_rank.periods import metrics_of
@@ -26,11 +25,8 @@ class TensorBoardLog:
                 continue
             self._written[record.name] = step
             self._main = self._main or (record.name if record.trains else None)
-            figures = metrics_of(
-                fmean(period.wait_s / period.seconds for period in periods),
-                sum(period.samples / period.seconds for period in periods),
-                record.current.settings.num_workers,
-            )
+            workers = record.current.settings.num_workers
+            figures = metrics_of([period.sums for period in periods], workers)
             for name, value in figures.items():
                 own = name if record.name == self._main else name.replace("/", f" {record.label}/")
                 self._writer.add_scalar(own, value, step)

@@ -10,7 +10,7 @@ from ddp_bench.analysis.estimates.timer import StepTimer
 from ddp_bench.job.in_rank.activity import ACTIVITY
 from ddp_bench.job.in_rank.cpu_samples import CpuSamples
 from ddp_bench.job.in_rank.pauses import FETCH_ONLY_S, PauseFinder
-from ddp_bench.job.in_rank.periods import Period, SettingsValues
+from ddp_bench.job.in_rank.periods import Period, SettingsValues, Sums
 from ddp_bench.loader.hooks.costs import BatchCosts
 from ddp_bench.loader.inspection.batches import batch_bytes, count_samples
 
@@ -136,15 +136,11 @@ class BatchLog:
             return 0.0
         return now_s - self._cut_s if len(self._rows) < _MOST_BATCHES else math.inf
 
-    def open_sums(self) -> tuple[int, float, float]:
-        """The samples, the wait and the seconds of the steps that are in no period yet."""
-        seconds, step_s = self.timer.finished_s()
-        samples = sum(row[1] for row in self._rows)
-        return (
-            (samples, seconds - self._cut_s - step_s, seconds - self._cut_s)
-            if samples
-            else (0, 0.0, 0.0)
-        )
+    def open_sums(self) -> Sums:
+        """The sums of the steps that are in no period yet."""
+        ended_s, step_s = self.timer.finished_s()
+        samples, seconds = sum(row[1] for row in self._rows), ended_s - self._cut_s
+        return Sums(samples, seconds - step_s, seconds) if samples else Sums(0, 0.0, 0.0)
 
     def leave(self) -> None:
         """The loop has left with a batch in hand, as Lightning does at each epoch's end. Nobody

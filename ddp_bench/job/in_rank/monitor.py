@@ -16,7 +16,7 @@ from ddp_bench.base import _compat
 from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.job.in_rank.activity import ACTIVITY
 from ddp_bench.job.in_rank.batch_log import SLOW_S, BatchLog
-from ddp_bench.job.in_rank.periods import Period, SettingsValues, metrics_of
+from ddp_bench.job.in_rank.periods import Period, SettingsValues, Sums, metrics_of
 from ddp_bench.job.in_rank.progress import ASKED, BATCHES, GAVE_UP, progress_cells
 from ddp_bench.loader.hooks import interception
 from ddp_bench.loader.hooks.costs import BatchCosts
@@ -65,7 +65,7 @@ class LoaderMonitor:
         self.keeps_periods_from = 0.0  # time.monotonic(); an epoch that ends sooner is forgotten
         self._may_train, self._pid = False, os.getpid()
         self._iterators = 0
-        self._recent: list[tuple[int, float, float]] = []  # of periods: samples, wait, seconds
+        self._recent: list[Sums] = []  # of the latest periods
         self.current: object = None  # the token of the iterator that is being timed
 
     def timed(
@@ -146,12 +146,8 @@ class LoaderMonitor:
 
     def recent_metrics(self) -> dict[str, float]:
         """Over the latest periods, which leave out pauses, or else over the open one."""
-        samples, wait_s, seconds = (math.fsum(each[n] for each in self._recent) for n in range(3))
-        if not seconds:
-            samples, wait_s, seconds = self.log.open_sums()
-        if seconds <= 0:
-            return {}
-        return metrics_of(wait_s / seconds, samples / seconds, self.settings.num_workers)
+        sums = Sums(*map(math.fsum, zip(*self._recent or [self.log.open_sums()], strict=True)))
+        return metrics_of([sums], self.settings.num_workers) if sums.seconds > 0 else {}
 
     def close_period(self) -> None:
         self.safely(self._close_period)
@@ -221,8 +217,8 @@ class LoaderMonitor:
             return
         self.log.end_quick_run()
         if period := self.log.take(self.settings, self.trains, ends_epoch, self.period_s):
-            recent = [*self._recent, (period.samples, period.wait_s, period.seconds)]
-            while sum(each[2] for each in recent[1:]) > _FIRST_PERIOD_S or len(recent) > 32:
+            recent = [*self._recent, period.sums]
+            while sum(each.seconds for each in recent[1:]) > _FIRST_PERIOD_S or len(recent) > 32:
                 del recent[0]
             self._recent = recent
             for listener in self.listeners:

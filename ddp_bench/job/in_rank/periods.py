@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ddp_bench.analysis.estimates.tokens import TokenSums
 from ddp_bench.base.records.profile import Profile, Resources, pooled
 from ddp_bench.base.records.stacks import LoaderStacks
 from ddp_bench.base.records.trace import Array, Trace
@@ -39,6 +40,16 @@ class SettingsValues(NamedTuple):
         from ddp_bench.base.records.settings import Settings
 
         return Settings.of(*self)
+
+
+class Sums(NamedTuple):
+    """What the live figures of some batches are worked out from."""
+
+    samples: float
+    wait_s: float
+    seconds: float
+    tokens: float = 0.0
+    positions: float = 0.0  # 0 unless the batches are token sequences
 
 
 @dataclass
@@ -109,6 +120,18 @@ class Period:
     def steps_s(self) -> Array:
         return np.asarray(self.stepped_s - self.arrived_s - self.pauses_s)
 
+    def numbered_records(self) -> Array:
+        """A copy of the records, in which `batch` counts over all epochs."""
+        records = self.records.copy()
+        records["batch"] += self.first_batch
+        return records
+
+    @property
+    def sums(self) -> Sums:
+        tokens = TokenSums.of(self.records)
+        counts = tokens.over(self.batches) if tokens.are_known else (0.0, 0.0)
+        return Sums(self.samples, self.wait_s, self.seconds, *counts)
+
     def part(self, start: int, stop: int) -> Period:
         """The batches from `start` up to `stop`, with their share of the sums."""
         if stop - start == self.batches:
@@ -140,8 +163,17 @@ class Period:
         )
 
 
-def metrics_of(wait: float, samples_per_s: float, workers: int) -> dict[str, float]:
-    return {"data/wait": wait, "data/samples_per_s": samples_per_s, "data/num_workers": workers}
+def metrics_of(by_rank: Sequence[Sums], workers: int) -> dict[str, float]:
+    """The figures of `ddp_bench.metrics()` and TensorBoard, over these ranks."""
+    figures = {
+        "data/wait": sum(rank.wait_s / rank.seconds for rank in by_rank) / len(by_rank),
+        "data/samples_per_s": sum(rank.samples / rank.seconds for rank in by_rank),
+        "data/num_workers": workers,
+    }
+    if positions := sum(rank.positions for rank in by_rank):
+        figures["data/tokens_per_s"] = sum(rank.tokens / rank.seconds for rank in by_rank)
+        figures["data/padding"] = 1 - sum(rank.tokens for rank in by_rank) / positions
+    return figures
 
 
 def profile_of_periods(by_rank: Sequence[Sequence[Period]]) -> Profile | None:

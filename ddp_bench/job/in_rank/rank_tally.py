@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ddp_bench.analysis.estimates.timer import wait_histogram
+from ddp_bench.analysis.estimates.tokens import TokenSums
 from ddp_bench.base.records.stacks import StackTimes
 from ddp_bench.base.records.trace import idle_s, waited_s
 from ddp_bench.job.in_rank.pauses import FETCH_ONLY_S, LEAST_PAUSE_S
@@ -72,6 +73,7 @@ class RankTally:
     worker_stacks: StackTimes = field(default_factory=StackTimes)
     rank_stacks: StackTimes = field(default_factory=StackTimes)
     made: Made = Made()  # noqa: RUF009
+    tokens: TokenSums = TokenSums()  # noqa: RUF009
 
     def add(self, period: Period | LateSteps) -> None:
         if isinstance(period, LateSteps):
@@ -82,6 +84,7 @@ class RankTally:
         self.unstepped += int((period.steps_s <= FETCH_ONLY_S).sum())
         period = self._without_skipped(replace(period, stacks=None))
         self.batches += period.batches
+        self.tokens = self.tokens.plus(TokenSums.of(period.records))
         self.samples += period.samples
         self.wait_s += period.wait_s
         self.step_s += period.step_s

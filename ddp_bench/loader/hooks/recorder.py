@@ -17,12 +17,13 @@ import numpy as np
 from torch.utils.data import default_collate, get_worker_info
 
 from ddp_bench.base.process.heartbeat import enable_stack_dumps
-from ddp_bench.base.records.trace import BATCH_RECORD, Array
+from ddp_bench.base.records.trace import BATCH_RECORD, SAMPLED_ROWS, Array
 from ddp_bench.base.signals import raised_by_handler
 from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.base.telemetry.scheduler import cpu_s_with_children
+from ddp_bench.loader.hooks.tokens import NO_TOKENS, count_tokens
 
-_ROW = struct.Struct("=2q8d2q")
+_ROW = struct.Struct(f"=2q8d5q{SAMPLED_ROWS}i")
 _QUICK_S = 1e-3  # a row costs about 10 µs, so quicker batches are only sampled
 _SAMPLED = 16
 _STALL_S, _AFTER_STALL = 0.01, 1000  # once a batch has taken so long, so many are all recorded
@@ -158,7 +159,7 @@ class Recorder:
         own_rows: bytearray | None = None,
         quick_run: QuickRun | None = None,
     ) -> None:
-        self._quick_run = quick_run
+        self._quick_run, self._may_have_tokens = quick_run, True
         self._collate, self._path, self._full_size = collate, path, full_size
         self._own_rows = bytearray() if own_rows is None else own_rows
         self._file: io.FileIO | None = None  # opened in a worker
@@ -189,7 +190,8 @@ class Recorder:
             return batch
         end_s, thread_s, process_s, queued_s = ended = clocks.read()
         start_s, thread_then_s, process_then_s, queued_then_s = began or ended
-        if end_s - start_s < _QUICK_S:
+        tokens = self._tokens(batch) if self._may_have_tokens else None
+        if end_s - start_s < _QUICK_S and not tokens:  # the tokens of every batch are counted
             clocks.skip = _SAMPLED
         worker = info.id if info and _our_worker is None else _our_worker
         cpu_s = thread_s - thread_then_s
@@ -206,6 +208,7 @@ class Recorder:
             queued_then_s,
             short_by,
             clocks.cores,
+            *(tokens or NO_TOKENS),
         )
         if worker is None:
             if len(self._own_rows) < _MOST_OWN_BYTES:  # nobody may be taking them
@@ -219,6 +222,15 @@ class Recorder:
                     raise
         return batch
 
+    def _tokens(self, batch: Any) -> tuple[int, ...] | None:
+        """Once a batch is not token sequences, no later one is looked at."""
+        self._may_have_tokens = False
+        with suppress_in_script(Exception):
+            tokens = count_tokens(batch)
+            self._may_have_tokens = tokens is not None
+            return tokens
+        return None
+
     def clear(self) -> None:
         if self._path:
             self._path.write_bytes(b"")
@@ -226,7 +238,8 @@ class Recorder:
 
     def rows(self, origin: float) -> Array:
         data = (self._path.read_bytes() if self._path else b"") + self._own_rows
-        rows = np.sort(np.frombuffer(data, BATCH_RECORD, len(data) // _ROW.size), order="batch")
+        rows = np.frombuffer(data, BATCH_RECORD, len(data) // _ROW.size)
+        rows = rows[rows["batch"].argsort(kind="stable")]
         rows["start_s"] -= origin
         rows["end_s"] -= origin
         return rows

@@ -10,6 +10,7 @@ from ddp_bench.base import units
 from ddp_bench.base.records.run import Diagnosis, Recommendation, Run, WhatIf
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.synthetic import is_synthetic
+from ddp_bench.base.records.trial import Trial
 from ddp_bench.results.reports import recommendations, watched
 from ddp_bench.results.reports.cases import CaseView, case_name, cases_of, is_emulated, rank_noun
 from ddp_bench.results.reports.watched import LoaderView
@@ -74,7 +75,9 @@ def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
         if pick.settings == Settings()
         else "the best settings give"
     )
-    verdict = f"{name}: {best} {units.rate(rate)} samples/s"
+    trials = (trial for trial in (case.ranked if case else ()) if trial.settings == pick.settings)
+    counted = next((trial for trial in trials if trial.tokens_per_s), None)
+    verdict = f"{name}: {best} {_rate(counted) if counted else f'{units.rate(rate)} samples/s'}"
     step = "emulated step" if emulated else "step"
     keeps_up = bool(diagnosis and diagnosis.bottleneck == "step")
     if ceiling and (keeps_up or ceiling < WORTH_SAYING * rate):
@@ -99,6 +102,12 @@ def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
     return Answer(f"{verdict}.", tuple(actions[:_MOST_ACTIONS]), why, keeps_up, case)
 
 
+def _rate(trial: Trial) -> str:
+    if trial.tokens_per_s is None:
+        return f"{units.rate(trial.samples_per_s)} samples/s"
+    return f"{units.rate(trial.tokens_per_s)} tokens/s with {units.share(trial.padding)} padding"
+
+
 def _recommended_by_run(pick: Recommendation, arguments: str) -> Answer:
     """What `recommend` repeats of a watched job, of which only some settings were ever run."""
     basis = "predicted" if pick.predicted else "measured"
@@ -120,7 +129,7 @@ def _watched(run: Run) -> Answer:
     view = max(costly, key=lambda each: each.lost * each.seconds, default=views[0])
     trial, slowed = view.trial, view.history.step_core_wait
     ranks = units.count(trial.world_size, rank_noun(run))
-    rate = f"({units.rate(trial.samples_per_s)} samples/s, {ranks})"
+    rate = f"({_rate(trial)}, {ranks})"
     waits = f"waits for data {units.share(view.lost)} of the time"
     if view.diagnosis is None:
         reason = " so far" if not run.complete else ": too few to advise on"
@@ -143,8 +152,12 @@ def _watched(run: Run) -> Answer:
     ranked: dict[Hashable, Action] = {}
     for action in sorted(actions, key=lambda action: -action.worth):
         ranked.setdefault(action.target or action.change, action)
-    why = "" if view.keeps_up else next(iter(view.diagnosis.findings), "")
-    return Answer(verdict, tuple(ranked.values())[:_MOST_ACTIONS], why, view.keeps_up, view)
+    is_fine = view.keeps_up and view.diagnosis.cause != "padding"
+    findings = view.diagnosis.findings_with_kinds()
+    said = [each.text for each in findings[:1] if not is_fine]
+    said += [each.text for each in findings if each.kind == "token_imbalance"]
+    why = " ".join(dict.fromkeys(said))
+    return Answer(verdict, tuple(ranked.values())[:_MOST_ACTIONS], why, is_fine, view)
 
 
 def _loader_actions(run: Run, view: LoaderView, is_subject: bool, total_s: float) -> list[Action]:
@@ -185,7 +198,7 @@ def _action(what_if: WhatIf, after: str, before: str) -> Action:
     """Other hardware is the last resort, whatever it gains."""
     basis = "measured" if what_if.measured else "predicted"
     worth = 1.0 if what_if.cause == "cores" else what_if.gain
-    gain = f"{before}{units.ratio(what_if.gain)}, {basis}{after}"
+    gain = f"{before}{'up to ' * what_if.upper_bound}{units.ratio(what_if.gain)}, {basis}{after}"
     target = None
     if what_if.kind not in (None, "settings"):
         target = what_if.kind, what_if.cause, what_if.where, what_if.stage

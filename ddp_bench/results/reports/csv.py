@@ -31,7 +31,7 @@ _COLUMNS = (
     *("status", "reason", "samples_per_s", "interval_low", "interval_high", *_FIGURES),
     *(f"batch_wait_{name}_s" for name in Percentiles.model_fields),
     *(f"variant_{name}" for name in Variant.model_fields),
-    *("loader", "step_s", "ceiling_share"),
+    *("loader", "step_s", "ceiling_share", "tokens_per_s", "padding"),
 )
 
 

@@ -3,14 +3,12 @@
 import re
 from collections.abc import Sequence
 
-import jinja2
 from markupsafe import Markup
 
 from ddp_bench.base import units
 from ddp_bench.base.records.machine import Machine
 from ddp_bench.base.records.run import Run
 from ddp_bench.results.reports import (
-    escape,
     page,
     pipelines,
     plots,
@@ -20,6 +18,7 @@ from ddp_bench.results.reports import (
 )
 from ddp_bench.results.reports.answer import answer_of
 from ddp_bench.results.reports.svg import THEMED, Plot
+from ddp_bench.results.reports.templating import render_page
 
 
 def render_html(runs: Sequence[Run]) -> str:
@@ -27,14 +26,8 @@ def render_html(runs: Sequence[Run]) -> str:
         f"Run {number}: {run.machine.id}" if len(runs) > 1 else run.machine.id: run
         for number, run in enumerate(runs, 1)
     }
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("ddp_bench.results.reports"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    text = environment.get_template("report.html").render(
+    return render_page(
+        "report.html",
         runs=named,
         machines=tables.machines(_machines(named)),
         inline=_inline,
@@ -47,7 +40,6 @@ def render_html(runs: Sequence[Run]) -> str:
         tables=tables,
         units=units,
     )
-    return escape.lines(text)
 
 
 def _inline(plot: Plot) -> Markup:

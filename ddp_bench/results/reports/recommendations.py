@@ -40,7 +40,7 @@ def advice(run: Run, pick: Recommendation) -> Advice:
 
 def what_if(change: WhatIf, emulated: bool) -> str:
     basis = "measured" if change.measured else "predicted"
-    figures = f"{units.ratio(change.gain)} the rate"
+    figures = f"{'up to ' * change.upper_bound}{units.ratio(change.gain)} the rate"
     if change.cores_freed and change.cores_freed >= 0.05:
         figures += f", or {units.significant(change.cores_freed, 2)} cores freed on each rank"
     return f"{change.change} That gives {figures} ({basis}{', emulated' * emulated})."

@@ -21,6 +21,8 @@ _LEGEND = {
 
 @dataclass(frozen=True)
 class Table:
+    """Cells of text in columns, for any format."""
+
     header: tuple[str, ...]
     rows: tuple[tuple[str, ...], ...]
     aligns: tuple[str, ...]  # left or right
@@ -33,6 +35,14 @@ class Table:
         return cls(tuple(kept), tuple(zip(*kept.values(), strict=True)), aligns)
 
 
+def token_columns(trials: Sequence[Trial]) -> dict[str, list[str]]:
+    """`Table.of` leaves these out unless the batches are token sequences."""
+    return {
+        "tokens/s": [units.rate(trial.tokens_per_s) for trial in trials],
+        "padding": [units.share(trial.padding) for trial in trials],
+    }
+
+
 def ranking(case: CaseView, *, wide: bool = False) -> Table:
     """Without `wide`, it fits 100 columns."""
     trials = case.ranked
@@ -41,6 +51,7 @@ def ranking(case: CaseView, *, wide: bool = False) -> Table:
         **settings_columns([trial.settings for trial in trials], case.pinning_measured),
         "samples/s": [units.rate(t.samples_per_s, t.interval) for t in trials],
         "95% CI": [units.margin(t.samples_per_s, t.interval) for t in trials],
+        **token_columns(trials),
         "wait": [units.share(t.data_wait) for t in trials],
         "ceiling": [units.share(t.ceiling_share) for t in trials],
         "emulated util" if case.emulated else "util": [

@@ -8,7 +8,7 @@ from ddp_bench.base.records.history import LoaderHistory
 from ddp_bench.base.records.run import Diagnosis, Recommendation, Run
 from ddp_bench.base.records.trial import Trial
 from ddp_bench.results.reports.cases import rank_noun
-from ddp_bench.results.reports.tables import Table, bottleneck_cell, settings_columns
+from ddp_bench.results.reports.tables import Table, bottleneck_cell, settings_columns, token_columns
 
 LEGEND = (
     "wait: share of the time spent waiting for data, the mean of the ranks; step: the time between "
@@ -45,16 +45,20 @@ class LoaderView:
 
     @property
     def lost(self) -> float:
-        """The share of the time in which the job waits for data, on one rank or another."""
-        trial, seen = self.trial, self.trial.observations
-        if trial.step_s is None or trial.world_size == 1 or not seen:
-            return trial.data_wait or 0.0
-        in_step = sum(each.step_s for each in seen) / sum(each.epoch_s for each in seen)
-        return max(1 - in_step, *(trial.data_wait_by_rank or (0.0,)))
+        return lost_share(self.trial)
 
     @property
     def keeps_up(self) -> bool:
         return bool(self.diagnosis and self.diagnosis.bottleneck == "step")
+
+
+def lost_share(trial: Trial) -> float:
+    """The share of the time in which the job waits for data, on one rank or another."""
+    seen = trial.observations
+    if trial.step_s is None or trial.world_size == 1 or not seen:
+        return trial.data_wait or 0.0
+    in_step = sum(each.step_s for each in seen) / sum(each.epoch_s for each in seen)
+    return max(1 - in_step, *(trial.data_wait_by_rank or (0.0,)))
 
 
 def loaders_of(run: Run) -> list[LoaderView]:
@@ -101,6 +105,7 @@ def table(view: LoaderView) -> Table:
         columns["batches"] = [f"{count:,}" for count in counts]
     columns |= {
         "samples/s": [units.rate(trial.samples_per_s) for trial in trials],
+        **token_columns(trials),
         "wait": [units.share(trial.data_wait) for trial in trials],
         "step": [units.duration(trial.step_s) for trial in trials],
         "start": [units.duration(trial.epoch_start_s) for trial in trials],

@@ -42,7 +42,8 @@ class RunFolder:
     @classmethod
     def create(cls, out: str | Path, run: Run) -> "RunFolder":
         stamp = re.sub(r"\D", "", run.created)
-        name = f"{stamp[:8]}-{stamp[8:14]}-{run.command}-{uuid.uuid4().hex[:4]}"
+        # Thousands of jobs may begin in the same second, and store their runs in the same folder.
+        name = f"{stamp[:8]}-{stamp[8:14]}-{run.command}-{uuid.uuid4().hex[:12]}"
         path = Path(out).expanduser() / run.machine.id / name
         try:
             path.mkdir(parents=True)

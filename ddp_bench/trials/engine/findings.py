@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ddp_bench.analysis.diagnosis.advice import diagnose
 from ddp_bench.analysis.diagnosis.cache_advice import Room
+from ddp_bench.analysis.diagnosis.padding import with_padding
 from ddp_bench.analysis.search.evidence import full_load_cost
 from ddp_bench.base.errors import JobFailure
 from ddp_bench.base.records.case import Case
@@ -49,9 +50,9 @@ def diagnosis(evaluator: Evaluator, pick: Trial, sample_s: float = 1.0) -> Diagn
         resources = replace(resources, active_workers=active)
     profile = evaluator.trials.profile(pick.settings) or runner.profile()
     breakdown = next(filter(None, found), Breakdown())
-    return diagnose(
-        pick, profile, resources, runner.ceiling, breakdown, room_of(runner), runner.specs[0]
-    )
+    room, spec = room_of(runner), runner.specs[0]
+    diagnosis = diagnose(pick, profile, resources, runner.ceiling, breakdown, room, spec)
+    return with_padding(diagnosis, pick)
 
 
 def room_of(runner: TrialRunner) -> Room:
