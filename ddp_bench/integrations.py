@@ -28,9 +28,19 @@ __all__ = ["tune_for_accelerate", "tune_for_lightning", "tune_trainer"]
 
 
 def tune_for_lightning(loader: DataLoader[Any], trainer: Any, **arguments: Any) -> DataLoader[Any]:
-    """In `train_dataloader`: `return tune_for_lightning(DataLoader(...), self.trainer)`.
+    """Tunes a loader as Lightning will split it among the ranks. Call it in `train_dataloader`.
 
-    Sets the loader's arguments and returns it. The evidence is its `tuning_report`.
+    Args:
+        loader: The DataLoader that you would have returned.
+        trainer: The Lightning Trainer, which is `self.trainer` there.
+        **arguments: Further arguments of `autotune`, such as `step_time`.
+
+    Returns:
+        The same loader, with its arguments set. Its `tuning_report` is the evidence.
+
+    Raises:
+        ValueError: An argument is wrong.
+        RuntimeError: The data cannot be read, or another rank has failed.
     """
     split = _inner_loader(loader)
     if (
@@ -46,18 +56,40 @@ def tune_for_lightning(loader: DataLoader[Any], trainer: Any, **arguments: Any) 
 def tune_for_accelerate(
     loader: DataLoader[Any], accelerator: Any, **arguments: Any
 ) -> DataLoader[Any]:
-    """`accelerator.prepare(tune_for_accelerate(DataLoader(...), accelerator))`.
+    """Tunes a loader as `accelerator.prepare` will split it among the ranks.
 
-    Sets the loader's arguments and returns it. The evidence is its `tuning_report`. The loader may
-    also be one that is already prepared.
+    Where rank 0 reads an IterableDataset for all ranks, it is measured alone, without the sending.
+
+    Args:
+        loader: A DataLoader, before or after `prepare`.
+        accelerator: The job's Accelerator.
+        **arguments: Further arguments of `autotune`, such as `step_time`.
+
+    Returns:
+        The same loader, with its arguments set. Its `tuning_report` is the evidence.
+
+    Raises:
+        ValueError: An argument is wrong.
+        RuntimeError: The data cannot be read, or another rank has failed.
     """
     return _apply(loader, autotune(_as_prepared(loader, accelerator), **arguments))
 
 
 def tune_trainer(trainer: Any, **arguments: Any) -> dict[str, Any]:
-    """Sets a Hugging Face `Trainer`'s `dataloader_*` arguments, from its own dataset, sampler and
-    collator. Returns what `autotune` does. `step_time` is that of one batch, not of a whole
-    accumulation window."""
+    """Sets a Hugging Face Trainer's `dataloader_*` arguments. Call it before `trainer.train()`.
+
+    Args:
+        trainer: The Trainer, whose own dataset, sampler and collator are measured.
+        **arguments: Further arguments of `autotune`. `step_time` is that of one batch, and not of
+            a whole accumulation window.
+
+    Returns:
+        The dict that `autotune` returns, with the evidence as `report`.
+
+    Raises:
+        ValueError: An argument is wrong.
+        RuntimeError: The data cannot be read, or another rank has failed.
+    """
     with (
         patch.object(trainer.accelerator, "prepare", lambda loader: loader),
         patch.object(trainer, _compat.TRAINER_EVAL_LOADERS, {}, create=True),

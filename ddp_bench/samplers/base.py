@@ -17,6 +17,8 @@ CHUNK = 1 << 16
 
 
 class RankSampler(Sampler[T]):
+    """The base class of our samplers. It knows its rank, and seeds itself for each epoch."""
+
     def __init__(self, num_replicas: int | None, rank: int | None, seed: int) -> None:
         in_job = dist.is_available() and dist.is_initialized()
         if num_replicas is None:

@@ -9,11 +9,21 @@ from ddp_bench.samplers.base import RankSampler, as_ints, positive
 
 
 class DistributedBlockSampler(RankSampler[int]):
-    """Gives each rank runs of consecutive samples, and equally many.
+    """Gives each rank runs of consecutive samples, and equally many. It is for time series.
 
-    By default a rank gets one block. With `block_size`, blocks of that length are dealt in turn.
-    `shuffle` reorders the blocks, never their samples. To even the ranks out, the last block
-    starts early and some blocks repeat; `drop_last` leaves samples out instead.
+    To even the ranks out, the last block starts early and some blocks repeat.
+
+    Args:
+        dataset: The dataset, of which only the length is used.
+        num_replicas: The number of ranks. The default is the process group's, or 1.
+        rank: This process's rank. The default is the process group's, or 0.
+        shuffle: Whether to reorder the blocks. The samples within a block keep their order.
+        seed: The seed of the order, which must be the same on all ranks.
+        drop_last: Whether to leave samples out, instead of repeating some.
+        block_size: The length of the blocks, which are dealt in turn. By default a rank gets one.
+
+    Raises:
+        ValueError: An argument is out of range.
     """
 
     def __init__(

@@ -11,10 +11,22 @@ from ddp_bench.samplers.base import RankSampler, per_sample, positive
 class DistributedBucketSampler(RankSampler[list[int]]):
     """A batch sampler under which all ranks get samples of like length at each step.
 
-    Each epoch, the shuffled samples are sorted by length within pools of `pool_steps` steps and
-    cut into steps, which are shuffled. Smaller pools mix more and pad more. Up to
-    `num_replicas - 1` samples repeat so that the ranks stay even; `drop_last` leaves out the
-    short last step instead.
+    It cuts padding, and the time that ranks wait for each other. In each epoch, the shuffled
+    samples are sorted by length within pools, and cut into steps, which are shuffled. Up to
+    `num_replicas - 1` samples repeat so that the ranks stay even.
+
+    Args:
+        lengths: The length of each sample.
+        batch_size: The samples in each rank's batch.
+        num_replicas: The number of ranks. The default is the process group's, or 1.
+        rank: This process's rank. The default is the process group's, or 0.
+        shuffle: Whether to shuffle the samples and the steps.
+        seed: The seed of the order, which must be the same on all ranks.
+        drop_last: Whether to leave out the short last step, instead of repeating samples.
+        pool_steps: The steps that are sorted together. Smaller pools mix more, and pad more.
+
+    Raises:
+        ValueError: An argument is out of range.
     """
 
     def __init__(

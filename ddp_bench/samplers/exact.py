@@ -9,10 +9,20 @@ from ddp_bench.samplers.base import RankSampler, as_ints
 
 
 class DistributedExactSampler(RankSampler[int]):
-    """Gives each sample to one rank, with no padding.
+    """Gives each sample to exactly one rank, with no repeats. It is for evaluation.
 
     Ranks may differ by a batch, so nothing inside the loop may communicate: call `model.module`
     and not the DDP wrapper, and add up afterwards with `sum_over_ranks`.
+
+    Args:
+        dataset: The dataset, of which only the length is used.
+        num_replicas: The number of ranks. The default is the process group's, or 1.
+        rank: This process's rank. The default is the process group's, or 0.
+        shuffle: Whether to shuffle the samples.
+        seed: The seed of the order, which must be the same on all ranks.
+
+    Raises:
+        ValueError: An argument is out of range.
     """
 
     def __init__(
@@ -39,10 +49,17 @@ class DistributedExactSampler(RankSampler[int]):
 def sum_over_ranks(
     *values: float | torch.Tensor, group: "dist.ProcessGroup | None" = None
 ) -> list[float]:
-    """Each number's total over the ranks, in double precision. Every rank must call it.
+    """Adds numbers up over the ranks, in double precision. Every rank must call it.
 
     Pass sums and counts, and divide afterwards: a mean of the ranks' means is wrong when their
     counts differ.
+
+    Args:
+        *values: Numbers, or tensors with one element.
+        group: The process group. The default is all ranks.
+
+    Returns:
+        The total of each value, as a list.
     """
     totals = torch.tensor([float(value) for value in values], dtype=torch.float64)
     if dist.is_available() and dist.is_initialized():

@@ -10,10 +10,21 @@ from ddp_bench.samplers.base import RankSampler, as_ints, per_sample, positive
 
 
 class DistributedWeightedSampler(RankSampler[int]):
-    """Draws sample `i` in proportion to `weights[i]`, and equally many on every rank.
+    """Draws samples in proportion to their weights, and equally many on every rank.
 
-    `num_samples` is an epoch's draws on all ranks together, and is rounded up to a multiple of
-    the ranks. There may be more than 2**24 weights, the limit of `torch.multinomial`.
+    It is for imbalanced classes: `DistributedWeightedSampler.from_labels(labels)` draws each class
+    equally often. There may be more than 2**24 weights, the limit of `torch.multinomial`.
+
+    Args:
+        weights: One weight for each sample.
+        num_samples: An epoch's draws on all ranks together, rounded up to a multiple of the ranks.
+        replacement: Whether a sample may be drawn twice in an epoch.
+        num_replicas: The number of ranks. The default is the process group's, or 1.
+        rank: This process's rank. The default is the process group's, or 0.
+        seed: The seed of the order, which must be the same on all ranks.
+
+    Raises:
+        ValueError: An argument is out of range.
     """
 
     def __init__(

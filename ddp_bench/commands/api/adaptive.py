@@ -30,8 +30,17 @@ def adaptive(
         loader: A DataLoader, or a wrapper around one, such as Accelerate's.
         max_memory: Bytes, or a size such as "4GB", for this loader's workers and queues over all
             ranks of a node. The default is a safe share of what is free.
-        decoded_cache: The memory for each node, such as "200GB", that may hold decoded images, so
-            that later epochs need not decode them again. The default is none.
+        decoded_cache: The memory for each node, such as "200GB", that may hold decoded images,
+            video frames and audio, so that later epochs need not decode them again. The default
+            is none.
+
+    Returns:
+        The same loader. Its `tuning_report` has `given` (the script's settings), `settings` (those
+        in use), `recommended` (those to write into the script), `gain` (the measured speed-up, or
+        None), `changes`, `notes` (what was left alone, and why) and `decoded_cache`.
+
+    Raises:
+        ValueError: `loader` holds no DataLoader, or a size is wrong or does not fit in memory.
     """
     inner = wrappers.unwrap(loader)
     if not issubclass(type(inner), DataLoader):

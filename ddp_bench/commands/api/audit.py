@@ -42,17 +42,30 @@ def audit(
     strict: bool = False,
     allow: str | Iterable[str] = (),
 ) -> Audit | None:
-    """Checks how data is split among ranks and workers, and returns the findings.
+    """Checks that each rank and worker gets the data that it should.
 
-    Inside a job, pass the `loader` on every rank of `group` (default: all): each gets the same
-    answer, and the loader is left untouched. Otherwise name a `dataset`, as on the command line,
-    and `gpus` ranks are started; under `torchrun`, all ranks but 0 then get None.
+    Give it one of `loader`, `dataset` and `command`.
 
-    Or give the job's `command`. It runs until it asks its training loader for a batch, and that
-    loader is checked; `loader` may then name it, as "train.py:88".
+    Args:
+        loader: Inside a job: its DataLoader, on every rank. The loader is left untouched. With
+            `command`: the line that builds the loader to check, as "train.py:88".
+        group: The process group of the ranks that share the loader. The default is all ranks.
+        dataset: A function that returns the loader, as "data.py:train_loader".
+        command: Your launch line. It runs until it asks its training loader for a batch.
+        gpus: With `dataset`: the number of ranks to start. They need no GPU. The default is 2.
+        batch_size: With `dataset`: the samples in each rank's batch.
+        num_workers: Replaces the loader's own setting.
+        timeout: The seconds after which a read has hung. The default is 120.
+        strict: Whether a check that could not run makes `ok` false.
+        allow: Kinds of finding that are still reported, but do not make `ok` false.
 
-    The result's `ok` is false if there is an error or, with `strict`, a check that did not run.
-    The kinds in `allow` are still reported, and do not count against it.
+    Returns:
+        A record with `ok`, `findings` (each with `kind`, `severity`, `count`, `message`, `example`
+        and `remedy`) and `unchecked` (each with `kind` and `reason`). With `dataset` under
+        `torchrun`, all ranks but 0 get None.
+
+    Raises:
+        ValueError: An argument is wrong, or it is unclear which of the command's loaders trains.
     """
     flags = {"dataset": dataset, "gpus": gpus, "batch_size": batch_size, "num_workers": num_workers}
     options = parse_options({**flags, "timeout": timeout})

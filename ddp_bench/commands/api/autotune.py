@@ -62,26 +62,36 @@ def autotune(
 ) -> LoaderArguments:
     """Finds the best `num_workers`, `prefetch_factor`, `persistent_workers` and `pin_memory`.
 
-    Call it on every rank: they measure at once and get the same answer. It reads the data only in
-    child processes, and leaves this one as it was. On macOS and Windows it measures nothing, and
-    returns the settings as given with a warning.
+    Call it on every rank, before training. The ranks measure at once and get the same answer. It
+    reads the data only in child processes, and leaves this one as it was. On macOS and Windows it
+    measures nothing, and returns the settings as given with a warning.
 
     Args:
-        data: A Dataset, or a DataLoader, whose present settings are the baseline. A wrapper
-            around a DataLoader stands for that loader.
-        step: The real training step, `step(batch)`. It is really run.
-        step_time: Or its length in seconds. With neither, it tunes for the most samples/s.
-        step_cpu: With `step_time`: the seconds of it in which the host works, if known.
-        restore: What `step` changes, such as the model, optimizer and scaler: put back exactly.
-        budget: A ceiling in seconds. It returns as soon as it knows.
-        max_memory: Bytes for this node's loaders. Default: half of what is free.
-        group: The ranks that load data together. Default: all.
-        cache: Whether to use and keep this machine's earlier answer.
-        **loader_kwargs: Any DataLoader argument. A tunable one is held fixed.
+        data: A Dataset, or a DataLoader. A DataLoader's present settings are kept if they reach
+            98% of the best rate. A wrapper around a DataLoader stands for that loader.
+        step: Your training step, `step(batch)`. It is really run, so list what it changes in
+            `restore`.
+        step_time: In place of `step`: how long a step takes, in seconds or as text such as "26ms".
+            With neither, it tunes for the most samples/s.
+        step_cpu: With `step_time`: the part of a step in which the CPU works. The default is all
+            of it on a machine with a GPU, and none of it elsewhere.
+        restore: The objects that `step` changes, such as the model, the optimizer and the scaler.
+            They are put back exactly.
+        budget: The most seconds that it may take. It returns as soon as it knows.
+        max_memory: The memory that this node's loaders may use, in bytes or as text such as "4GB".
+            The default is half of what is free.
+        group: The process group of the ranks that load data together. The default is all ranks.
+        cache: Whether to use and keep this machine's earlier answer for the same data and step.
+        **loader_kwargs: Your other DataLoader arguments, such as `batch_size` and `sampler`. If you
+            give one of the four tuned arguments, it is held fixed.
+
+    Returns:
+        A dict of the four arguments, for `DataLoader(..., **kwargs)`. Its attribute `report` is the
+        evidence, as a run like the one that `sweep` returns. Print it to see each trial.
 
     Raises:
-        ValueError: For bad input.
-        RuntimeError: When the data cannot be read, or another rank fails.
+        ValueError: An argument is wrong. The message names the remedy.
+        RuntimeError: The data cannot be read, or another rank has failed.
     """
     step_arguments: Any = {"step": step, "step_time": step_time, "step_cpu": step_cpu}
     return tune_request(

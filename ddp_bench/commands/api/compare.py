@@ -42,17 +42,44 @@ def compare(
     step_cpu: float | str | None = None,
     emulate: str | None = None,
 ) -> Comparison:
-    """Compares two pipelines or two stored runs, the base first; or each pipeline named with
-    itself as it is at the commit `base_ref`.
+    """Says whether a new version of a pipeline is slower, where, and whether its data changed.
 
-        assert compare("data.py:train_loader", base_ref="main").passed
-        assert compare(command=["python", "train.py"], base_ref="main").passed
+    For example: `assert compare("data.py:train_loader", base_ref="main").passed`.
 
-    A `command` runs until it asks its training loader for a batch, and that loader is measured;
-    `loader` names it, as "train.py:88", where that is unclear.
+    Args:
+        *targets: Two pipelines, such as "old.py:loader" and "new.py:loader", or two stored runs.
+            The base comes first. With `base_ref`, one or more pipelines.
+        dataset: More pipelines, as if they were among `targets`.
+        command: With `base_ref`: your launch line. It runs until it asks its training loader for a
+            batch, and that loader is measured.
+        loader: Which of the command's loaders to measure, as "train.py:88", if that is unclear.
+        base_ref: The git commit to compare the working tree with.
+        gpus: The numbers of ranks to compare at.
+        margin: The slowdown that is allowed, as 0.05 or "5%".
+        strict: Whether an inconclusive comparison fails.
+        same_data: Whether different batches fail.
+        budget: The most seconds to spend on measuring. The default is 50 for each case.
+        timeout: The seconds without progress after which a version has hung. The default is 120.
+        batch_size: The samples in each rank's batch, for a Dataset.
+        global_batch_size: The samples in all ranks' batches together, in place of `batch_size`.
+        num_workers: Replaces the loader's own setting in both versions.
+        prefetch_factor: Replaces the loader's own setting in both versions.
+        persistent_workers: Replaces the loader's own setting in both versions.
+        pin_memory: Replaces the loader's own setting in both versions.
+        model: A torchvision model to train on the batches. By default there is no step.
+        step: Your own step, as "file.py:factory".
+        step_time: The length of an emulated step.
+        step_cpu: The part of an emulated step in which the CPU works.
+        emulate: The card whose step to emulate: "v100", "a100" or "h100".
 
-    A DataLoader runs with its own settings, except those given here. With no step, the loader
-    is only drained. `budget` is the seconds to spend on measuring, by default 50 for each case.
+    Returns:
+        A record with `passed` (whether CI should go on), `verdict`, `ratio` (the new samples/s over
+        the base's), its `interval`, `stages` (the places whose cost changed, each with `where`,
+        `base_s` and `new_s`), `data` ("same", "changed" or "unknown") and `data_note`.
+
+    Raises:
+        ValueError: An argument is wrong, or the commit is not there. A version that crashes is no
+            error, but a verdict.
     """
     flags = {
         "gpus": gpus,

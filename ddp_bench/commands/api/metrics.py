@@ -4,10 +4,15 @@ import sys
 
 
 def metrics() -> dict[str, float]:
-    """This rank's wait for data, samples/s and workers over the last few seconds, such as
-    `{"data/wait": 0.41, "data/samples_per_s": 1830.0, "data/num_workers": 8}`.
+    """Gives this rank's figures for its training loader over the last few seconds, for any logger.
 
-    It never blocks. It is empty without `ddp-bench run` or an `adaptive` loader.
+    It never blocks, so you can call it at every step: `wandb.log(ddp_bench.metrics())`.
+
+    Returns:
+        A dict with `data/wait` (the share of the time spent waiting for batches),
+        `data/samples_per_s` and `data/num_workers`. Batches of token sequences add
+        `data/tokens_per_s` and `data/padding`. It is empty unless the job runs under
+        `ddp-bench run` or has an `adaptive` loader.
     """
     watcher = sys.modules.get("ddp_bench.job.in_rank.watcher")
     monitor = watcher and watcher.training_monitor()

@@ -24,11 +24,22 @@ _LATE_S = 12.0  # after its planned end, a sweep whose grid we chose tries no mo
 
 
 def sweep(*, resume: str | Path | None = None, **flags: Any) -> Run | None:
-    """Measures a grid of settings, stores the run under `out`, and returns it.
+    """Measures a grid of settings, stores the run, and returns it.
 
-    The arguments are the flags of `python -m ddp_bench sweep`, with underscores; an axis takes a
-    list or one value. Under `torchrun`, call it on every rank: all but rank 0 get None.
-    Raises `ValueError` for bad input.
+    Under `torchrun`, call it on every rank.
+
+    Args:
+        resume: The folder of an interrupted run, which is then finished.
+        **flags: The flags of `ddp-bench sweep`, with underscores, such as `dataset`, `gpus`,
+            `num_workers` and `out`. An axis takes a list or one value.
+
+    Returns:
+        The run, with the fields that `--json` prints: `recommendations` (each with `settings` and
+        `samples_per_s`), `trials`, `diagnoses`, `warnings`, `machine` and `run_dir`. Under
+        `torchrun`, all ranks but 0 get None.
+
+    Raises:
+        ValueError: A flag is wrong. A trial that fails is no error: it has a `status` and `reason`.
     """
     options, out = split_flags(flags)
     return run_sweep(options, out=out, resume=resume)

@@ -47,7 +47,12 @@ def _program(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
     verbose: Annotated[
-        bool, typer.Option("--verbose", help="Log each step to stderr.", callback=_log_verbosely)
+        bool,
+        typer.Option(
+            "--verbose",
+            help="Log each trial, decision and ignored error to stderr.",
+            callback=_log_verbosely,
+        ),
     ] = False,
 ) -> None:
     """Measure and tune PyTorch DataLoader settings inside real DDP jobs."""

@@ -19,7 +19,9 @@ _Targets = Annotated[
         show_default=False,
     ),
 ]
-_Dataset = Annotated[flags.Many, typer.Option(metavar="X", help="The same as an argument.")]
+_Dataset = Annotated[
+    flags.Many, typer.Option(metavar="X", help="A pipeline to compare, in place of an argument.")
+]
 _BaseRef = Annotated[
     flags.One, typer.Option(metavar="REF", help="Compare the working tree with this git commit.")
 ]
@@ -29,10 +31,13 @@ _SameData = Annotated[
     bool, typer.Option("--same-data", help="Exit 1 also if the versions give different batches.")
 ]
 _Budget = Annotated[
-    flags.One, typer.Option(metavar="TIME", help="For measuring. Default: 50 s for each case.")
+    flags.One,
+    typer.Option(metavar="TIME", help="The most time to measure for. Default: 50 s a case."),
 ]
-_Number = Annotated[flags.One, typer.Option(metavar="N", help="In place of the loader's own.")]
-_Switch = Annotated[flags.One, typer.Option(metavar="BOOL", help="In place of the loader's own.")]
+_Number = Annotated[flags.One, typer.Option(metavar="N", help="Replaces the loader's own setting.")]
+_Switch = Annotated[
+    flags.One, typer.Option(metavar="BOOL", help="Replaces the loader's own setting.")
+]
 _Format = Annotated[
     flags.One, typer.Option("--format", metavar="NAME", help="table, markdown or json.")
 ]

@@ -43,7 +43,10 @@ def run_command(
     ] = None,
     decoded_cache: Annotated[
         flags.One,
-        typer.Option(metavar="SIZE", help="With --tune: memory for decoded images, on each node."),
+        typer.Option(
+            metavar="SIZE",
+            help="With --tune: the memory on each node for decoded images, frames and audio.",
+        ),
     ] = None,
     tensorboard: Annotated[
         flags.One,

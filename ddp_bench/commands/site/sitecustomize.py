@@ -31,6 +31,8 @@ class _AfterTorchImport:
         finder, stock_class = self, type(spec)
 
         class WatchedSpec(stock_class):
+            """A module spec that notices when the import of its module has ended."""
+
             def __setattr__(self, name, value):
                 stock_class.__setattr__(self, name, value)
                 if name == "_initializing" and not value:

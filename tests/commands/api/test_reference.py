@@ -1,16 +1,16 @@
 import inspect
-from pathlib import Path
 
 import pytest
 
-import ddp_bench
-
-PAGE = (Path(__file__).parents[3] / "docs/reference.md").read_text()
+from scripts.write_reference import MODULES, PAGE, reference, sections_of
 
 
-@pytest.mark.parametrize("module", [ddp_bench, ddp_bench.samplers, ddp_bench.integrations])
-def test_the_reference_gives_each_signature_as_it_is(module):
-    for name in module.__all__:
-        real = inspect.signature(getattr(module, name))
-        plain = [each.replace(annotation=each.empty) for each in real.parameters.values()]
-        assert f"{name}{inspect.Signature(plain)}`" in PAGE
+def test_the_reference_is_what_the_docstrings_say():
+    assert PAGE.read_text() == reference(), "Run python scripts/write_reference.py"
+
+
+@pytest.mark.parametrize("thing", [getattr(m, name) for m in MODULES for name in m.__all__])
+def test_each_argument_is_described(thing):
+    lists = (each.value for each in sections_of(thing) if each.kind.value == "parameters")
+    described = [each.name.lstrip("*") for each in next(lists, ())]
+    assert described == list(inspect.signature(thing).parameters)
