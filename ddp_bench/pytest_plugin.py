@@ -20,6 +20,8 @@ _SHORTEST_ROUND_S = 0.5
 
 
 class _WithPytestBenchmark:
+    """Provides the fixture where pytest-benchmark is installed."""
+
     @pytest.fixture
     def loader_benchmark(
         self, request: pytest.FixtureRequest, benchmark: Any
@@ -30,6 +32,8 @@ class _WithPytestBenchmark:
 
 
 class _WithoutPytestBenchmark:
+    """Provides the fixture where pytest-benchmark is missing or switched off."""
+
     @pytest.fixture
     def loader_benchmark(self, request: pytest.FixtureRequest) -> Callable[..., Trial]:
         """Measures a dataset or a DataLoader. Install pytest-benchmark to save and compare."""

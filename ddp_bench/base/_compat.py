@@ -368,6 +368,8 @@ def observed_worker_info(
     from torch.utils.data._utils.worker import WorkerInfo
 
     class ObservedWorkerInfo(WorkerInfo):
+        """A `WorkerInfo` that reports when the dataset asks which worker it is in."""
+
         def __getattribute__(self, name: str) -> Any:
             if name in ("id", "num_workers", "seed"):
                 on_read()
@@ -450,6 +452,8 @@ def observe_iterators(observer_for: Callable[[Any], BatchObserver | None]) -> No
 
 
 class BatchSource(Protocol):
+    """What supplies the batches of a resizable iterator, in place of torch's own workers."""
+
     def begin_epoch(self, sampler: Any, iterator: Iterator[Any]) -> None: ...
 
     def next_batch(self) -> Any: ...
@@ -472,6 +476,8 @@ def _iterator_class() -> Any:
     from torch.utils.data.dataloader import _BaseDataLoaderIter
 
     class ResizableDataLoaderIter(_BaseDataLoaderIter):
+        """A DataLoader iterator that takes its batches from a `BatchSource`."""
+
         def __init__(self, loader: Any, make_source: Callable[[int], BatchSource]) -> None:
             loader.check_worker_number_rationality()
             super().__init__(loader)

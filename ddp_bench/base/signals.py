@@ -24,7 +24,7 @@ STACK_DUMP = getattr(signal, "SIGRTMIN", 0) + 3
 
 
 class OurHandler:
-    """Marks a handler as none of the script's."""
+    """The base class of our own signal handlers, by which we tell them from the script's."""
 
     def __init__(self, action: Callable[[FrameType | None], None]) -> None:
         self._action = action

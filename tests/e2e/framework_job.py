@@ -118,7 +118,7 @@ arguments.dataloader_num_workers, arguments.dataloader_prefetch_factor = 0, None
 arguments.dataloader_persistent_workers = False
 evaluation = {"map": Waiting(), "stream": Rows(40, sharded=False)}
 trainer = Trainer(Module(), arguments, train_dataset=Waiting(), eval_dataset=evaluation)
-with patch.object(autotuning, "tune_live", wraps=autotuning.tune_live) as engine:
+with patch.object(autotuning, "measure_and_pick", wraps=autotuning.measure_and_pick) as engine:
     found = tune_trainer(trainer, step_time=0.01)
 seen["window"] = engine.call_args.args[0].fetch_batches
 seen["evaluation"] = [found["num_workers"], [warning.kind for warning in found.report.warnings]]

@@ -15,8 +15,10 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker
 
 from ddp_bench import audit, autotune
 from ddp_bench.analysis.search import space
+from ddp_bench.trials.engine import warnings
 
 space._FEW_WORKERS = 2  # forking many takes most of the time
+warnings.other_load = lambda *_: ()  # other tests run too, and a busy machine's answer is not kept
 
 
 class Waiting(Dataset):

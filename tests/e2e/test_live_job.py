@@ -26,8 +26,8 @@ def test_all_ranks_get_the_same_answer(job, way):
 
 def test_ranks_agree_on_a_hit_and_one_of_them_logs(job):
     assert job[2].count("ddp_bench: ") == 7
-    if "from the cache" in job[2]:  # an answer measured under other load is not kept
-        assert job[0]["again"] == job[0]["first"]
+    assert "from the cache" in job[2]
+    assert job[0]["again"] == job[0]["first"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -147,3 +148,12 @@ def test_help_needs_no_torch():
     _, imports = finish(start(sys.executable, "-X", "importtime", "-m", "ddp_bench", "sweep", "-h"))
     assert "typer" in imports
     assert "torch" not in imports
+
+
+def test_verbose_logs_each_trial(tmp_path, one_observation_each):
+    flags = "--dataset", "synthetic:samples=64,shape=3x8x8", "--batch-size", 4, "--gpus", 1
+    grid = "--num-workers", 1, "--model", "none", "--out", tmp_path
+    _, log = program("sweep", "--verbose", *flags, *grid, fork=True)
+    assert re.search(
+        r"running num_workers=1.*num_workers=1[^\n]* is ok: [\d.]+ samples/s", log, re.S
+    )

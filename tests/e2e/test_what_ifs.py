@@ -109,11 +109,33 @@ def with_a_worker(trials):
     return next(trial for trial in trials if trial.settings.num_workers)
 
 
-def test_reused_memory_is_measured_where_the_loader_is_the_limit(tmp_path, monkeypatch):
-    for module in ("trials.engine.what_ifs", "analysis.diagnosis.predictions"):  # shows any result
-        monkeypatch.setattr(f"ddp_bench.{module}.WORTH_SAYING", 0.0)
-    flags = {"gpus": 1, "batch_size": 4, "num_workers": 1, "step_time": 0.001, "out": tmp_path}
+DECODING_JOB = """
+import io
+
+from PIL import Image
+from torch.utils.data import Dataset
+
+Image.linear_gradient("L").resize((3000, 3000)).save(ENCODED := io.BytesIO(), "PNG")
+
+
+class Decoding(Dataset):
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return Image.open(io.BytesIO(ENCODED.getvalue())).getpixel((index, index))
+
+
+def data():
+    return Decoding()
+"""
+
+
+def test_the_decoded_cache_is_measured_and_really_gains(tmp_path, monkeypatch):
+    """A hit costs about a tenth of a decode here. A cache that did nothing would show no gain."""
+    (job := tmp_path / "job.py").write_text(DECODING_JOB)
+    flags = {"gpus": 1, "batch_size": 2, "num_workers": 1, "step_time": 0.001, "out": tmp_path}
     monkeypatch.setattr("ddp_bench.trials.engine.grid_search.choose", with_a_worker)
-    run = ddp_bench.sweep(dataset="synthetic:cpu=5ms", **flags)
-    reuse = [each.measured for each in run.diagnoses[0].what_ifs if each.cause == "memory"]
-    assert reuse == [True]
+    run = ddp_bench.sweep(dataset=f"{job}:data", **flags)
+    (cache,) = (each for each in run.diagnoses[0].what_ifs if each.kind == "decoded_cache")
+    assert cache.measured and cache.gain > 1.5

@@ -9,7 +9,9 @@ from ddp_bench.base.records.profile import Profile, Resources
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trial import Bottleneck, Trial
 
-_NEAR_CEILING, _LITTLE_WAIT, _SLOWED = 0.92, 0.9, 1.05
+_NEAR_CEILING = 0.92  # from this share of the step's own rate, the step is the limit
+_LITTLE_WAIT = 0.9  # or from this share of time spent in the step, if it is not slowed
+_SLOWED = 1.05  # a step that takes so many times its length alone is slowed by the loader
 
 
 def gains(profile: Profile, resources: Resources, settings: Settings) -> dict[Bottleneck, float]:

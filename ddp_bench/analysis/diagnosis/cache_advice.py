@@ -21,7 +21,7 @@ class Room(NamedTuple):
 
 
 class CacheAdvice(NamedTuple):
-    """What to say of the cache."""
+    """The advice to use the decoded cache, and how much the cache would save."""
 
     change: str  # a sentence
     held: float  # the share of the data that it holds

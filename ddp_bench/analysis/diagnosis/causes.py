@@ -168,7 +168,7 @@ def _stage_remedy(group: list[Stage], trial: Trial, profile: Profile) -> tuple[C
     if stage.name == GARBAGE:
         return "gc", "Call gc.freeze() once the dataset is built, to end {}."
     if stage.waits and profile.throttled:
-        return "io", "Read fewer bytes, or raise the limit that holds up all workers at once at {}."
+        return "io", "Read fewer bytes, or raise the bandwidth limit that all workers meet at {}."
     if stage.waits and trial.bottleneck == "stalls":
         return "stalls", "Give the rare slow samples a timeout and a retry, at {}."
     if stage.part == "collate":

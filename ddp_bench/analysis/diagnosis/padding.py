@@ -92,8 +92,9 @@ def _what_if(
     """Only the step gets shorter. The time spent waiting for data stays."""
     step_share = (1 - (trial.padding or 0.0)) / (1 - padding) * (1 - (counts.imbalance or 0.0))
     wait = trial.data_wait or 0.0
+    left = f"That leaves about {units.share(padding)} padding." if kind != "pack" else ""
     return WhatIf(
-        change=f"{change}, which leaves about {units.share(padding)} padding.",
+        change=f"{change}. {left}".rstrip(),
         code=code,
         gain=1 / max(1e-3, wait + (1 - wait) * step_share),
         measured=False,

@@ -61,7 +61,10 @@ def cores_per_gpu(batch_cpu_s: float, resources: Resources) -> float | None:
 
 
 class Predictor:
-    """Each gain is a ratio of two predictions, so that the model's bias on this job cancels."""
+    """Predicts how much faster a loader would be after a change.
+
+    Each gain is a ratio of two predictions, so that the model's bias on this job cancels.
+    """
 
     def __init__(
         self, trial: Trial, profile: Profile, resources: Resources, ceiling: float | None

@@ -11,7 +11,10 @@ _WIDEST = 20.0  # in logarithms; keeps an interval from two observations finite
 
 @dataclass(frozen=True)
 class Estimate:
-    """A positive figure. `error` is the standard error of its logarithm; None: unknown."""
+    """A measured figure with its uncertainty.
+
+    A positive figure. `error` is the standard error of its logarithm; None: unknown.
+    """
 
     value: float
     error: float | None = None

@@ -13,7 +13,7 @@ from ddp_bench.base.records.trace import Array, Trace
 
 
 class _Pace(NamedTuple):
-    """One rank's."""
+    """How fast one rank goes through its batches, and how much CPU that takes."""
 
     alone_s: float  # for a batch, with a core always free
     batch_cpu_s: float = 0.0  # to make a batch and step on it

@@ -12,14 +12,20 @@ from ddp_bench.base.records.trace import Array
 
 
 class StepTimes(NamedTuple):
-    """Seconds from `StepTimer.origin`, with one entry for each finished step."""
+    """When each step of a loop got its batch and when it ended.
+
+    The times are seconds from `StepTimer.origin`, with one entry for each finished step.
+    """
 
     arrived_s: Array  # the batch was in hand
     stepped_s: Array  # the step returned, and the loop asked for the next batch
 
 
 class StepTimer:
-    """Create it just before `iter(loader)`, and call `arrived` and `stepped` around each step."""
+    """Notes the times of a training loop's steps.
+
+    Create it just before `iter(loader)`, and call `arrived` and `stepped` around each step.
+    """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self.origin = clock, clock()

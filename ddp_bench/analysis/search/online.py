@@ -20,20 +20,28 @@ from ddp_bench.base.records.settings import Settings
 
 MOST_CHANGES = 5  # in a round, taking back included
 _LONGEST_TRIAL_S = 2.0  # and two readings
-_RATE_CHANGE, _WAIT_CHANGE, _COST_CHANGE = 0.05, 0.02, 0.25  # that begin a new round
+_RATE_CHANGE = 0.05  # a change of the rate by this share begins a new round
+_WAIT_CHANGE = 0.02  # so does this much more of the time spent waiting
+_COST_CHANGE = 0.25  # or a change of a batch's cost by this share
 _ANCHOR_READINGS = 8
-_MOST_CAUTION, _CAUTION_HALF_LIFE_S = 16.0, 120.0
+_MOST_CAUTION = 16.0  # the most by which those thresholds are raised after needless rounds
+_CAUTION_HALF_LIFE_S = 120.0  # the time in which they fall halfway back
 _RETRY_AFTER_FAILURE_S = 300.0
 
 
 @dataclass(frozen=True)
 class Decision:
+    """The settings that the running job should change to, and the reason to give in its log."""
+
     settings: Settings
     reason: str
 
 
 class OnlineSearch:
-    """Show it each `JobReading` of the job, and make the change that it returns."""
+    """Searches for better settings while a job trains.
+
+    Show it each `JobReading` of the job, and make the change that it returns.
+    """
 
     def __init__(self) -> None:
         self.settled = False  # between rounds

@@ -26,19 +26,25 @@ _RIVAL = 0.75  # of the pick's predicted rate: the model may be that wrong about
 
 @dataclass(frozen=True)
 class Proposal:
+    """The setting that the search wants measured next."""
+
     settings: Settings
     stepped: bool = True  # False: only drain the loader, to see many batches' costs quickly
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The setting that the search ended on."""
+
     settings: Settings | None  # None: nothing worked
     confirmed: bool = True  # False: it was only predicted
     kept: bool = False  # it is the given setting, which was as good as any
 
 
 class Search:
-    """`given` is the user's own setting, which is kept if it is as good as the pick.
+    """Proposes the next setting to measure from the results so far, and names the best at the end.
+
+    `given` is the user's own setting, which is kept if it is as good as the pick.
 
     `slow_start` says that workers take seconds to start, unless they persist. A `live` search is
     one inside a training loop: it never asks for zero workers, or for a run without the step.

@@ -24,7 +24,8 @@ from ddp_bench.base.suppression import suppress_in_script
 
 T = TypeVar("T")
 
-_RETRIES, _START_S = 2, 0.5
+_RETRIES = 2  # for a child that does not start
+_START_S = 0.5  # the most time to spend on that
 
 
 class Child:

@@ -10,12 +10,15 @@ import platform
 import re
 from typing import Any
 
-_SIGEV_THREAD_ID, _TIMER_ABSTIME = 4, 1
+_SIGEV_THREAD_ID = 4
+_TIMER_ABSTIME = 1
 # From these kernels on, a CPU timer fires only as its thread returns to user space.
 _SAFE_FROM = {"x86_64": (5, 10), "aarch64": (5, 16)}
 
 
 class _Event(ctypes.Structure):
+    """Linux's `struct sigevent`, which names the signal and the thread that gets it."""
+
     _fields_ = [
         ("value", ctypes.c_void_p),
         ("number", ctypes.c_int),

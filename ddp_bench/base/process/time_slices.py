@@ -6,7 +6,9 @@ import platform
 import struct
 
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
-_SCHED_ATTR, _KEEP_POLICY, _SLICE_NS = struct.Struct("IIQiI3Q"), 8, 100_000
+_SCHED_ATTR = struct.Struct("IIQiI3Q")  # Linux's `struct sched_attr`
+_KEEP_POLICY = 8  # SCHED_FLAG_KEEP_POLICY
+_SLICE_NS = 100_000  # the shortest time slice that the kernel grants
 
 
 def wake_promptly() -> None:

@@ -21,7 +21,9 @@ Kind = Literal[
 Severity = Literal["error", "warning"]
 
 
-class Finding(Record):
+class AuditFinding(Record):
+    """One fault that the audit found, with an example of it and its remedy."""
+
     kind: Kind
     severity: Severity
     count: int  # of what the message names: samples, steps, workers or ranks
@@ -38,12 +40,14 @@ class Unchecked(Record):
 
 
 class Audit(Record):
+    """The result of an audit: the faults found, and the checks that could not run."""
+
     format: int = 1
     dataset: str  # as the user named it, or its class
     world_size: int
     num_workers: int  # on the first rank
     steps_by_rank: tuple[int | None, ...]  # None: it was not read to its end
-    findings: tuple[Finding, ...] = ()  # errors first
+    findings: tuple[AuditFinding, ...] = ()  # errors first
     unchecked: tuple[Unchecked, ...] = ()
     notes: tuple[str, ...] = ()
     strict: bool = False  # a check that did not run fails the audit

@@ -9,7 +9,10 @@ TUNABLE = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
 
 
 class Settings(Record):
-    """Valid as `DataLoader(dataset, **settings)`. The defaults are PyTorch's."""
+    """The four DataLoader arguments that we tune. The defaults are PyTorch's.
+
+    They are always valid as `DataLoader(dataset, **settings)`.
+    """
 
     num_workers: int = 0
     pin_memory: bool = False

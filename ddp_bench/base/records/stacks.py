@@ -7,8 +7,12 @@ from typing import Literal, NamedTuple
 # `start` is a process's first batch, and `wrapper` a loader's own code around torch's iterator.
 Part = Literal["dataset", "collate", "sampler", "wrapper", "start"]
 
-READING, DECODING, COLLATING = "reading", "decoding", "collating"
-GARBAGE, OTHER, UNEXPLAINED = "garbage collection", "other", "unexplained"
+READING = "reading"
+DECODING = "decoding"
+COLLATING = "collating"
+GARBAGE = "garbage collection"
+OTHER = "other"
+UNEXPLAINED = "unexplained"
 
 _BRIEF_SITES = 12
 _MOST_VIDEOS = 4096

@@ -61,7 +61,10 @@ def waited_s(made: Array, processes: int) -> Array:
 
 @dataclass(frozen=True)
 class Window:
-    """Asks for one fresh run of a loader: a whole epoch, or the start of one and a steady part."""
+    """A request to the ranks for one measurement.
+
+    Asks for one fresh run of a loader: a whole epoch, or the start of one and a steady part.
+    """
 
     settings: Settings
     batches: int  # the steps to take, unless the epoch ends first

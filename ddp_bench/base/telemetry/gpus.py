@@ -23,6 +23,8 @@ _SERVICES = ("nvidia-cuda-mps", "gnome-remote-de", "snapd-desktop", "nxnode", "d
 
 @dataclass(frozen=True)
 class _Device:
+    """One physical GPU, as NVML lists it."""
+
     handle: Any
     uuid: str
     name: str

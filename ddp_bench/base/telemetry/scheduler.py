@@ -8,6 +8,8 @@ from ddp_bench.base.suppression import suppress_in_script
 
 
 class SchedulerSeconds(NamedTuple):
+    """How long a thread has run on a core, and how long it has waited for one."""
+
     running_s: float = 0.0
     queued_s: float = 0.0  # ready to run, with no core free
 

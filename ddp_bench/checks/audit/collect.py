@@ -19,11 +19,11 @@ from ddp_bench.base.records.audit import Kind, Unchecked
 from ddp_bench.checks.audit import read_samples, read_stream
 from ddp_bench.checks.audit.conditions import read_batches, unshare_counters
 from ddp_bench.checks.audit.evidence import Pass, RankEvidence, Stream, unchecked
-from ddp_bench.checks.audit.generators import seed_globals
 from ddp_bench.checks.audit.judge_content import needs_shares
 from ddp_bench.checks.audit.read_indices import read_draws
 from ddp_bench.checks.audit.read_stream import Limit
 from ddp_bench.loader.inspection import loaders, wrappers
+from ddp_bench.loader.inspection.as_worker import seed_global_generators
 from ddp_bench.loader.inspection.attributes import stale_epoch
 from ddp_bench.loader.inspection.loaders import Loader
 from ddp_bench.loader.safety.probe import probe
@@ -31,7 +31,8 @@ from ddp_bench.loader.safety.probe import probe
 T = TypeVar("T")
 
 MAX_READS = 12  # child processes, one after another
-_MOST_SAMPLES, _MOST_S = 100_000, 10.0
+_MOST_SAMPLES = 100_000  # that are read of a stream
+_MOST_S = 10.0  # the longest that a stream is read
 _GLIMPSE = Limit(samples=256, seconds=1.0)
 _FIRST_BATCHES = Limit(samples=0, seconds=0.0)
 _SAMPLE_KINDS: tuple[Kind, ...] = ("same_augmentation", "nondeterministic", "imbalance")
@@ -44,7 +45,10 @@ _FORK_ERROR = re.compile(r"\bfork|CUDA")
 
 
 class EvidenceCollector:
-    """Its methods do not raise when the loader does, since the other ranks wait for an answer."""
+    """Reads one rank's loader in the ways that the audit's checks need.
+
+    Its methods do not raise when the loader does, since the other ranks wait for an answer.
+    """
 
     def __init__(
         self,
@@ -141,8 +145,8 @@ class EvidenceCollector:
 
     def _with_randomness(self, stream: Stream) -> Stream:
         whole = self._attempt(partial(read_stream.read_frozen, limit=self._limit), "overlap")
-        read_upset = partial(read_stream.read_frozen, limit=_GLIMPSE, upset=1 / 3)
-        again = self._attempt(read_upset, "overlap", seed=2)
+        read_perturbed = partial(read_stream.read_frozen, limit=_GLIMPSE, perturbed_share=1 / 3)
+        again = self._attempt(read_perturbed, "overlap", seed=2)
         epochs = self._attempt(read_stream.read_epoch_generators, "same_augmentation")
         frozen = (whole, again) if whole and again else None
         return replace(stream, frozen=frozen, epoch_generators=epochs)
@@ -204,7 +208,7 @@ class EvidenceCollector:
         def task() -> T:
             random.setstate(state)  # Python reseeds it in a forked child
             if seed is not None:
-                seed_globals(seed)
+                seed_global_generators(seed)
             if self._shared_generator is not None:
                 self._shared_generator.manual_seed(seed or 0)
             unshare_counters(self._loader)

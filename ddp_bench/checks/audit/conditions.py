@@ -84,7 +84,7 @@ def read_batches(loader: Loader, samples: int, seconds: float) -> None:
 
 
 class DatasetReference:
-    """For a collate function: `get()` is the copy of the dataset that its own process reads."""
+    """Lets a collate function reach the dataset. `get()` is the copy that its own process reads."""
 
     def __init__(self, dataset: Any = None) -> None:
         self._dataset = dataset

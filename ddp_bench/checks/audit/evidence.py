@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ddp_bench.base.records.audit import Finding, Kind, Unchecked
+from ddp_bench.base.records.audit import AuditFinding, Kind, Unchecked
 
 Ints = NDArray[np.int64]
-Verdicts = Iterator[Finding | Unchecked]
+Verdicts = Iterator[AuditFinding | Unchecked]
 GeneratorStates = dict[int, dict[str, bytes]]  # by worker: the generators that it draws from
 
 LOCAL = "the local generator "  # begins the name of one that is a variable inside `__iter__`

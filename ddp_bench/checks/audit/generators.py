@@ -10,17 +10,12 @@ import numpy as np
 import torch
 
 from ddp_bench.checks.audit.evidence import LOCAL
+from ddp_bench.loader.inspection.as_worker import seed_global_generators
 from ddp_bench.loader.inspection.digest import digest
 from ddp_bench.loader.inspection.generators import generator_states, is_generator, own_generators
 from ddp_bench.loader.inspection.references import attributes, reachable
 
 FROZEN_SEED = 7_919_003  # one that no user's code starts from
-
-
-def seed_globals(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
 
 
 def dataset_generators(dataset: Any) -> dict[str, Any]:
@@ -54,7 +49,7 @@ def states_of(generators: dict[str, Any]) -> dict[str, bytes]:
 def freeze(generators: Iterable[Any], seed: int = FROZEN_SEED) -> None:
     """Resets them and the global generators. Done before every sample, it turns a random
     augmentation into a fixed one, so that two reads of a sample are equal."""
-    seed_globals(seed)
+    seed_global_generators(seed)
     for generator in generators:
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)(seed).state

@@ -6,7 +6,7 @@ import numpy as np
 
 from ddp_bench.base import units
 from ddp_bench.base.errors import JobFailure
-from ddp_bench.base.records.audit import Audit, Finding, Unchecked
+from ddp_bench.base.records.audit import Audit, AuditFinding, Unchecked
 from ddp_bench.checks.audit.evidence import RankEvidence, Verdicts, differing, unchecked
 from ddp_bench.checks.audit.judge_indices import judge_indices
 from ddp_bench.checks.audit.judge_samples import judge_samples
@@ -29,7 +29,7 @@ def judge(ranks: Sequence[RankEvidence], dataset: str | None = None) -> Audit:
             "members get the same batches. Each group was checked as one rank."
         )
     verdicts = list(dict.fromkeys(_verdicts(ranks)))
-    findings = [verdict for verdict in verdicts if isinstance(verdict, Finding)]
+    findings = [verdict for verdict in verdicts if isinstance(verdict, AuditFinding)]
     found = {finding.kind for finding in findings if finding.severity == "error"}
     return Audit(
         dataset=dataset or ranks[0].dataset,
@@ -97,7 +97,7 @@ def _unreadable(ranks: Sequence[RankEvidence]) -> Verdicts:
     if not failed and all(rank.steps == 0 for rank in ranks):
         failed = dict.fromkeys(range(len(ranks)), "the epoch ends before its first batch")
     if failed:
-        yield Finding(
+        yield AuditFinding(
             kind="unreadable",
             severity="error",
             count=len(failed),
@@ -119,7 +119,7 @@ def _uneven_steps(ranks: Sequence[RankEvidence]) -> Verdicts:
     fewest, most = min(ended, key=lambda number: read[number]), read.index(max(read))
     exact = all(rank.draws and rank.draws.exact for rank in ranks)
     gap, at_least = read[most] - read[fewest], "" if most in ended else "at least "
-    yield Finding(
+    yield AuditFinding(
         kind="uneven_steps",
         severity="warning" if exact else "error",
         count=gap,
@@ -134,7 +134,7 @@ def _uneven_steps(ranks: Sequence[RankEvidence]) -> Verdicts:
 def _stale_epoch(ranks: Sequence[RankEvidence]) -> Verdicts:
     if stale := [rank for rank in ranks if rank.stale_epoch]:
         workers = sum(rank.num_workers for rank in stale)
-        yield Finding(
+        yield AuditFinding(
             kind="stale_epoch",
             severity="error",
             count=workers,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ddp_bench.base.records.audit import Finding
+from ddp_bench.base.records.audit import AuditFinding
 from ddp_bench.checks.audit.evidence import RankEvidence, Rereads, Verdicts, unchecked
 from ddp_bench.checks.audit.repeats import find_repeats, identities
 
@@ -54,7 +54,7 @@ def judge_shares(ranks: Sequence[RankEvidence], sampler_splits: bool) -> Verdict
     repeats = find_repeats([identities(share.fields[:, telling]) for share in shares], True)
     read = sum(len(share.fields) for share in shares)
     if repeats and repeats.beyond_chance:
-        yield Finding(
+        yield AuditFinding(
             kind="overlap",
             severity="error" if repeats.certain or sampler_splits or not complete else "warning",
             count=repeats.count,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ddp_bench.base.records.audit import Finding
+from ddp_bench.base.records.audit import AuditFinding
 from ddp_bench.checks.audit.evidence import (
     Draws,
     Ints,
@@ -40,7 +40,7 @@ def judge_indices(ranks: Sequence[RankEvidence]) -> Verdicts:
         yield from verdicts
         if not any(verdict.kind == "overlap" for verdict in verdicts):
             found = judge_shares(ranks, sampler_splits=False) if differ else ()
-            yield from (v for v in found if isinstance(v, Finding) and v.severity == "error")
+            yield from (v for v in found if isinstance(v, AuditFinding) and v.severity == "error")
     elif differ:
         yield from judge_shares(ranks, sampler_splits=_sampler_splits(draws))
         if _sampler_splits(draws) and len({draw.dataset_size for draw in draws}) == 1:
@@ -85,7 +85,7 @@ def _split(draws: list[Draws], wanted: Ints | None) -> Verdicts:
     if resamples:
         yield from _same_draws(shares)
     elif repeats and padded:
-        yield Finding(
+        yield AuditFinding(
             kind="padding",
             severity="warning",
             count=repeats,
@@ -95,7 +95,7 @@ def _split(draws: list[Draws], wanted: Ints | None) -> Verdicts:
         )
     elif repeats:
         shared = ids[counts > 1]
-        yield Finding(
+        yield AuditFinding(
             kind="overlap",
             severity="error",
             count=len(shared),
@@ -131,7 +131,7 @@ def _same_draws(shares: list[Ints]) -> Verdicts:
         twin = starts.setdefault(share[:64].tobytes(), rank)
         distinct = len(np.unique(share))
         if twin != rank and distinct >= 4 and not len(differing(share, shares[twin])):
-            yield Finding(
+            yield AuditFinding(
                 kind="overlap",
                 severity="error",
                 count=distinct,
@@ -142,7 +142,9 @@ def _same_draws(shares: list[Ints]) -> Verdicts:
             return
 
 
-def _missing(draws: list[Draws], absent: Ints, size: int, rounding: int, overlaps: bool) -> Finding:
+def _missing(
+    draws: list[Draws], absent: Ints, size: int, rounding: int, overlaps: bool
+) -> AuditFinding:
     later = np.concatenate([d.indices if d.next_epoch is None else d.next_epoch for d in draws])
     rotates = bool(np.isin(absent, later).any())
     even = len({len(draw.indices) for draw in draws}) == 1
@@ -158,7 +160,7 @@ def _missing(draws: list[Draws], absent: Ints, size: int, rounding: int, overlap
         intended, remedy = True, "Nothing, if an epoch is meant to use only part of the dataset."
     else:
         intended, remedy = False, "Shard by the job's real rank and size, with one seed for all."
-    return Finding(
+    return AuditFinding(
         kind="missing",
         severity="warning" if intended else "error",
         count=len(absent),
@@ -180,7 +182,7 @@ def _same_order(draws: list[Draws]) -> Verdicts:
     if max(turns) < 2:  # in sequence, give or take the padding: it is not meant to be shuffled
         return
     count = sum(len(draw.indices) for draw in draws)
-    yield Finding(
+    yield AuditFinding(
         kind="same_order",
         severity="error" if first.has_set_epoch or first.shuffle else "warning",
         count=count,

@@ -15,6 +15,8 @@ RESAMPLES = "the stream may draw with replacement, so that repeats may be meant.
 
 @dataclass(frozen=True)
 class SharedKeys:
+    """How many sample keys went to more than one worker or rank."""
+
     count: int  # samples that were certainly delivered again, to another reader
     pair: tuple[int, int] = (0, 0)  # two readers that share a key
     doubt: str | None = None  # why some shared keys do not count

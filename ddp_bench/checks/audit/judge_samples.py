@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ddp_bench.base.records.audit import Finding
+from ddp_bench.base.records.audit import AuditFinding
 from ddp_bench.checks.audit.evidence import Ints, RankEvidence, Verdicts, differing, unchecked
 
 SEED_APART = (
@@ -12,7 +12,8 @@ SEED_APART = (
     "torch.initial_seed()."
 )
 MIN_VARIED = 3  # samples; fewer could vary alike in two workers by chance
-MIN_STEPS, MANY_STEPS = 3, 8
+MIN_STEPS = 3  # with fewer, the ranks' batches are not compared
+MANY_STEPS = 8  # with fewer, an imbalance must be larger to count
 MIN_GAP_S = 0.004  # a batch's; less is lost in the scheduler's noise
 
 Place = tuple[int, int]  # a rank, and a worker of it
@@ -33,8 +34,8 @@ def name_places(ranks: Sequence[RankEvidence], *places: Place) -> str:
     )
 
 
-def repeats_each_epoch(ranks: Sequence[RankEvidence], places: Sequence[Place]) -> Finding:
-    return Finding(
+def repeats_each_epoch(ranks: Sequence[RankEvidence], places: Sequence[Place]) -> AuditFinding:
+    return AuditFinding(
         kind="same_augmentation",
         severity="error",
         count=len(places),
@@ -75,7 +76,7 @@ def _same_augmentation(ranks: Sequence[RankEvidence]) -> Verdicts:
         alike.setdefault(reads[0].tobytes(), set()).add(place)
     if groups := [sorted(places) for places in alike.values() if len(places) > 1]:
         count = len({place for group in groups for place in group})
-        yield Finding(
+        yield AuditFinding(
             kind="same_augmentation",
             severity="error",
             count=count,
@@ -92,7 +93,7 @@ def _nondeterministic(ranks: Sequence[RankEvidence]) -> Verdicts:
     if count := sum(map(len, changed.values())):
         number = next(number for number, places in changed.items() if len(places))
         read = sum(min(len(a.fields), len(b.fields)) for a, b in runs.values())
-        yield Finding(
+        yield AuditFinding(
             kind="nondeterministic",
             severity="warning",
             count=count,
@@ -102,7 +103,7 @@ def _nondeterministic(ranks: Sequence[RankEvidence]) -> Verdicts:
             "keep clocks and process ids out of samples.",
         )
     elif count := sum(rank.num_workers for rank in ranks if rank.out_of_order):
-        yield Finding(
+        yield AuditFinding(
             kind="nondeterministic",
             severity="warning",
             count=count,
@@ -134,7 +135,7 @@ def _imbalance(ranks: Sequence[RankEvidence]) -> Verdicts:
         costlier = int((table[rank] > margin * others + least_gap).sum())
         if costlier >= 0.85 * steps and others.sum():
             ratio = table[rank].sum() / others.sum()
-            yield Finding(
+            yield AuditFinding(
                 kind="imbalance",
                 severity="warning",
                 count=costlier,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ddp_bench.base.records.audit import Finding
+from ddp_bench.base.records.audit import AuditFinding
 from ddp_bench.checks.audit.evidence import (
     LOCAL,
     RankEvidence,
@@ -34,7 +34,7 @@ def same_order(ranks: Sequence[RankEvidence], streams: list[Stream]) -> Verdicts
     if len(np.unique(identities(streams[0].natural.fields))) < 4:
         yield from unchecked("the samples are too much alike to show an order.", "same_order")
     else:
-        yield Finding(
+        yield AuditFinding(
             kind="same_order",
             severity="error" if streams[0].shuffle else "warning",
             count=count,
@@ -73,7 +73,7 @@ def same_draws(
         yield from unchecked(reason, "same_augmentation")
         return
     count = len({place for sign, group in groups if sign == ALL_STATES for place in group})
-    yield Finding(
+    yield AuditFinding(
         kind="same_augmentation",
         severity="error",
         count=count,

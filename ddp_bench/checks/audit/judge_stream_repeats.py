@@ -9,7 +9,7 @@ from itertools import combinations
 
 import numpy as np
 
-from ddp_bench.base.records.audit import Finding
+from ddp_bench.base.records.audit import AuditFinding
 from ddp_bench.checks.audit.evidence import Ints, RankEvidence, Stream, Verdicts, unchecked
 from ddp_bench.checks.audit.judge_keys import shared_keys
 from ddp_bench.checks.audit.repeats import (
@@ -63,7 +63,7 @@ def worker_duplicates(streams: list[Stream], views: list[View]) -> Verdicts:
         elif not in_the_data and not _shown_apart(parts, stream.complete):
             yield from unchecked(UNRECOGNISABLE, "worker_duplicates")
     if count:
-        yield Finding(
+        yield AuditFinding(
             kind="worker_duplicates",
             severity="error" if certain else "warning",
             count=count,
@@ -113,8 +113,8 @@ def _overlap_by_content(
         yield from unchecked(reason, "overlap")
 
 
-def _overlap(count: int, pair: tuple[int, int], verb: str, certain: bool) -> Finding:
-    return Finding(
+def _overlap(count: int, pair: tuple[int, int], verb: str, certain: bool) -> AuditFinding:
+    return AuditFinding(
         kind="overlap",
         severity="error" if certain else "warning",
         count=count,
@@ -124,9 +124,9 @@ def _overlap(count: int, pair: tuple[int, int], verb: str, certain: bool) -> Fin
     )
 
 
-def _few_repeats(count: int, pair: tuple[int, int], items: View) -> Finding:
+def _few_repeats(count: int, pair: tuple[int, int], items: View) -> AuditFinding:
     even = count < len(items.ids) and len(set(map(len, items.ids))) == 1
-    return Finding(
+    return AuditFinding(
         kind="padding" if even else "overlap",
         severity="warning",
         count=count,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ddp_bench.base.records.audit import Finding
+from ddp_bench.base.records.audit import AuditFinding
 from ddp_bench.checks.audit import judge_stream_randomness as randomness
 from ddp_bench.checks.audit.evidence import RankEvidence, Stream, Verdicts, unchecked
 from ddp_bench.checks.audit.judge_stream_repeats import overlap, worker_duplicates
@@ -16,12 +16,12 @@ def judge_streams(ranks: Sequence[RankEvidence]) -> Verdicts:
     streams = [rank.stream for rank in ranks if rank.stream]
     views = views_of(streams)
     verdicts = list(worker_duplicates(streams, views))
-    if any(isinstance(verdict, Finding) for verdict in verdicts):
+    if any(isinstance(verdict, AuditFinding) for verdict in verdicts):
         views = list(map(_first_worker_only, views))
     if len(ranks) > 1:
         verdicts += overlap(ranks, streams, views)
     yield from verdicts
-    repeated = any(isinstance(v, Finding) and v.severity == "error" for v in verdicts)
+    repeated = any(isinstance(v, AuditFinding) and v.severity == "error" for v in verdicts)
     if not all(stream.complete for stream in streams):
         read = min(len(stream.workers) for stream in streams if not stream.complete)
         reason = f"only the stream's first {read:,} samples were read."
@@ -50,7 +50,7 @@ def _missing(streams: list[Stream]) -> Verdicts:
     expected = max(min(declared), sum(stream.one_worker_size or 0 for stream in streams))
     if expected > read:
         rounding = sum(len(np.unique(stream.workers)) for stream in streams)
-        yield Finding(
+        yield AuditFinding(
             kind="missing",
             severity="warning" if expected - read < rounding else "error",
             count=expected - read,
@@ -59,7 +59,7 @@ def _missing(streams: list[Stream]) -> Verdicts:
             remedy="Shard by the real numbers of ranks and workers, and hand out the remainder.",
         )
     elif dropped := sum(stream.dropped for stream in streams):
-        yield Finding(
+        yield AuditFinding(
             kind="missing",
             severity="warning",
             count=dropped,
@@ -78,7 +78,7 @@ def _idle_workers(ranks: Sequence[RankEvidence], streams: list[Stream]) -> Verdi
         for worker in np.setdiff1d(np.arange(rank.num_workers), stream.workers)
     ]
     if idle:
-        yield Finding(
+        yield AuditFinding(
             kind="idle_workers",
             severity="warning",
             count=len(idle),

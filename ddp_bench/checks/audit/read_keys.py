@@ -26,6 +26,8 @@ class BatchKeys:
 
 
 class _Log(threading.local):
+    """The sample keys that this thread has read."""
+
     def __init__(self) -> None:
         self.keys: list[tuple[Any, Any, int]] = []  # shard, key, and pass over the shards
         self.passes: Counter[Any] = Counter()  # by pipeline

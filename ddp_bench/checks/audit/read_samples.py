@@ -18,13 +18,17 @@ from ddp_bench.checks.audit.conditions import (
 )
 from ddp_bench.checks.audit.evidence import Draws, Pass, Rereads
 from ddp_bench.checks.audit.fingerprints import as_table, fingerprint
-from ddp_bench.checks.audit.generators import dataset_generators, freeze, seed_globals
+from ddp_bench.checks.audit.generators import dataset_generators, freeze
 from ddp_bench.checks.audit.read_indices import key_batches
+from ddp_bench.loader.inspection.as_worker import seed_global_generators
 from ddp_bench.loader.inspection.batches import batch_bytes
 from ddp_bench.loader.inspection.loaders import Loader
 
-REREAD_SAMPLES, REREADS, REREAD_WORKERS = 8, 3, 3
-STEPS, SAMPLES_A_STEP = 10, 3
+REREAD_SAMPLES = 8  # the samples that are read repeatedly, to see their augmentations
+REREADS = 3  # how often each is read
+REREAD_WORKERS = 3  # the most workers that read them
+STEPS = 10  # the steps of an epoch whose cost is sampled
+SAMPLES_A_STEP = 3  # the samples that are read of each
 _SEEDING = {"default_rng", "RandomState", "Random", "seed", "manual_seed"}
 
 
@@ -72,7 +76,7 @@ def _reread(keys: list[Any], read: _Reader) -> tuple[list[list[int]], bool]:
     seeds_itself = _seeds_a_generator(partial(read, keys[0]))
     resets: list[Callable[[], None]] = [
         lambda: None,
-        partial(seed_globals, 0),
+        partial(seed_global_generators, 0),
         partial(freeze, generators),
     ]
     for reset in resets:

@@ -35,7 +35,10 @@ WATCHED_BATCHES = 3  # of each worker, after which its generators are inspected
 
 @dataclass(frozen=True)
 class Limit:
-    """Reading stops at either. The seconds count from the first batch."""
+    """How much of a stream to read.
+
+    Reading stops at whichever limit comes first. The seconds count from the first batch.
+    """
 
     samples: int
     seconds: float
@@ -43,6 +46,8 @@ class Limit:
 
 @dataclass(frozen=True)
 class _Batch:
+    """What the audit keeps of one batch of a stream: fingerprints of its samples, and no data."""
+
     worker: int
     fingerprints: list[list[int]]
     rows: list[list[int]]
@@ -58,10 +63,15 @@ class _DescribingCollate:
     """A collate function that returns a `_Batch` in place of the batch."""
 
     def __init__(
-        self, loader: Loader, *, frozen: bool = False, upset: float = 0.0, watch_all: bool = False
+        self,
+        loader: Loader,
+        *,
+        frozen: bool = False,
+        perturbed_share: float = 0.0,
+        watch_all: bool = False,
     ) -> None:
         self._dataset = DatasetReference(loader.dataset)
-        self._frozen, self._upset, self._watch_all = frozen, upset, watch_all
+        self._frozen, self._perturbed_share, self._watch_all = frozen, perturbed_share, watch_all
         self._was_reset = False
         self._batched = loader.batch_size is not None and not frozen
         self._has_rows = loader.batch_size in (None, 1)
@@ -78,7 +88,7 @@ class _DescribingCollate:
             self._generators = own | {name: part for name, part in local if id(part) not in known}
         comparable = self._was_reset
         if self._frozen:
-            self._was_reset = random.Random(self._batches).random() >= self._upset
+            self._was_reset = random.Random(self._batches).random() >= self._perturbed_share
             seed = generators.FROZEN_SEED + (0 if self._was_reset else self._batches)
             generators.freeze(self._generators.values(), seed)
         fields = fields_of(samples[0]) if early else []
@@ -116,15 +126,18 @@ def read_stream(loader: Loader, workers: int, limit: Limit, epoch: int = 0) -> S
     )
 
 
-def read_frozen(loader: Loader, limit: Limit, upset: float = 0.0) -> Pass:
-    """With every generator reset after each sample. A worker's first sample comes before any reset,
-    and is left out.
+def read_frozen(loader: Loader, limit: Limit, perturbed_share: float = 0.0) -> Pass:
+    """Reads the stream with every generator reset after each sample.
 
-    The share `upset` of the resets use other seeds, and the sample after each is left out too. The
-    rest are as in an ordinary frozen read, unless the stream augments ahead of what it yields.
+    A worker's first sample comes before any reset, and is left out. `perturbed_share` of the resets
+    use other seeds, and the sample after each is left out too. The rest are as in an ordinary
+    frozen read, unless the stream augments ahead of what it yields.
     """
     start_epoch(loader, 0)
-    collate, workers = _DescribingCollate(loader, frozen=True, upset=upset), loader.num_workers
+    collate, workers = (
+        _DescribingCollate(loader, frozen=True, perturbed_share=perturbed_share),
+        loader.num_workers,
+    )
     reader = plain_loader(loader, workers, batch_size=None, collate_fn=collate)
     batches, complete = _read(reader, workers, limit)
     return _as_pass([batch for batch in batches if batch.comparable], complete)

@@ -8,13 +8,16 @@ import numpy as np
 from ddp_bench.checks.audit.evidence import Ints, differing
 
 OWN_REPEATS = 0.1  # a stream that repeats itself more has values that identify no sample
-MIN_DISTINCT, MIN_DISTINCT_IF_ENDLESS = 4, 16
+MIN_DISTINCT = 4  # fewer different values cannot show that two streams are the same
+MIN_DISTINCT_IF_ENDLESS = 16  # for streams that were not read to their end
 MIN_LOCKSTEP = 16
 CHANCE_PAIRS = 8
 
 
 @dataclass(frozen=True)
 class Repeats:
+    """How often values recur between streams, and whether chance could explain it."""
+
     count: int  # appearances of a value in a stream after the first stream that has it
     distinct: int
     own: int  # repeats within streams

@@ -17,6 +17,8 @@ Columns = list[int]
 
 @dataclass(frozen=True)
 class View:
+    """An id for every sample that the ranks read, by one way of recognising samples."""
+
     ids: list[Ints]  # by rank
     workers: list[Ints]  # that made each
     whole: bool  # every field counts towards the id

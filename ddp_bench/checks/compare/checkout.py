@@ -24,6 +24,8 @@ _MOST_SIBLINGS = 1000
 
 @dataclass(frozen=True)
 class Checkout:
+    """A commit whose files have been written to a temporary folder."""
+
     repository: Path  # the user's working tree
     folder: Path
     commit: str

@@ -29,7 +29,7 @@ _OTHER_CPU_SHARE = 0.1  # from which a version counts as working in threads or c
 _BUSY_CORE = 0.6  # the share of the time in which the two keep the core busy, if neither waits
 
 
-class Round(NamedTuple):
+class PairedStretch(NamedTuple):
     """One stretch, and what each version reported of it."""
 
     stretch: Stretch
@@ -49,7 +49,7 @@ class Duet:
 
     def __init__(self, base: VersionRunner, new: VersionRunner, sample_s: float) -> None:
         self._base, self._new, self._sample_s = base, new, sample_s
-        self.rounds: list[Round] = []
+        self.rounds: list[PairedStretch] = []
 
     def next_pair(self) -> Pair:
         """Runs a round. Each reading's rate is that of one worker with a core to itself."""
@@ -68,7 +68,7 @@ class Duet:
                     replace(timed, second_half_first=swaps and not base_swaps)
                 ),
             )
-        self.rounds.append(Round(stretch, base, new))
+        self.rounds.append(PairedStretch(stretch, base, new))
         if not (base.samples and new.samples):
             raise TooShort
         pair = Pair(base=self._reading(base), new=self._reading(new))

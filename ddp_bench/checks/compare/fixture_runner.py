@@ -43,6 +43,8 @@ _WARM_UP_S = 0.2
 
 
 class FixtureRunner:
+    """Measures one test's loader each time that pytest-benchmark asks for a round."""
+
     def __init__(self, runner: TrialRunner, case: Case, options: Options) -> None:
         spec = runner.specs[0]
         self._runner = runner

@@ -13,13 +13,13 @@ import numpy as np
 
 from ddp_bench.base import units
 from ddp_bench.base.records.comparison import DataVerdict
-from ddp_bench.checks.compare.duet import Round, at_once
+from ddp_bench.checks.compare.duet import PairedStretch, at_once
 from ddp_bench.checks.compare.readings import StretchReading
 from ddp_bench.checks.compare.version import VersionRunner
 
 
 def judge_data(
-    rounds: Sequence[Round],
+    rounds: Sequence[PairedStretch],
     base: VersionRunner,
     new: VersionRunner,
     launch_base_again: Callable[[], AbstractContextManager[VersionRunner]],

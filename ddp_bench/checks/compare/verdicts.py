@@ -9,7 +9,8 @@ from ddp_bench.base.records.comparison import CaseComparison, Change, Metric, Ve
 
 # The chance that any interval of a comparison misses, shared by its cases, metrics and looks.
 RISK = 0.05
-_RATE_SHARE, _COST_SHARE = 0.6, 0.2
+_RATE_SHARE = 0.6  # of the risk of a false failure, that is spent on the rate
+_COST_SHARE = 0.2  # and on each of CPU time and memory
 
 # A cost may always grow by this much: two launches of the same code can differ by less.
 _CORES_FLOOR = 0.05

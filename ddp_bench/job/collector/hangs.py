@@ -13,7 +13,7 @@ from ddp_bench.base.process.heartbeat import stack_of
 from ddp_bench.base.records.stacks import Stuck
 from ddp_bench.base.suppression import suppress
 from ddp_bench.job.collector.loader_record import LoaderRecord
-from ddp_bench.job.in_rank.progress import Progress, read_progress
+from ddp_bench.job.in_rank.progress import BatchRequest, read_progress
 from ddp_bench.loader.hooks.stack_sampler import STUCK_S, THREAD_NAME
 from ddp_bench.loader.hooks.stuck import read_stuck
 
@@ -71,7 +71,7 @@ class HangWatch:
                 counted_s = wait.seconds if wait.seconds > _LEAST_OPEN_S else 0.0
                 record.set_open_wait(seen.pid, counted_s, wait.stuck)
 
-    def _look_for_uneven_ranks(self, record: LoaderRecord, ranks: list[Progress]) -> None:
+    def _look_for_uneven_ranks(self, record: LoaderRecord, ranks: list[BatchRequest]) -> None:
         """A rank whose epoch has ended, while another is in a step that it will never join."""
         ranks = [seen for seen in ranks if seen.pid in record.ranks_by_pid]
         ended = [seen for seen in ranks if seen.asked_at and seen.gave_up_at == seen.asked_at]
@@ -94,7 +94,7 @@ class HangWatch:
         )
         self._say(f"ddp-bench: {record.label}: {record.uneven_ranks}")
 
-    def _follow(self, seen: Progress, wait: _Wait, record: LoaderRecord | None) -> None:
+    def _follow(self, seen: BatchRequest, wait: _Wait, record: LoaderRecord | None) -> None:
         if wait.told or wait.seconds < STUCK_S:
             return
         slowest_s = record.longest_wait_s if record else 0.0
@@ -129,7 +129,7 @@ class HangWatch:
         return None
 
 
-def _message(seen: Progress, rank: int | None, loader: str, wait: _Wait) -> str:
+def _message(seen: BatchRequest, rank: int | None, loader: str, wait: _Wait) -> str:
     who = f"process {seen.pid}" if rank is None else f"rank {rank}"
     text = f"ddp-bench: {who} has waited {units.duration(wait.seconds)} for a batch of {loader}."
     if not (stuck := wait.stuck):

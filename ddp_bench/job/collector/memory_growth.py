@@ -2,19 +2,24 @@
 
 from typing import NamedTuple
 
-_LEAST_BYTES, _LEAST_S, _LEAST_READINGS = 2**27, 4.0, 4
+_LEAST_BYTES = 2**27  # smaller growth is not reported
+_LEAST_S = 4.0  # nor is growth over a shorter time
+_LEAST_READINGS = 4  # or over fewer readings
 _MOST_READINGS = 64
 
 
 class Growth(NamedTuple):
-    """Of all the loader's workers on the node."""
+    """How much all of a loader's workers on this node have grown, and how fast."""
 
     grown_bytes: int
     bytes_per_s: float
 
 
 class MemoryGrowth:
-    """Growth counts only while it lasts: a cache that has filled up is no leak."""
+    """Follows the memory of a loader's workers, to find a leak.
+
+    Growth counts only while it lasts: a cache that has filled up is no leak.
+    """
 
     def __init__(self) -> None:
         self._pids: set[int] = set()

@@ -16,7 +16,8 @@ from ddp_bench.base.records.stacks import StackTimes
 from ddp_bench.job.collector.loader_record import LoaderRecord
 from ddp_bench.job.collector.tally import SettingTally
 
-_UNUSUAL_WAIT, _LEAST_HANG_S = 5, 5.0  # times the longest wait that did end; and seconds
+_UNUSUAL_WAIT = 5  # a hang lasts at least so many times the longest wait that did end
+_LEAST_HANG_S = 5.0  # and at least this long
 _MAIN_CAUSE = 0.1  # of the time
 
 

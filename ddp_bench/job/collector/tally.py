@@ -18,7 +18,10 @@ _PROFILED_RANKS = 16
 
 
 class SettingTally:
-    """Ranks are matched by their batches' numbers, since nodes share no clock."""
+    """Adds up what all ranks measured for one loader at one setting.
+
+    Ranks are matched by their batches' numbers, since nodes share no clock.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

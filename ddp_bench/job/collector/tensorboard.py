@@ -8,7 +8,11 @@ from ddp_bench.job.in_rank.periods import metrics_of
 
 
 class TensorBoardLog:
-    """A step is a batch of that loader. The first training loader has the names of `metrics()`."""
+    """Writes the job's figures to a TensorBoard folder.
+
+    TensorBoard's step is the number of the loader's batch. The first training loader has the names
+    of `metrics()`.
+    """
 
     def __init__(self, folder: Path) -> None:
         from tensorboard.summary import Writer

@@ -20,7 +20,7 @@ _FIRST_SAMPLES = 16  # in the first period, the gap between samples grows by one
 
 
 class CpuTimes(NamedTuple):
-    """Seconds, with one entry for each batch."""
+    """The CPU time that the training process spent on each batch, in seconds."""
 
     step_s: Array  # of all threads
     queued_s: Array  # in which the step's threads waited for a core
@@ -28,7 +28,11 @@ class CpuTimes(NamedTuple):
 
 
 class CpuSamples:
-    """Call `arrived` for each batch from number `due` on, and `stepped` while `in_step`."""
+    """Reads the CPU clocks for a sample of the steps, since reading them for all would cost too
+    much.
+
+    Call `arrived` for each batch from number `due` on, and `stepped` while `in_step`.
+    """
 
     def __init__(self) -> None:
         self.due, self.in_step = 0, False

@@ -13,7 +13,9 @@ _CELLS = struct.Struct("3d")
 ASKED, GAVE_UP, BATCHES = range(3)
 
 
-class Progress(NamedTuple):
+class BatchRequest(NamedTuple):
+    """One loader's latest request for a batch, as `run` reads it from outside the job."""
+
     pid: int
     loader: str
     asked_at: float  # time.monotonic(), if the batch has not come; or 0
@@ -33,11 +35,11 @@ def progress_cells(folder: Path | None = None, loader: str = "") -> "memoryview[
     return cells.numpy().data.cast("d")
 
 
-def read_progress(folder: Path) -> list[Progress]:
+def read_progress(folder: Path) -> list[BatchRequest]:
     found = []
     for path in folder.glob("*.progress"):
         if name := (data := path.read_bytes())[_CELLS.size :]:
             asked_at, gave_up_at, batches = _CELLS.unpack_from(data)
             pid = int(path.name.partition("-")[0])
-            found.append(Progress(pid, os.fsdecode(name), asked_at, gave_up_at, int(batches)))
+            found.append(BatchRequest(pid, os.fsdecode(name), asked_at, gave_up_at, int(batches)))
     return found

@@ -19,7 +19,8 @@ from ddp_bench.loader.hooks.worker_stacks import sample_this_worker, take_worker
 
 # The sampler's thread takes the GIL from the steps. So after its first period a rank is sampled
 # only if it spends so much of its time in the loader, and not just in waiting for workers.
-_LEAST_SHARE, _LEAST_WAIT_S = 0.05, 3e-4
+_LEAST_SHARE = 0.05  # the rank's stacks are sampled only if it waits this share of the time
+_LEAST_WAIT_S = 3e-4  # and at least this long for a batch
 
 
 class _Process:

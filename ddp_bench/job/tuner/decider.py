@@ -19,11 +19,11 @@ from ddp_bench.job.tuner.limits import (
     space_of,
 )
 from ddp_bench.job.tuner.report import fixed_workers_note
-from ddp_bench.job.tuner.team import Failure, Phase, Plan, RankReading, Team
+from ddp_bench.job.tuner.team import Failure, Plan, RankReading, Team, TunerPhase
 from ddp_bench.job.tuner.window import Rate, RateWindow
 from ddp_bench.loader.safety.policy import SafetyPolicy
 
-_LEAST_READING_S = {Phase.MEASURING: 0.3, Phase.SETTLED: 1.0}  # of training
+_LEAST_READING_S = {TunerPhase.MEASURING: 0.3, TunerPhase.SETTLED: 1.0}  # of training
 _UNSETTLED_WAIT = 0.2  # a setting with more waiting is not recommended while another is on trial
 _HANDOVER_S = 2e-4  # from a receiving thread to the loop
 _PROFILED = 3  # between rounds, one reading in so many has the batches' costs
@@ -52,7 +52,7 @@ class Decider:
             return plan  # it is already dealt with, or the worker was only replaced
         self._search.failed(failure.failed, failure.fallback)
         return replace(
-            _next(plan, Phase.MEASURING),
+            _next(plan, TunerPhase.MEASURING),
             settings=failure.fallback,
             reason=f"taken back: {failure.problem}",
             recommended=None,
@@ -83,14 +83,14 @@ class Decider:
             # The job may end during the trial. Until then the best measured setting stands.
             is_proven = search.best and search.best.wait < _UNSETTLED_WAIT
             plan = replace(
-                _next(plan, Phase.MEASURING),
+                _next(plan, TunerPhase.MEASURING),
                 settings=change.settings,
                 reason=change.reason,
                 recommended=search.best.settings if search.best and is_proven else None,
             )
         if search.settled and not was_settled:
             return self._concluded(plan, space, given, epoch_batches, most)
-        return _next(plan, Phase.MEASURING) if was_settled and not search.settled else plan
+        return _next(plan, TunerPhase.MEASURING) if was_settled and not search.settled else plan
 
     def _expected_readings(self) -> int:
         """At first all other ranks, and later those that have been heard from."""
@@ -154,7 +154,7 @@ class Decider:
         if may_persist and (persistent_gain := persistence_gain(best, epoch_batches)):
             suggestions.append(Suggestion(persistent, persistent_gain, _IF_UNCHANGED))
         return replace(
-            _next(plan, Phase.SETTLED),
+            _next(plan, TunerPhase.SETTLED),
             notes=tuple(dict.fromkeys(notes)),
             recommended=recommended,
             gain=gain,
@@ -162,5 +162,5 @@ class Decider:
         )
 
 
-def _next(plan: Plan, phase: Phase) -> Plan:
+def _next(plan: Plan, phase: TunerPhase) -> Plan:
     return replace(plan, number=plan.number + 1, phase=phase)

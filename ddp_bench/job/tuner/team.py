@@ -26,8 +26,8 @@ _LEADERLESS_S = 5.0  # a rank that has had no plan for so long concludes that ra
 _USES: collections.Counter[str] = collections.Counter()
 
 
-class Phase(enum.Enum):
-    """What the deciding rank is doing. `tuner` says more."""
+class TunerPhase(enum.Enum):
+    """Whether the deciding rank is still trying settings, or has settled on one."""
 
     MEASURING = enum.auto()
     SETTLED = enum.auto()
@@ -40,7 +40,7 @@ class Plan:
     settings: Settings
     reason: str
     number: int = 0
-    phase: Phase = Phase.MEASURING
+    phase: TunerPhase = TunerPhase.MEASURING
     notes: tuple[str, ...] = ()
     recommended: Settings | None = None
     gain: float | None = None
@@ -117,8 +117,8 @@ class Team:
         """None withdraws it, so that rank 0 need not fetch it again and again."""
         self._board.post(self._key, reading)
 
-    def set_phase(self, phase: Phase) -> None:
-        if phase is Phase.MEASURING:
+    def set_phase(self, phase: TunerPhase) -> None:
+        if phase is TunerPhase.MEASURING:
             self._board.measured_at = time.monotonic()
 
 

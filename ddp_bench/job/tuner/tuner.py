@@ -10,7 +10,7 @@ states:
     SETTLED     The best setting runs. Only the deciding rank measures, and less often. If the job's
                 rate changes, it goes back to MEASURING.
 
-The last two are the plan's `Phase`, which only the deciding rank sets (`decider`). Plans and
+The last two are the plan's `TunerPhase`, which only the deciding rank sets (`decider`). Plans and
 readings travel through the `team`. Each rank checks for itself that a plan fits, and then gives it
 to its iterators through the `LoaderControl`.
 
@@ -32,15 +32,18 @@ from ddp_bench.job.in_rank.periods import Period
 from ddp_bench.job.tuner.decider import Decider
 from ddp_bench.job.tuner.limits import RankLimits, rank_limits, space_of
 from ddp_bench.job.tuner.report import ChangeLog, fixed_workers_note
-from ddp_bench.job.tuner.team import Failure, Phase, Plan, RankReading, Team
+from ddp_bench.job.tuner.team import Failure, Plan, RankReading, Team, TunerPhase
 from ddp_bench.job.tuner.window import RateWindow
 from ddp_bench.loader.resizable.control import LoaderControl
 
 _log = logging.getLogger(__name__)
 
 _FIRST_LOOK_S = 0.2  # so that a short-lived loader costs next to nothing
-_PERIOD_S = {Phase.MEASURING: 0.15, Phase.SETTLED: 1.5}  # of the monitor's periods
-_POLL_S = {Phase.MEASURING: 0.05, Phase.SETTLED: 0.5}  # from one look at the plan to the next
+_PERIOD_S = {TunerPhase.MEASURING: 0.15, TunerPhase.SETTLED: 1.5}  # of the monitor's periods
+_POLL_S = {
+    TunerPhase.MEASURING: 0.05,
+    TunerPhase.SETTLED: 0.5,
+}  # from one look at the plan to the next
 _MEMORY_POLL_S = 2.0
 _PERIODS_SENT = 12
 
@@ -72,7 +75,7 @@ class LiveTuner:
         self._epoch_began = 0  # the number of the epoch's first batch
         self._batch_bytes = 0
         control.before_batch, control.on_failure = self._before_batch, self._on_failure
-        monitor.period_s = _PERIOD_S[Phase.MEASURING]
+        monitor.period_s = _PERIOD_S[TunerPhase.MEASURING]
         team.post_plan(self._plan)
 
     def __call__(self, period: Period) -> None:
@@ -150,7 +153,7 @@ class LiveTuner:
         is_valid = window.settings == plan.settings and not self.control.workers_are_starting
         periods = window.periods[-_PERIODS_SENT:] if is_valid else []
         if not self._team.decides:
-            if plan.phase is Phase.MEASURING:
+            if plan.phase is TunerPhase.MEASURING:
                 self._post_reading(periods)
         elif periods:
             given = self.control.script_settings
@@ -170,15 +173,18 @@ class LiveTuner:
         if plan is self._plan:
             return
         _log.debug("%s: %s", self._change_log.name, plan)
-        if plan.phase is Phase.MEASURING and self._plan.phase is Phase.SETTLED:
+        if plan.phase is TunerPhase.MEASURING and self._plan.phase is TunerPhase.SETTLED:
             self._limits = None  # the free memory and the sampler may have changed since
             self._window = RateWindow(self._window.settings, self._monitor.log.batches + 1)
-        if plan.settings != self._plan.settings and self._team.delay_s > _POLL_S[Phase.MEASURING]:
+        if (
+            plan.settings != self._plan.settings
+            and self._team.delay_s > _POLL_S[TunerPhase.MEASURING]
+        ):
             self._all_follow_at = time.monotonic() + self._team.delay_s
         self._plan, self._failure, self._poll_at = plan, None, 0.0
         if self._team.decides:
             self._team.post_plan(plan)
-        elif plan.phase is Phase.SETTLED:
+        elif plan.phase is TunerPhase.SETTLED:
             self._team.post_reading(None)
         self._monitor.period_s = _PERIOD_S[plan.phase]
         self._change_log.report.gain = plan.gain

@@ -8,14 +8,19 @@ import numpy as np
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.job.in_rank.periods import Period
 
-_SHORT_EPOCH_S, _DRAINING_EPOCH_S = 1.5, 10.0
+_SHORT_EPOCH_S = 1.5  # shorter epochs are measured whole
+# So are those up to this length, if the queue holds a third of their batches.
+_DRAINING_EPOCH_S = 10.0
 _STARVED = 0.4
 _HANDOVER_S = 5e-4  # at most: what taking a ready batch from torch's own iterator costs
-_KEPT_PERIODS, _KEPT_BATCHES = 64, 50_000
+_KEPT_PERIODS = 64  # the latest periods that a window keeps
+_KEPT_BATCHES = 50_000  # and the latest batches
 
 
 @dataclass(frozen=True)
 class Rate:
+    """The number of batches that a rank took in some time, and how exact that rate is."""
+
     batches: int
     seconds: float
     error: float  # the standard error, as a share of the rate
@@ -23,7 +28,10 @@ class Rate:
 
 
 class RateWindow:
-    """Leaves out the batches before `valid_from`, which an earlier setting had made."""
+    """Collects a rank's steps at one setting, to measure its rate.
+
+    It leaves out the batches before `valid_from`, which an earlier setting had made.
+    """
 
     def __init__(self, settings: Settings, valid_from: int) -> None:
         self.settings, self.valid_from = settings, valid_from

@@ -25,6 +25,8 @@ CallStack = tuple[tuple[str, int], ...]
 
 @dataclass
 class _Origin:
+    """Where a loader was built, and what it reads."""
+
     site: str
     stack: CallStack
     dataset: Callable[[], Any]  # a weak reference

@@ -26,7 +26,8 @@ from ddp_bench.loader.hooks.tokens import NO_TOKENS, count_tokens
 _ROW = struct.Struct(f"=2q8d5q{SAMPLED_ROWS}i")
 _QUICK_S = 1e-3  # a row costs about 10 µs, so quicker batches are only sampled
 _SAMPLED = 16
-_STALL_S, _AFTER_STALL = 0.01, 1000  # once a batch has taken so long, so many are all recorded
+_STALL_S = 0.01  # a batch that takes so long may be a stall
+_AFTER_STALL = 1000  # after one, so many batches in a row are recorded
 _MOST_OWN_BYTES = 2**24
 
 
@@ -34,7 +35,7 @@ Setup = Callable[[], None]  # it is pickled, and called in each worker before it
 
 
 class BatchListener(Protocol):
-    """Something in a worker that is told as each batch begins, and when it has been collated."""
+    """An object in a worker that is told when each batch begins and when it has been made."""
 
     def began(self, indices: Any) -> None: ...
 

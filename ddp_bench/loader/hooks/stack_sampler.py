@@ -46,7 +46,9 @@ _SET_NAME = 15
 
 
 class StackSampler:
-    """Create it on the main thread. Between `start` and `stop` it charges `times` with what that
+    """Samples the call stack of the thread that makes batches, to learn where its time goes.
+
+    Create it on the main thread. Between `start` and `stop` it charges `times` with what that
     thread does while `since` is set. Its own thread ends with the process.
 
     `on_stuck(since, frame)` is called from that thread, every few seconds that `since` stays.

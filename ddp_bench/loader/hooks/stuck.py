@@ -15,7 +15,8 @@ from ddp_bench.base.records.stacks import Stuck
 from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.hooks.sites import site_of
 
-_FRAMES, _INDICES = 12, 1024
+_FRAMES = 12  # the most that a report of a stuck process shows
+_INDICES = 1024  # and the most indices of its batch
 
 
 def report_stuck(worker: int | None, indices: Any, since: float, frame: FrameType) -> None:

@@ -21,7 +21,7 @@ _FIRST_WEIGHING_S = 0.3  # reading its own memory takes a worker milliseconds, s
 
 
 class _WorkerStacks:
-    """A `recorder.BatchListener`."""
+    """Samples one worker's stacks while it makes batches. It is a `recorder.BatchListener`."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._worker = path, recorder.worker_id()

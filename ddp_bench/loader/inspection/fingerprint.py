@@ -17,7 +17,8 @@ _PLAIN: tuple[type, ...] = (type(None), bool, int, float, complex, str, bytes, r
 _PLAIN += (torch.dtype, torch.device, np.generic)
 # Their objects hold ids, addresses and counters that differ in every run.
 _RUNTIME_MODULES = ("threading", "multiprocessing", "concurrent", "asyncio", "queue", "random")
-_DEPTH, _PARTS = 12, 20_000
+_DEPTH = 12  # how far references are followed
+_PARTS = 20_000  # the most parts that go into a fingerprint
 
 
 def fingerprint(*things: Any, levels: int = _DEPTH) -> str:

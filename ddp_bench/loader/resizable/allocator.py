@@ -7,7 +7,8 @@ faulted in and zeroed again. That is an eighth of the CPU time of an ImageNet pi
 import ctypes
 import os
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
 _KEPT_BYTES = 2**29  # a worker never keeps more than it once had in use
 _LARGEST_BLOCK_BYTES = 2**25  # the most that glibc allows
 

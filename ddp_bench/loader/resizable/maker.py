@@ -45,7 +45,11 @@ _DIED = "DataLoader worker (pid(s) {}) {}"  # as torch words it
 
 
 class BatchMaker:
-    """Starts the workers. Then add to `tasks`, call `dispatch`, and get each from `take_first`."""
+    """Turns batches of indices into batches, in order, with a pool of workers that may change.
+
+    Creating it starts the workers. Then add to `tasks`, call `dispatch`, and get each batch from
+    `take_first`.
+    """
 
     def __init__(
         self, control: LoaderControl, spec: WorkerSpec, start_method: str, keeps_template: bool

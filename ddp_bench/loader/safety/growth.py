@@ -20,18 +20,20 @@ _LOOK_S = 0.3  # from one reading of the memory to the next, at least
 _LEVEL = 0.1  # growth has ended once a batch adds less than this share of what the first ones did
 
 
-class Growth(NamedTuple):
+class WorkerGrowth(NamedTuple):
     """What one worker added to its memory as it read."""
 
     added_bytes: int
     has_ended: bool
 
 
-def measure_growth(loader: loaders.Loader, seconds: float, tick: Callable[[], None]) -> Growth:
+def measure_growth(
+    loader: loaders.Loader, seconds: float, tick: Callable[[], None]
+) -> WorkerGrowth:
     """Reads in a fork, as one worker, until its memory stops growing or the time is up."""
     loader = loaders.with_settings(loader, Settings())
 
-    def read() -> Growth:
+    def read() -> WorkerGrowth:
         process, deadline = psutil.Process(os.getpid()), time.monotonic() + seconds
         with acting_as_worker(loader):
             sizes, looked_at, first_rate = [process.memory_info().rss], time.monotonic(), None
@@ -45,8 +47,8 @@ def measure_growth(loader: loaders.Loader, seconds: float, tick: Callable[[], No
                 rate = (sizes[-1] - sizes[-2]) / since_look
                 first_rate = rate if first_rate is None else first_rate
                 if rate <= _LEVEL * first_rate or time.monotonic() > deadline:
-                    return Growth(max(sizes) - sizes[0], rate <= _LEVEL * first_rate)
+                    return WorkerGrowth(max(sizes) - sizes[0], rate <= _LEVEL * first_rate)
                 looked_at, batches = time.monotonic(), itertools.count(1)
-        return Growth(max(*sizes, process.memory_info().rss) - sizes[0], True)
+        return WorkerGrowth(max(*sizes, process.memory_info().rss) - sizes[0], True)
 
     return run_isolated(read, seconds + 60)

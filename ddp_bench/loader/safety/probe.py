@@ -36,12 +36,16 @@ from ddp_bench.loader.safety.shared_pages import copied_bytes
 PATIENCE_S = 0.6  # for one fork's reads
 _SUSPECT_PATIENCE_S = 2.5  # where the dataset holds a generator, a thread or a shared lock
 _MANY_WORKERS = 64
-_CHEAPER, _COSTLY_S = 0.5, 1e-4
+_CHEAPER = 0.5  # a second read that takes under this share of the first suggests a cache
+_COSTLY_S = 1e-4  # cheaper first reads are too noisy to tell
 _WARM_UP_S = 1e-3  # the most that a new process adds to a read after its first
-_FEW_BYTES, _NOISE_BYTES = 512, 32_768  # malloc keeps some small blocks that are freed
+_FEW_BYTES = 512  # malloc keeps some small blocks that are freed
+_NOISE_BYTES = 32_768  # what a read may retain without the dataset keeping anything
 _FORK_ERROR = re.compile(r"\bfork|CUDA.*(initializ|subprocess)|(child|different) process", re.I)
 _THREADED = ("concurrent.futures.", "multiprocessing.pool", "asyncio.")
-_POLL_S, _DEADLOCK_S, _TIMED_DEADLOCK_S = 0.05, 0.4, 1.2
+_POLL_S = 0.05  # between two looks at the probe's process
+_DEADLOCK_S = 0.4  # a process that waits so long for threads that the fork has lost is stuck
+_TIMED_DEADLOCK_S = 1.2  # the same, for any other wait
 _SPAWN_S = 20.0  # for a new interpreter to import the script
 
 

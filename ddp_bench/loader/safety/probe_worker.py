@@ -34,7 +34,8 @@ from ddp_bench.loader.inspection.generators import generator_states
 from ddp_bench.loader.inspection.references import Named
 
 SAMPLE = "its samples"  # in `Read.states`, beside the generators
-_SAMPLES, _PASS_S = 5, 0.025  # a pass ends at either, once it has two samples
+_SAMPLES = 5  # a pass over the dataset ends after so many
+_PASS_S = 0.025  # or after this long, once it has two samples
 _BLOCK_BYTES = 64  # a typical small Python object
 _SAMPLE_ANY_INDEX = (
     torch_data.RandomSampler,
@@ -58,7 +59,10 @@ class Read:
 
 @dataclass(frozen=True)
 class ProbeWorker:
-    """Sends its watchdog thread's id, each `Read`, and then None or an error's text."""
+    """The main function of a child process that reads a few samples as a worker would.
+
+    It sends its watchdog thread's id, each `Read`, and then None or an error's text.
+    """
 
     loader: loaders.Loader
     generators: Sequence[Named]

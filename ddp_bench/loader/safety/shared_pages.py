@@ -18,7 +18,8 @@ import numpy as np
 from ddp_bench.loader.inspection.references import SMALL, attributes, entries
 
 _LONG = 1000  # entries; a shorter container matters only for what its entries hold
-_MOST_SAMPLED, _MOST_SKIPPED = 4000, 100_000
+_MOST_SAMPLED = 4000  # the entries of a container whose addresses are looked at
+_MOST_SKIPPED = 100_000  # the first entries, which are passed over
 _LEAVES = (str, bytes, int, float, np.ndarray, type)
 
 

@@ -22,7 +22,8 @@ Reader = Callable[[], Iterable[Any]]
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath)
 _CODE = (type, types.FunctionType)
 _MOST_OBJECTS = 6000
-_FIRST_BYTES, _FIRST_ITEMS = 512, 4  # of a long array, and of a long container
+_FIRST_BYTES = 512  # that are compared of a long array
+_FIRST_ITEMS = 4  # that are compared of a long container
 # Other libraries keep caches in private attributes, and fill them as they are read.
 _PRIVATE_STATE_IN = ("torch", "torchvision", "multiprocessing", "datasets")
 

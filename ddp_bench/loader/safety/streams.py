@@ -52,6 +52,9 @@ class _WatchSplit:
         info, watch = get_worker_info(), self
 
         class Watched:
+            """Stands for the `WorkerInfo`, and notices when the stream asks for the number of
+            workers."""
+
             def __getattr__(self, name: str) -> Any:
                 if name == "num_workers":
                     watch._note_split()

@@ -10,6 +10,8 @@ _MOST_BARS = 7
 
 
 class Bar(NamedTuple):
+    """One row of the chart of where a batch's time goes."""
+
     label: str
     figures: str
     cpu_percent: float
@@ -17,6 +19,8 @@ class Bar(NamedTuple):
 
 
 class Cell(NamedTuple):
+    """One rank's square in the chart of how long each rank waits."""
+
     rank: int
     wait_percent: int
 

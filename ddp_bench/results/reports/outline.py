@@ -13,7 +13,7 @@ from ddp_bench.results.reports.tables import Table
 
 @dataclass(frozen=True)
 class Section:
-    """Its parts are shown in this order."""
+    """One section of a report, in a form that any format can show. Its parts come in this order."""
 
     title: str = ""
     table: Table | None = None

@@ -50,6 +50,8 @@ _STYLE = {
 
 @dataclass(frozen=True)
 class Plot:
+    """One plot of a report: its title, and the function that draws it."""
+
     title: str
     subject: str
     emulated: bool

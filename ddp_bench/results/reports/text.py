@@ -13,7 +13,8 @@ from ddp_bench.results.reports.outline import Section
 from ddp_bench.results.reports.tables import Table
 
 WIDTH = 100
-_WATCHED_LINES, _LOADERS_LISTED = 13, 3
+_WATCHED_LINES = 13  # the most that `run` prints at the end of a job
+_LOADERS_LISTED = 3  # the most loaders in its table
 _URGENT = ("saved_state", "stream", "random_state", "memory_growth", "some_ranks", "lost_ranks")
 
 

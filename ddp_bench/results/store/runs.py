@@ -1,5 +1,5 @@
 """Runs on disk: OUT/MACHINE/RUN/run.json and, until the run is complete, a file for each trial
-under trials/. docs/reference.md describes the format."""
+under trials/. docs/reports.md describes the format."""
 
 import contextlib
 import json
@@ -20,7 +20,8 @@ from ddp_bench.base.records.run import FORMAT, Run
 from ddp_bench.base.records.trial import Trial
 from ddp_bench.base.suppression import suppress
 
-_RUN, _TRIALS = "run.json", "trials"
+_RUN = "run.json"
+_TRIALS = "trials"
 
 
 class RunFolder:

@@ -15,7 +15,7 @@ _PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
 
 
 class BadImage(Exception):
-    """The file is at fault. The message is the reason, in a few words."""
+    """An image file cannot be used. The message is the reason, in a few words."""
 
 
 def read_rgb(path: str) -> Image.Image:

@@ -23,7 +23,10 @@ _LOAD_AND_TRANSFORM: dict[PipelineName, tuple[Callable[[str], Any], Callable[[An
 
 
 class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
-    """A bad image is recorded for `bad_images`, and a neighbour takes its place."""
+    """A dataset of the images in a folder, with their classes.
+
+    A bad image is recorded for `bad_images`, and a neighbour takes its place.
+    """
 
     def __init__(self, root: Path, pipeline: PipelineName = "pillow") -> None:
         load, self.transform = _LOAD_AND_TRANSFORM[pipeline]

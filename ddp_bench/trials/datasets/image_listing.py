@@ -19,7 +19,9 @@ _HELD_OUT = re.compile(rb"(val|valid|validation|eval|dev|test|testing)([\d_-].*)
 
 @dataclass
 class Listing:
-    """By class: the images' paths below the root, each ended by a NUL. Images that are in no class
+    """The images that were found in a folder.
+
+    `paths` has each class's paths below the root, each ended by a NUL. Images that are in no class
     folder have the class `.`.
     """
 

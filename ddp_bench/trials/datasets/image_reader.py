@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 
 class ImageReader(Generic[T]):
-    """`load` raises `BadImage` for a bad file, which is then recorded for `bad_images`."""
+    """Reads a folder's images by number, and puts a neighbour in place of a bad one.
+
+    `load` raises `BadImage` for a bad file, which is then recorded for `bad_images`.
+    """
 
     def __init__(self, root: Path, load: Callable[[str], T]) -> None:
         self.index, self._load = ImageIndex(root), load

@@ -52,6 +52,8 @@ _PROGRESSIVE_SHARE = 0.19
 
 @dataclass(frozen=True)
 class Encoding:
+    """The JPEG settings of one generated image."""
+
     quality: int
     colour: Colour
     progressive: bool
@@ -59,6 +61,8 @@ class Encoding:
 
 @dataclass(frozen=True)
 class PlannedImage:
+    """The size and encoding that one generated image should have."""
+
     width: int
     height: int
     file_bytes: int

@@ -17,7 +17,9 @@ from ddp_bench.trials.datasets.image_cache import cache_folders, write_to_cache
 from ddp_bench.trials.datasets.imagenet_plan import FILES, Encoding, PlannedImage, plan_images
 
 _FOLDER = "imagenet-style-1"  # a change to the images needs a new name
-_IMAGES, _CLASSES, _SEED = FILES, 16, 0
+_IMAGES = FILES  # in the generated set
+_CLASSES = 16  # the folders that they are spread over
+_SEED = 0  # fixed, so that every machine generates the same files
 _TILE = 128
 _SPECTRUM = 0.5  # the power of the frequency by which the texture's amplitude falls
 _CONTRASTS = np.geomspace(0.5, 160, 14)

@@ -17,11 +17,14 @@ from ddp_bench.trials.datasets.image_file import read_rgb
 from ddp_bench.trials.datasets.image_reader import ImageReader
 from ddp_bench.trials.datasets.pipelines.resized import smaller_jpeg
 
-_MOST_IMAGES, _LEAST_IMAGES = 1024, 32
+_MOST_IMAGES = 1024  # that are copied
+_LEAST_IMAGES = 32  # that are copied even when time has run out
 _CONVERTING_S = 10.0  # large photos give a smaller sample
 
 
 class ResizedSample(Record):
+    """Describes the smaller copies that were made of some of a folder's images."""
+
     folder: Path
     originals: str  # a digest of the sampled files' paths, sizes and times
     images: tuple[tuple[int, int], ...]  # each copy's index in the original folder, and its label

@@ -33,6 +33,8 @@ _IMPORTS = "from torchvision import transforms\nfrom torchvision.transforms impo
 
 @dataclass(frozen=True)
 class Rewrite:
+    """A cheaper version of the user's dataset, with the code that would build it."""
+
     source: Any  # the changed copy of the Dataset or DataLoader
     code: str  # the same change, to paste
     sends_uint8: bool

@@ -12,7 +12,10 @@ from ddp_bench.trials.datasets.pipelines.spdl_threads import batches
 
 
 class SpdlLoader(DataLoader[Any]):
-    """`num_workers` is the number of threads. With none, it is a plain DataLoader."""
+    """A DataLoader that makes its batches in SPDL's threads.
+
+    `num_workers` is the number of threads. With none, it is a plain DataLoader.
+    """
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if not self.num_workers:

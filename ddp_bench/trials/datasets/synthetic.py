@@ -15,6 +15,8 @@ _CLASSES = 10
 
 
 class Synthetic(Dataset[tuple[torch.Tensor, int]]):
+    """A dataset whose samples take the CPU time and the waiting that its `Recipe` gives."""
+
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         shape = recipe.length[1:] if recipe.length else recipe.shape

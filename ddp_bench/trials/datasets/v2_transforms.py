@@ -10,6 +10,8 @@ from ddp_bench.base.suppression import suppress
 
 
 class Expression(NamedTuple):
+    """A Python value, together with source code that builds it."""
+
     value: Any
     code: str
 

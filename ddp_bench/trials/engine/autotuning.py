@@ -42,7 +42,9 @@ _ZERO_EMULATED = (
 )
 
 
-def tune_live(request: TuningRequest, group: ControlGroup, deadline: float) -> tuple[Answer, bool]:
+def measure_and_pick(
+    request: TuningRequest, group: ControlGroup, deadline: float
+) -> tuple[Answer, bool]:
     """Returns the entry for the cache, and whether it is sound enough to be kept there."""
     step = StepSpec(kind="user", name="step") if request.step else StepSpec()
     if request.step_s:

@@ -13,7 +13,8 @@ from ddp_bench.trials.engine.request import TuningRequest
 from ddp_bench.trials.ranks.control_group import ControlGroup
 
 _RATIO = 1.4  # a change in a sample's cost from which the answer is no longer trusted
-_FIRST_READ_NOISE_S, _SECOND_READ_NOISE_S = 3e-4, 4e-5
+_FIRST_READ_NOISE_S = 3e-4  # two first reads of a sample may differ by this much
+_SECOND_READ_NOISE_S = 4e-5  # and two repeated reads by this much
 
 
 def evidence(specs: Sequence[LoaderSpec]) -> list[Answer]:

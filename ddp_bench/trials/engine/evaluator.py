@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 
 class Evaluator:
-    """Its methods raise `OutOfTime` once the deadline has passed, and no other `JobFailure`."""
+    """Runs the settings that a search asks for, and records each as a trial.
+
+    Its methods raise `OutOfTime` once the deadline has passed, and no other `JobFailure`.
+    """
 
     def __init__(self, runner: TrialRunner, trials: TrialSet) -> None:
         self.runner, self.trials = runner, trials

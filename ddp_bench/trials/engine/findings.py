@@ -25,7 +25,8 @@ from ddp_bench.trials.engine.trial_runner import TrialRunner
 if TYPE_CHECKING:
     from ddp_bench.trials.measure.rank import Rank
 
-_FILES_LISTED, _FILES_WEIGHED = 20_000, 100
+_FILES_LISTED = 20_000  # the most of a dataset's files that are looked for
+_FILES_WEIGHED = 100  # the most whose sizes are read
 
 
 def diagnosis(evaluator: Evaluator, pick: Trial, sample_s: float = 1.0) -> Diagnosis:

@@ -21,8 +21,11 @@ _OUT_OF_TIME = "The budget ran out first: --resume runs it."
 
 
 class GridSearch:
-    """`tuned` is the pick of the first variant, where this case is a later one. The case should
-    take `share_s`, and those that follow it `after_s`."""
+    """Measures one case's grid of settings, within its share of the time.
+
+    `tuned` is the pick of the first variant, where this case is a later one. The case should take
+    `share_s`, and those that follow it `after_s`.
+    """
 
     def __init__(
         self, writer: RunWriter, case: Case, tuned: Trial | None, share_s: float, after_s: float

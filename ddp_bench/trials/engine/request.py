@@ -26,6 +26,8 @@ _NOT_IN_KEY = ("generator", _compat.LOADER_ITERATOR, "tuning_report")  # of a lo
 
 @dataclass(frozen=True)
 class TuningRequest:
+    """What one call of `autotune` asks for: the loader, the step, and the limits on the answer."""
+
     loader: loaders.Loader  # a copy, with the user's own settings and the fixed arguments
     has_settings: bool  # the caller gave a DataLoader
     fixed: dict[str, Any]

@@ -18,7 +18,7 @@ from ddp_bench.base.records.run import Notice
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.loader.inspection import loaders
 from ddp_bench.trials.engine.answers import Answer, with_notices
-from ddp_bench.trials.engine.autotuning import tune_live
+from ddp_bench.trials.engine.autotuning import measure_and_pick
 from ddp_bench.trials.engine.request import TuningRequest
 from ddp_bench.trials.ranks.control_group import ControlGroup
 from ddp_bench.trials.steps.restore import preserved, preserved_random_state
@@ -29,7 +29,7 @@ _STEPS = 4  # the first two warm the step up
 def tune_single_reader(
     request: TuningRequest, ranks: ControlGroup, deadline: float
 ) -> tuple[Answer, bool]:
-    """As `tune_live`."""
+    """As `measure_and_pick`."""
     step_s = _time_step(request, ranks, deadline) if request.step else request.step_s
     batches = ranks.size if request.single_reader == "a batch each" else 1
     alone = replace(
@@ -40,7 +40,7 @@ def tune_single_reader(
         fetch_batches=request.fetch_batches * batches,
     )
     answer, settled = _on_rank_zero(
-        ranks, lambda: tune_live(alone, ControlGroup(None, 0, 1), deadline)
+        ranks, lambda: measure_and_pick(alone, ControlGroup(None, 0, 1), deadline)
     )
     step = StepSpec(kind="emulated", seconds=step_s, cpu_seconds=request.step_cpu_s)
     run = json.loads(answer["run"])

@@ -31,10 +31,14 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_SAMPLE_S, _MOST_SAMPLE_BATCHES = 0.1, 8  # of the batches that are replayed through a real step
+_SAMPLE_S = 0.1  # the time to spend on making batches to replay through a real step
+_MOST_SAMPLE_BATCHES = 8  # and the most such batches
 _REHEARSAL_S = 10.0  # the most to spend on filling a dataset's cache before a run
 # To see a slow start: each worker's batches, the most time, and the cost below which none matters.
-_START_BATCHES, _MOST_START_BATCHES, _START_S, _QUICK_S = 10, 80, 30.0, 1e-3
+_START_BATCHES = 10  # that are first read to see whether a worker starts slowly
+_MOST_START_BATCHES = 80  # if their cost goes on falling
+_START_S = 30.0  # the most time to spend on that
+_QUICK_S = 1e-3  # batches that are cheaper than this are too noisy to show a slow start
 _START_SHARE = 0.25  # of the time left, for that run or for the start of any other
 
 
@@ -53,7 +57,9 @@ class Measurement:
 
 
 class TrialRunner:
-    """Creating it has every rank build its loader and describe it, which may raise `JobFailure`.
+    """Has a case's ranks run their loaders at a given setting, and combines what they measured.
+
+    Creating it has every rank build its loader and describe it, which may raise `JobFailure`.
 
     `make` builds the data where the case's name for it does not. `reader` is an executor for the
     tasks that read the dataset without workers, where `executor`'s own ranks must not.

@@ -1,5 +1,6 @@
 """The trials of one case: each setting's measurements, or why it has none."""
 
+import logging
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,12 +15,16 @@ from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trial import Observation, Trial
 from ddp_bench.trials.engine.trial_runner import Measurement
 
+_log = logging.getLogger(__name__)
 _IN_A_ROW = 3  # failures, with nothing working, that show the fault is in no setting
 
 
 class TrialSet:
-    """`earlier` are those of a resumed run. `save` is called with every change to a trial, and
-    `on_start` with a trial that is about to run."""
+    """Holds one case's trials, and updates each as its measurements come in.
+
+    `earlier` are those of a resumed run. `save` is called with every change to a trial, and
+    `on_start` with a trial that is about to run.
+    """
 
     def __init__(
         self,
@@ -54,6 +59,7 @@ class TrialSet:
         return pooled(own) if own else None
 
     def start(self, settings: Settings) -> None:
+        _log.debug("%s: running %s", self.case.dataset, settings)
         self._on_start(self._blank(settings))
 
     def add(self, measurement: Measurement, resources: Resources) -> None:
@@ -74,11 +80,16 @@ class TrialSet:
         if failure.status not in ("failed", "timeout"):
             return
         self._failures.append((settings, failure))
-        alike = {bool(s.num_workers) for s, f in self._failures if _gist(f) == _gist(failure)}
+        # The dataset itself is at fault if one error comes both with workers and without them.
+        had_workers = {
+            bool(failed.num_workers)
+            for failed, earlier in self._failures
+            if _gist(earlier) == _gist(failure)
+        }
         worked = any(trial.status == "ok" for trial in self.by_settings.values())
         without_workers = any(not failed.num_workers for failed, _ in self._failures)
         endless = without_workers and len(self._failures) >= _IN_A_ROW
-        if not worked and (len(alike) == 2 or endless):
+        if not worked and (had_workers == {False, True} or endless):
             self.fatal_error = self._failures[0][1]
 
     def finish(self) -> None:
@@ -104,6 +115,8 @@ class TrialSet:
         )
 
     def _put(self, trial: Trial) -> None:
+        outcome = trial.reason or f"{trial.samples_per_s} samples/s, limited by {trial.bottleneck}"
+        _log.debug("%s: %s is %s: %s", trial.dataset, trial.settings, trial.status, outcome)
         self.by_settings[trial.settings] = trial
         self._save(trial)
 

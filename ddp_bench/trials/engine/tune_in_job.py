@@ -72,10 +72,12 @@ def _answer(
     readers: Sequence[LoaderSpec] = specs[:1] if one_reader else specs
     if cached and cache_check.still_holds(cached, request, readers, ranks):
         return cached, "from the cache"
-    from ddp_bench.trials.engine.autotuning import tune_live
+    from ddp_bench.trials.engine.autotuning import measure_and_pick
     from ddp_bench.trials.engine.single_reader import tune_single_reader
 
-    answer, settled = (tune_single_reader if one_reader else tune_live)(request, ranks, deadline)
+    answer, settled = (tune_single_reader if one_reader else measure_and_pick)(
+        request, ranks, deadline
+    )
     if key and settled and not ranks.rank:
         tuning_cache.remember(key, {**answer, "evidence": cache_check.evidence(readers)})
     return answer, "tuned"

@@ -1,5 +1,6 @@
 """Drives the search on a case's real ranks. `tune` and `autotune` share this."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,7 +26,10 @@ UNPINNED = Notice(
     kind="pin_memory",
     message="pin_memory is on because there is a GPU. Only trials with a real step can measure it.",
 )
-_WITHOUT_WORKERS_S, _WITH_WORKERS_S, _CEILING_S = 0.2, 0.5, 0.3
+_log = logging.getLogger(__name__)
+_WITHOUT_WORKERS_S = 0.2  # the steady part of a trial with no workers
+_WITH_WORKERS_S = 0.5  # longer, since workers' batches come in bursts
+_CEILING_S = 0.3  # for timing the step with no loader running
 _REFERENCE_S = 3.0  # the most to spend on reading a stream to its end without workers
 _SPARE_CORES = 4  # for each rank: from here on, one can be left to the training
 _GROWTH_S = 8.0  # the longest that a growing worker is followed
@@ -33,6 +37,8 @@ _GROWTH_S = 8.0  # the longest that a growing worker is followed
 
 @dataclass(frozen=True)
 class TuningOptions:
+    """What the caller has already decided about a tuning, such as the settings to hold fixed."""
+
     fixed: Mapping[str, Any] = field(default_factory=dict)  # the arguments that the user gave
     pin: bool = False
     has_settings: bool = True  # the loader's own settings are the user's choice
@@ -42,6 +48,8 @@ class TuningOptions:
 
 @dataclass(frozen=True)
 class Tuned:
+    """The result of tuning one case: the recommended settings and the trial that measured them."""
+
     recommendation: Recommendation | None  # None: nothing worked
     pick: Trial | None = None  # None: the recommendation was not measured
     notices: tuple[Notice, ...] = ()
@@ -97,6 +105,7 @@ class Tuner:
             return refusal
         self._measure_growth()
         outcome, trials = self._search(), self._trials
+        _log.debug("The search ended with %s", outcome)
         self._evaluator.finish()
         if outcome.settings is None:
             failed = any(trial.status != "ok" for trial in trials.by_settings.values())

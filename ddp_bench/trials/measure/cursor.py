@@ -14,7 +14,8 @@ from ddp_bench.loader.inspection.loaders import Loader
 
 PARTS = 4  # of an epoch that is not shuffled
 _KEPT_INDICES = 250_000  # of each part
-_TIMED_DRAWS, _SLOW_DRAWS_S = 6, 0.02
+_TIMED_DRAWS = 6  # the first draws of a slow sampler, which are timed
+_SLOW_DRAWS_S = 0.02  # a sampler that takes so long to skip ahead is slow
 _SCAN_S = 0.5  # the most to spend on going through the sampler to find them
 
 

@@ -5,7 +5,7 @@ from ddp_bench.base.records.case import Case
 from ddp_bench.base.records.loader_spec import LoaderSpec
 from ddp_bench.base.records.trace import Ceiling, Trace, Window
 from ddp_bench.loader.safety.describe import describe
-from ddp_bench.loader.safety.growth import Growth, measure_growth
+from ddp_bench.loader.safety.growth import WorkerGrowth, measure_growth
 from ddp_bench.loader.safety.streams import stream_repeats
 from ddp_bench.trials.measure.ceiling import time_ceiling
 from ddp_bench.trials.measure.observe import observe
@@ -25,7 +25,7 @@ class Rank(RankState):
     def time_ceiling(self, case: Case, seconds: float, sample: Window) -> Ceiling:
         return time_ceiling(self, case, seconds, sample)
 
-    def worker_growth(self, case: Case, seconds: float) -> Growth:
+    def worker_growth(self, case: Case, seconds: float) -> WorkerGrowth:
         return measure_growth(self.loader(case), seconds, self.tick)
 
     def stream_repeats(self, case: Case) -> str | None:

@@ -33,7 +33,10 @@ class Reads:
 
 
 class SampleReader:
-    """The stack sampler knows `_fetch` and `_collate` by name."""
+    """Reads and collates a loader's samples in this process, with no workers.
+
+    The stack sampler knows `_fetch` and `_collate` by name.
+    """
 
     def __init__(self, loader: DataLoader[Any], tick: Callable[[], None]) -> None:
         self._loader, self._tick = loader, tick

@@ -15,8 +15,11 @@ _SLOW_FOR_SURE = 1.15
 
 @dataclass(frozen=True)
 class SlowStart:
-    """`excess[n]` is the share by which a worker's batch number n costs more than a settled one.
-    The first batch is always taken to be slow, by an amount that is not needed."""
+    """How much slower a new worker's first batches are than its later ones.
+
+    `excess[n]` is the share by which a worker's batch number n costs more than a settled one. The
+    first batch is always taken to be slow, by an amount that is not needed.
+    """
 
     excess: tuple[float, ...] = (0.0,)
     falling: bool = False  # the cost was still falling when the run ended

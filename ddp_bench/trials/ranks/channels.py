@@ -30,6 +30,8 @@ LAUNCH_S = 120.0  # torch can take that long to import from a cold network mount
 
 @dataclass
 class RankChannel:
+    """The parent's handle on one rank: its process, its socket and its heartbeat."""
+
     pid: int
     connection: Connection[Any, Any]
     heartbeat: Heartbeat

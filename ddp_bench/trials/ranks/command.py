@@ -37,6 +37,8 @@ def taken_loader() -> Any:
 
 
 class CommandExecutor(ChannelExecutor):
+    """Launches the user's command, and runs tasks in its ranks once their loader is built."""
+
     taken: TakenLoader  # rank 0's, after `start`
 
     def __init__(self, command: Command, *, timeout_s: float = 120.0) -> None:

@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class Executor(Protocol):
+    """Runs a function on every rank, and returns each rank's result."""
+
     def call(self, task: Callable[[Rank], T], deadline: float | None = None) -> list[T]:
         """Runs `task` on every rank at once, and returns the answers in rank order.
 

@@ -21,7 +21,7 @@ from ddp_bench.trials.steps.step import Step
 
 
 @dataclass
-class Relay:
+class GatherForwarder:
     """Forwards a task's gather calls to the code that speaks for this rank."""
 
     rank: int
@@ -32,7 +32,7 @@ class Relay:
         return [value] if self.size == 1 else self.forward(value)
 
 
-def paced_step(case: Case, relay: Relay) -> Step:
+def paced_step(case: Case, relay: GatherForwarder) -> Step:
     """An emulated step that needs no process group."""
     if not (seconds := case.step.seconds):
         return Step()
@@ -42,7 +42,7 @@ def paced_step(case: Case, relay: Relay) -> Step:
 
 @dataclass(frozen=True)
 class ForkedRank:
-    """The fork's main function. It takes tasks from its parent until it is ended."""
+    """The main function of a fork of the user's rank. It runs the tasks that its parent sends."""
 
     loader: Loader
     case: Case
@@ -60,7 +60,7 @@ class ForkedRank:
             channel.send_bytes(cloudpickle.dumps((kind, value)))
             return pickle.loads(channel.recv_bytes())
 
-        relay = Relay(self.rank, self.size, lambda value: send("gather", value))
+        relay = GatherForwarder(self.rank, self.size, lambda value: send("gather", value))
         cpu = torch.device("cpu")
         rank = Rank(
             relay, cpu, self.scratch, self.heartbeat, lambda case, _: paced_step(case, relay)

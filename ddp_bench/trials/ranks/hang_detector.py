@@ -23,6 +23,8 @@ class HeartbeatReader(Protocol):
 
 @dataclass(frozen=True)
 class Alarm:
+    """The reason for which a running task must be stopped."""
+
     kind: Literal["memory", "deadline", "hang"]
     message: str
     limit_s: float = 0.0  # of a hang: how long no heartbeat has ticked

@@ -1,7 +1,22 @@
 """Runs tasks on the ranks of the user's own running job. Rank 0 leads, and the others serve it.
 
-A task runs in the rank itself, or in a fork that leaves nothing behind. Whenever ranks exchange
-something, each says what kind of message it is, so that one rank's failure reaches all the others.
+This is how `autotune` measures. A task is a function of a `Rank`. It runs in the rank itself, or in
+a fork that leaves nothing behind. Each rank owns its forks, and only its calling thread speaks.
+
+The ranks go in lockstep: every exchange is one `gather`, to which each rank gives a pair of a kind
+and a value. So all ranks are always in the same one of two states.
+
+    Between tasks   Only rank 0's pair counts. ("rank" | "fork" | "reader", task) starts that task
+                    in that place on all ranks. ("end", outcome) makes `lead` return or raise.
+    In a task       ("gather", value) is the task's own exchange between ranks, and it goes on.
+                    ("done", answer) from all ranks ends the task with their answers.
+                    ("failed", error) from any rank ends the task with that error on all of them.
+
+A fork cannot reach the other ranks. It sends its pair to its parent, which gathers on its behalf.
+
+If a fork dies or hangs, its parent says "failed", every rank ends its forks, and the tuning goes on
+with the next trial. If the user's step raises, that rank says "aborted". If a rank itself dies or
+stays silent, the others' `gather` fails. In both of those cases all raise `TuningAborted`.
 """
 
 import pickle
@@ -42,6 +57,8 @@ class TuningAborted(RuntimeError):
 
 @dataclass(frozen=True)
 class _InJobExecutor:
+    """An `Executor` that runs its tasks in one of the three places that `InJob` offers."""
+
     job: "InJob"
     place: Place
 
@@ -53,9 +70,12 @@ class _InJobExecutor:
 
 
 class InJob:
-    """Offers three executors. `in_rank` runs a task in the user's process. `forked` runs it in a
+    """One rank's part in a tuning that runs inside the user's job.
+
+    It offers three executors. `in_rank` runs a task in the user's process. `forked` runs it in a
     fork. `reader` is a second fork for reading without workers, so that workers inherit no file
-    that was opened lazily, and no warm cache that real ones would lack."""
+    that was opened lazily, and no warm cache that real ones would lack.
+    """
 
     def __init__(
         self,

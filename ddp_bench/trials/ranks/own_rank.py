@@ -19,7 +19,7 @@ from ddp_bench.loader.inspection import attributes, loaders
 from ddp_bench.loader.inspection.factories import one_line
 from ddp_bench.loader.inspection.loaders import Loader
 from ddp_bench.trials.measure.rank import Rank
-from ddp_bench.trials.ranks.forked_rank import Relay, paced_step
+from ddp_bench.trials.ranks.forked_rank import GatherForwarder, paced_step
 from ddp_bench.trials.steps.borrowed import BorrowedStep
 from ddp_bench.trials.steps.step import Step
 
@@ -27,7 +27,10 @@ T = TypeVar("T")
 
 
 class OwnRank:
-    """Only workers read the dataset, and indices come from a copy of the sampler."""
+    """Runs tasks in the user's own process, without touching their dataset or sampler.
+
+    Only workers read the dataset, and indices come from a copy of the sampler.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class OwnRank:
         gather: Callable[[Any], list[Any]],
     ) -> None:
         self._loader, self._case, self.is_running = loader, case, False
-        relay, real = Relay(rank, size, gather), BorrowedStep(step) if step else None
+        relay, real = GatherForwarder(rank, size, gather), BorrowedStep(step) if step else None
 
         def build_step(case: Case, device: torch.device) -> Step:
             return real or paced_step(case, relay)

@@ -7,6 +7,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ddp_bench.base.logs import log_to_stderr
 from ddp_bench.base.process.heartbeat import Heartbeat, enable_stack_dumps
 from ddp_bench.base.process.process_tree import die_with, keep_temporaries_in
 from ddp_bench.trials.ranks.channels import serve
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 def main(folder: str, channel: int, lifeline: int, cuda: bool) -> None:
     die_with(lifeline)
+    log_to_stderr()
     os.set_inheritable(channel, False)
     number, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     scratch, parent = Path(folder), Connection(channel)

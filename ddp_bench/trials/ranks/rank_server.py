@@ -44,6 +44,8 @@ class GroupSpec:
 
 @dataclass(frozen=True)
 class Request:
+    """A task that rank 0 has put in the store, with the ranks that should run it."""
+
     group: GroupSpec
     timeout_s: float
     budget_s: float | None
@@ -52,12 +54,16 @@ class Request:
 
 @dataclass(frozen=True)
 class NodeInfo:
+    """What a node tells rank 0 about itself when the job starts."""
+
     machine: Machine
     busy_gpus: list[str]
     address: str | None  # from which it reaches the store; None for loopback
 
 
 class RankServer:
+    """Takes requests from the job's store, runs them on this rank, and stores the answers."""
+
     def __init__(self, variables: Mapping[str, str]) -> None:
         """`variables` are those of torchrun's that the launcher did not set."""
         if dist.is_initialized():

@@ -42,6 +42,8 @@ def _skip_exit_handlers() -> None:
 
 
 class _Takeover:
+    """Follows the script's loaders, and stops the script when it asks for a training batch."""
+
     def __init__(self, folder: CommandFolder) -> None:
         self._folder, self._progress = folder, Heartbeat(folder.setup_heartbeat)
         self._choice = LoaderChoice(folder.load_command().loader)

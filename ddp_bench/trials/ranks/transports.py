@@ -165,6 +165,8 @@ class SocketTransport:
 
 
 def _send(link: socket.socket, data: bytes, deadline: float) -> None:
+    """Sends a length and then the data. `multiprocessing.connection` frames messages likewise, but
+    it has no deadline within one, and raises SIGPIPE, which the user's script may not ignore."""
     link.settimeout(max(0.05, deadline - time.monotonic()))
     link.sendall(_NUMBER.pack(len(data)) + data, socket.MSG_NOSIGNAL)
 

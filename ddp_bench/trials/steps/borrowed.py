@@ -14,6 +14,8 @@ class StepError(Exception):
 
 
 class BorrowedStep(RealStep):
+    """Calls the user's own `step(batch)` as a trial's step."""
+
     lockstep = True  # as far as we can tell, it holds a collective
 
     def __init__(self, step: Callable[[Any], Any]) -> None:

@@ -14,8 +14,11 @@ from ddp_bench.trials.steps.paced import PacedStep
 
 
 class _Model(torch.nn.Module):
-    """Its gradient is its input. Each rank fills a slot of its own with the time at which its
-    step ends, and DDP's all-reduce hands every rank all of them."""
+    """A tiny model whose all-reduce tells each rank when the others' steps end.
+
+    Its gradient is its input. Each rank fills a slot of its own with the time at which its step
+    ends, and DDP's all-reduce hands every rank all of them.
+    """
 
     def __init__(self, ranks: int) -> None:
         super().__init__()
@@ -26,6 +29,8 @@ class _Model(torch.nn.Module):
 
 
 class EmulatedStep(PacedStep):
+    """A step that takes a given time, and all-reduces between the ranks as a real one does."""
+
     def __init__(self, case: Case) -> None:
         super().__init__(self._length_s, self._train, case.step.cpu_seconds or 0.0)
         self._case = case

@@ -7,6 +7,8 @@ from ddp_bench.trials.steps.step import DeviceUse, Step
 
 
 class GroupedStep(Step):
+    """Holds batches back until it has a group of them, and then runs another step on each."""
+
     def __init__(self, step: Step, batches: int) -> None:
         self._step, self._batches, self._fetched = step, batches, list[Any]()
         self.lockstep = step.lockstep

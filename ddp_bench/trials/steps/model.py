@@ -35,6 +35,8 @@ _COMMUNICATION = {
 
 
 class ModelStep(RealStep):
+    """Trains a torchvision classifier on each batch."""
+
     def __init__(self, case: Case, device: torch.device) -> None:
         variant, on_gpu = case.variant, device.type == "cuda"
         self.lockstep = variant.parallel != "dp"
@@ -130,7 +132,11 @@ class ModelStep(RealStep):
 
 
 class _Autocast(nn.Module):
-    """For DataParallel, whose threads would fall back to fp16 unless `forward` itself casts."""
+    """Runs a network under autocast.
+
+    DataParallel needs this, since its threads would fall back to fp16 unless `forward` itself
+    casts.
+    """
 
     def __init__(self, net: nn.Module, dtype: torch.dtype | None) -> None:
         super().__init__()

@@ -10,7 +10,9 @@ from ddp_bench.trials.steps.step import DeviceUse, Step
 
 
 class PacedStep(Step):
-    """Ends when the slowest rank's step does.
+    """A step of a given length, which stays in time with the other ranks.
+
+    Ends when the slowest rank's step does.
 
     `seconds(batch)` is a step's length. `latest(time)` exchanges the ranks' end times and returns
     the latest. That happens during the step, so it is part of the given time and not added to it.

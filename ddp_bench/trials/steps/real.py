@@ -12,6 +12,8 @@ from ddp_bench.trials.steps.step import DeviceUse, Replay, Step
 
 
 class RealStep(Step):
+    """The base class of steps that really train. A subclass provides `train(batch)`."""
+
     def __init__(self, device: torch.device, meter: Meter, barrier: bool) -> None:
         self._device, self._meter, self._barrier = device, meter, barrier
 

@@ -24,7 +24,10 @@ KNOWN = (torch.Tensor, nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler, 
 
 
 class Snapshot:
-    """Follows containers and KNOWN objects. Anything else is put back only as a reference."""
+    """A copy of the training state, which can be put back after trials have run the step.
+
+    It follows containers and KNOWN objects. Anything else is put back only as a reference.
+    """
 
     def __init__(self) -> None:
         self.modules: list[nn.Module] = []

@@ -17,6 +17,8 @@ from ddp_bench.trials.steps.uint8_batches import normalized
 
 
 class UserStep(RealStep):
+    """Runs the step that the factory named by `--step` returns."""
+
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(device, meter_for(device), bool(case.variant.barrier))
         self._is_uint8 = case.variant.pipeline not in (None, "pillow")  # the step expects floats
