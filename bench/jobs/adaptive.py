@@ -7,8 +7,8 @@ A job is a pipeline, a number of ranks and a kind of step. In a pass, which take
 each pipeline meets one of the four kinds of job. Every job is stored as it ends, and a later call
 goes on where this one stopped.
 
-A job is run tuned from zero workers and from its best fixed setting. `--start` can also ask for far
-too many workers, or for the jobs whose costs change partway. No script's workers persist. The best
+A job is run tuned from two workers. `--start` can also ask for its best fixed setting, for far too
+many workers, or for the jobs whose costs change partway. No script's workers persist. The best
 fixed setting is found by short runs. It is then run before and after each tuned run, so that both
 meet the same drift. Its rate over the script's length is that of those runs, start included,
 extended at the rate of their later epochs.
@@ -33,7 +33,7 @@ from bench.jobs.adaptive_job import CHANGES, PIPELINES, rate_of
 ROOT = Path(__file__).parents[2]
 FAR_TOO_MANY = 32
 FIXED_RUN_S, SETTLED_BY_S = 6.0, 10.0
-STARTS = ("zero", "best", "too many", "costs change")
+STARTS = ("two", "best", "too many", "costs change")
 KINDS = ((1, False), (2, True), (2, False), (1, True))  # ranks, and whether the step is busy
 
 
@@ -84,10 +84,11 @@ def fixed_run(job, *flags):
 def measure(job, seconds, wanted):
     fixed = [fixed_run(job, "--find-best")]
     best, change_s = fixed[0]["settings"], seconds / 4 * (job["pipeline"] in CHANGES)
-    starts = {"zero": {}, "too many": {"num_workers": FAR_TOO_MANY}, "best": best}
+    two = {"num_workers": 2}
+    starts = {"two": two, "too many": {"num_workers": FAR_TOO_MANY}, "best": best}
     tuned = {}
     for start, settings in (
-        {"costs change": {}} if change_s else {s: starts[s] for s in wanted if s in starts}
+        {"costs change": two} if change_s else {s: starts[s] for s in wanted if s in starts}
     ).items():
         flags = "--settings", json.dumps(settings), "--seconds", seconds, "--change-at", change_s
         tuned[start] = launch(job, *flags, tuned=True)
@@ -134,13 +135,13 @@ def main():
     parser.add_argument("--seconds", type=float, default=50, help="the script's length")
     parser.add_argument("--minutes", type=float, default=25, help="begin no job after this")
     parser.add_argument("--passes", type=int, default=1, choices=range(1, len(KINDS) + 1))
-    parser.add_argument("--start", action="append", choices=STARTS, help="default: zero, best")
+    parser.add_argument("--start", action="append", choices=STARTS, help="default: two")
     parser.add_argument("--only", action="append", choices=[*PIPELINES, *CHANGES])
     parser.add_argument("--fresh", action="store_true", help="forget the stored jobs")
     flags, path = parser.parse_args(), ROOT / "results/benchmarks/adaptive.json"
     deadline = time.monotonic() + 60 * flags.minutes
     measured = json.loads(path.read_text())["jobs"] if path.exists() and not flags.fresh else []
-    starts = flags.start or STARTS[:2]
+    starts = flags.start or STARTS[:1]
     compile_package()
     for job in jobs(flags.passes):
         done = any(job.items() <= other.items() for other in measured)

@@ -4,6 +4,7 @@ A job whose second rank has slow storage runs under two torchrun agents, and und
 `mpirun` where they work. Then rank 0 gathers the notes of 1,024 ranks from a store that it serves.
 """
 
+import argparse
 import itertools
 import json
 import multiprocessing
@@ -128,6 +129,7 @@ def gathering():
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     results.compile_package()
     figures = {name: answer(commands) for name, commands in launchers()}
     figures["1,024 simulated ranks"] = gathering()

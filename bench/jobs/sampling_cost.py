@@ -3,6 +3,7 @@
 The worker lives for 6 s. A longer-lived one is sampled less often.
 """
 
+import argparse
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,7 @@ def lost_share(*watcher):
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     compile_package()
     run = sys.executable, "-m", "ddp_bench", "run", "--"
     shares = [lost_share(*run) - lost_share() for _ in range(LAUNCHES)]

@@ -4,6 +4,7 @@ Its rate and wait beside each script's own account, and the rate that its predic
 beside the best of a grid. Given kinds of loop, it runs only those and stores nothing.
 """
 
+import argparse
 import json
 import subprocess
 import sys
@@ -74,4 +75,6 @@ def main(kinds):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", help="the kinds of loop; all by default")
+    main(parser.parse_args().kinds)

@@ -6,6 +6,7 @@ with whole epochs of the plain loop, which runs in processes of its own. A pair 
 and up to twelve while its turns disagree with each other, whichever way they err.
 """
 
+import argparse
 import dataclasses
 import math
 import sys
@@ -107,4 +108,6 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(_CASES))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help="the cases to run; all by default")
+    main(parser.parse_args().cases or list(_CASES))

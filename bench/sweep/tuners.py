@@ -5,6 +5,7 @@ runs the grid once, and then the grid's best and every pick in turns; shares are
 that second part. Without `--short`, two ranks run every pipeline and not only the busy steps.
 """
 
+import argparse
 import itertools
 import math
 import os
@@ -152,5 +153,8 @@ def main(names, short):
 
 
 if __name__ == "__main__":
-    named = [argument for argument in sys.argv[1:] if argument != "--short"]
-    main(named or list(_ALL), "--short" in sys.argv)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pipelines", nargs="*", help="run only these, and store nothing")
+    parser.add_argument("--short", action="store_true", help="two ranks run only the busy steps")
+    flags = parser.parse_args()
+    main(flags.pipelines or list(_ALL), flags.short)
