@@ -24,13 +24,28 @@ STACK_DUMP = getattr(signal, "SIGRTMIN", 0) + 3
 
 
 class OurHandler:
-    """The base class of our own signal handlers, by which we tell them from the script's."""
+    """A signal handler of our own, which runs in the middle of the script's code.
 
-    def __init__(self, action: Callable[[FrameType | None], None]) -> None:
-        self._action = action
+    It never interrupts itself, or a slow call would pile up until the stack overflows. None of its
+    own errors reaches the script.
+    """
+
+    def __init__(self, action: Callable[[FrameType | None], object]) -> None:
+        self._action, self._is_running = action, False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        self._action(frame)
+        if self._is_running:
+            return
+        try:
+            self._is_running = True
+            self._action(frame)
+        except RecursionError:  # the script is near the limit, so nothing more can be called
+            pass
+        except Exception as error:
+            if raised_by_handler(error):
+                raise
+        finally:
+            self._is_running = False
 
 
 def script_handlers() -> Handlers:

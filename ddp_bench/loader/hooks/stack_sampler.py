@@ -74,7 +74,7 @@ class StackSampler:
         self._in_vain = 0
         self._timers: list[ThreadTimer] = []
         self.running, self._used_at, self._sampled_s = False, time.monotonic(), 0.0
-        self._handler = signals.OurHandler(self._on_signal)
+        self._handler = signals.OurHandler(self._count_cpu)
         if self._may_signal():
             signal.signal(signals.SAMPLING, self._handler)
             signal.siginterrupt(signals.SAMPLING, False)
@@ -113,13 +113,6 @@ class StackSampler:
         self._counted = time.clock_gettime_ns(self._clock) // self._interval_ns
         for timer in self._timers:
             timer.start((self._counted + 1) * self._interval_ns, self._interval_ns)
-
-    def _on_signal(self, frame: FrameType | None) -> None:
-        try:
-            self._count_cpu(frame)
-        except Exception as error:  # such as a RecursionError
-            if signals.raised_by_handler(error):
-                raise
 
     def _count_cpu(self, frame: FrameType | None) -> bool:
         """A long call into C is sampled once, and is worth all the intervals that it took."""

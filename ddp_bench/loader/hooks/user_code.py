@@ -119,11 +119,11 @@ def _is_installed_library(folder: Path, top_level_name: str) -> bool:
 
 
 def _lists(distribution: Distribution, top_level_name: str) -> bool:
-    """Whether the distribution installed this package or module. Debian's packages have no RECORD.
+    """Whether the distribution installed this package or module.
 
     `Distribution.files` would take seconds, since it looks for each file on the disk.
     """
-    files = distribution.read_text("RECORD") or distribution.read_text("top_level.txt") or ""
+    files = distribution.read_text("top_level.txt") or distribution.read_text("RECORD") or ""
     lines = f"\n{files}\n"
     return any(f"\n{top_level_name}{ending}" in lines for ending in ("/", ".py,", "\n"))
 
