@@ -18,6 +18,7 @@ from ddp_bench.base import units
 from ddp_bench.base.errors import UserError
 from ddp_bench.base.suppression import suppress
 from ddp_bench.base.telemetry.limits import memory_available
+from ddp_bench.loader.decoded.prefault import Prefaulter
 from ddp_bench.loader.decoded.store import Header, format_store, read_header
 
 _SAFE_SHARE = 0.9  # of the free memory
@@ -45,10 +46,12 @@ class NodeCache:
         self._listener = socket.socket(socket.AF_UNIX)
         self._file = _new_file(self._name)
         format_store(self._file, size_bytes)
+        self._prefaulter: Prefaulter | None = None  # only the rank that made the cache has one
         for _ in range(50):  # the maker may not be listening yet
             with suppress(OSError):
                 self._listener.bind(f"\0{self._name}")
                 self._listener.listen(4096)
+                self._prefaulter = Prefaulter(self._file)
                 return
             with suppress(OSError, StopIteration):
                 self._file, own = self._join(), self._file
@@ -66,6 +69,8 @@ class NodeCache:
         return read_header(self._file)
 
     def close(self) -> None:
+        if self._prefaulter:
+            self._prefaulter.stop()
         self._listener.close()
         os.close(self._file)
 

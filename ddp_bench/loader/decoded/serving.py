@@ -17,7 +17,7 @@ from ddp_bench.loader.hooks import recorder
 
 # The module of ours that serves each library. It is loaded once the dataset has imported that.
 _DECODERS = {
-    "PIL.ImageFile": "pillow",
+    "PIL.Image": "pillow",
     "cv2": "opencv",
     "soundfile": "soundfile",
     "torchvision.io.image": "torchvision_images",

@@ -3,6 +3,7 @@
 import io
 import os
 import random
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -65,7 +66,7 @@ def seen(call, *arguments, **options):
     try:
         result = call(*arguments, **options)
     except (RuntimeError, ValueError, IndexError, TypeError) as error:
-        return type(error), str(error).split(". ")[0]
+        return type(error), re.sub(r"0x[0-9a-f]+", "", str(error).split(". ")[0])
     found = [type(result)]
     for part in [result] if torch.is_tensor(result) else result:
         part = vars(part)["data"] if hasattr(part, "pts_seconds") else part
