@@ -93,6 +93,8 @@ class ForkedTemplate:
         with self._requests:
             self._requests.shutdown(socket.SHUT_WR)  # later forks hold copies of this end
         self._process.join(_POLL_S)
+        if not self._process.is_alive():
+            self._process.close()  # a finalizer would do it, and drop a signal handler's exception
 
 
 class _ForkedProcess:

@@ -102,6 +102,8 @@ class Worker:
         with theirs, contextlib.ExitStack() as on_error:
             self._handoff = Handoff(on_error.enter_context(self._channel))
             on_error.enter_context(self._handoff.socket)
+            # A signal handler may raise just after the fork, whose copy keeps our end open.
+            on_error.callback(self._handoff.socket.shutdown, socket.SHUT_RDWR)
             self.process = start(theirs)
             on_error.pop_all()
 

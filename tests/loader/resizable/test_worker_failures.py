@@ -252,3 +252,16 @@ def test_a_handlers_exception_reaches_a_script_that_has_just_left_its_loop(tmp_p
             time.sleep(20)
     finally:
         signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_worker_leaves_if_a_handler_raises_just_after_its_fork(monkeypatch):
+    started, start_now = [], pool.start_now
+
+    def interrupted(*arguments):
+        started.append(start_now(*arguments))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(pool, "start_now", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        iter(Switched(DataLoader(Numbers(), num_workers=2)))
+    until(lambda: not started[0].is_alive(), 20)
