@@ -110,6 +110,7 @@ def test_private_names_are_used_nowhere_else_and_all_are_listed():
         "_replace",
         "_fields",
         "_make",
+        "_get_key_frame_indices",  # TorchCodec's, which the decoded cache's own tests hold
     }
     elsewhere = {
         f"{path.relative_to(PACKAGE)}: {name}"

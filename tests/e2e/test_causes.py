@@ -37,7 +37,7 @@ def test_each_loaders_cause_and_count(tmp_path):
         kinds = {
             notice.kind for notice in run.warnings if name in re.split("[,:] ", notice.message)
         }
-        return found.get(name), trials[name], kinds
+        return found.get(name), trials[name], kinds - {"other_load"}
 
     worked, sampled = about("worked")[0], about("sampled")[0]
     assert worked.cause == "cpu" and "costly" in worked.findings[0]

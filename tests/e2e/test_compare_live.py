@@ -108,7 +108,7 @@ def slow_and_bgr(pixels):
     return pixels.flip(0)
 
 def slow_to_stop(worker):
-    multiprocessing.util.Finalize(None, time.sleep, (1.5,), exitpriority=0)
+    multiprocessing.util.Finalize(None, time.sleep, (0.8,), exitpriority=0)
 
 class Shards(IterableDataset):
     def __init__(self, stall_s):

@@ -18,26 +18,32 @@ from ddp_bench.loader.safety.policy import SafetyPolicy
 
 _LEAST_SECONDS = 1.0  # of training, on which the advice rests
 _LEAST_BATCHES = 8
+_MOST_SECONDS = 30.0  # if even so long a look finds nothing to advise, it looks no more
 _IF_IT_BEARS_THEM = "if the dataset can be read by that many workers"
 
 
 class Adviser:
-    """A listener of the loader's monitor. It predicts better settings once, and then rests."""
+    """A listener of the loader's monitor. It advises once, when it can predict better settings.
+
+    A job's first second may not be like the rest, so it looks again, each time for twice as long.
+    """
 
     def __init__(self, change_log: ChangeLog, spec: LoaderSpec, max_memory: int | None) -> None:
         self._change_log, self._spec, self._max_memory = change_log, spec, max_memory
-        self._periods: list[Period] | None = []  # None once it has advised
+        self._periods: list[Period] | None = []  # None once it has stopped looking
+        self._look_s = _LEAST_SECONDS
 
     def __call__(self, period: Period) -> None:
         if (periods := self._periods) is None:
             return
         periods.append(period)
         batches, seconds = sum(p.batches for p in periods), sum(p.seconds for p in periods)
-        if batches >= _LEAST_BATCHES and seconds >= _LEAST_SECONDS:
-            self._periods = None
-            self._advise(periods, batches, seconds)
+        if batches >= _LEAST_BATCHES and seconds >= self._look_s:
+            has_advised = self._advise(periods, batches, seconds)
+            self._periods = None if has_advised or self._look_s > _MOST_SECONDS else []
+            self._look_s *= 2
 
-    def _advise(self, periods: list[Period], batches: int, seconds: float) -> None:
+    def _advise(self, periods: list[Period], batches: int, seconds: float) -> bool:
         spec, now, on_node = self._spec, periods[-1].settings, ranks_on_node() or 1
         resources = resources_of([periods], *cores_per_rank([spec.place] * on_node))
         wait = sum(period.wait_s for period in periods) / seconds
@@ -53,3 +59,4 @@ class Adviser:
             more_workers = advised[0].num_workers > now.num_workers
             suggestion = Suggestion(*advised, _IF_IT_BEARS_THEM if more_workers else "")
             self._change_log.suggest([suggestion])
+        return bool(advised)

@@ -15,7 +15,17 @@ from ddp_bench.results.reports.tables import Table
 WIDTH = 100
 _WATCHED_LINES = 13  # the most that `run` prints at the end of a job
 _LOADERS_LISTED = 3  # the most loaders in its table
-_URGENT = ("saved_state", "stream", "random_state", "memory_growth", "some_ranks", "lost_ranks")
+# The warnings that come first, where not all of them fit in the brief report.
+_URGENT = (
+    "min_workers_unused",
+    "uneven_steps",
+    "saved_state",
+    "stream",
+    "random_state",
+    "memory_growth",
+    "some_ranks",
+    "lost_ranks",
+)
 
 
 def render_run(run: Run) -> str:

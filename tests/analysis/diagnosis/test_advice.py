@@ -167,7 +167,10 @@ def test_time_that_no_cost_accounts_for_is_called_unexplained():
 
 @pytest.mark.parametrize(
     ("free_bytes", "flag", "gain"),
-    [(10e9, "700MB`.", 1.92), (0.6e9, "400MB`, which holds 48%", 1.3)],
+    [
+        (10e9, "700MB`.", 1.92),
+        (0.6e9, "400MB`. Decoded, the data takes about 660 MB, so only 48%", 1.3),
+    ],
 )
 def test_the_decoded_cache_is_advised_in_the_memory_that_the_files_leave(free_bytes, flag, gain):
     images = Images(cacheable_share=1, decoded_bytes=600_000, encoded_bytes=100_000)
@@ -190,3 +193,10 @@ def test_garbage_collection_is_taken_from_the_longest_batches():
     breakdown = stages(**{"garbage collection": 12, "read": 9})
     found = diagnose(trial(45, workers=1), spiky, FOUR_CORES, None, breakdown)
     assert gain_of(found, "gc.freeze") == pytest.approx(2.2, rel=0.05)
+
+
+@pytest.mark.parametrize(("throttled", "advice"), [(True, "bandwidth"), (False, "a retry")])
+def test_waits_that_all_workers_meet_at_once_are_a_limit_and_no_slow_sample(throttled, advice):
+    profile = costs(0.001, [0.01] * 36 + [1.0] * 4, throttled=throttled)
+    found = diagnose(trial(15, "stalls"), profile, FOUR_CORES, None, stages(["get"], get=1))
+    assert advice in found.remedies[0]

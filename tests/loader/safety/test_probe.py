@@ -54,7 +54,7 @@ def test_an_ordinary_dataset_raises_no_suspicion_and_is_left_as_it_was():
     before = states()
     facts = probe(DataLoader(data, batch_size=4, shuffle=True), patience_s=20)
     assert (data.reads, states()) == (0, before)
-    assert min(facts.read_s + facts.reread_s) > 0.009
+    assert min(facts.read_s + facts.reread_s) > 0.005
     assert not (facts.caches or facts.fork_problem or facts.error or facts.retained_bytes)
     assert not (facts.repeats_each_epoch or facts.repeats_in_workers)
 

@@ -67,13 +67,16 @@ def test_one_sentence_and_three_things_to_do_best_first_in_a_few_lines():
     training = loader("train.py:88", "training", 80, (0.62,), gains=(2.5, 1.5, 1.2))
     validation = loader("train.py:90", "validation", 2, (0.9,), gains=(9.0,))
     lines = render_brief(job(training, validation, warnings=9)).splitlines()
-    assert lines[:4] == [
-        "train.py:88 waits for data 62% of the time (1,240 samples/s, 1 rank): up to 2.6× to gain.",
+    assert " ".join(lines[:2]) == (
+        "train.py:88 waits for data 62% of the time (1,240 samples/s, 1 rank). "
+        "The job could run up to 2.6× as fast."
+    )
+    assert lines[2:5] == [
         "  1. Change 0: 2.5×, predicted.",
         "  2. Set num_workers=12 (now 4): 2.1×, predicted.",
         "  3. Change 1: 1.5×, predicted.",
     ]
-    assert lines[5].split()[:3] == ["train.py:88", "training", "80%"]
+    assert lines[6].split()[:3] == ["train.py:88", "training", "80%"]
     assert len(lines) <= 13 and lines[-1].endswith("more warnings.")
 
 
