@@ -34,7 +34,7 @@ USUAL = STOCK | TUNED | CACHED
 KINDS = {
     "ImageFolder": USUAL
     | {"cache for half": (None, WORKERS, HALF)}
-    | {name: (name, WORKERS, None) for name in ("tensor", "SPDL")},
+    | {"tensor": ("tensor", WORKERS, None)},
     "ImageFolder v2": USUAL,
     "ImageFolder v2, workers restart": USUAL,
     "ImageFolder, no workers": {
@@ -47,7 +47,7 @@ KINDS = {
     **dict.fromkeys(("large tensors", "stream of large tensors"), ONE_STOCK | TUNED),
     "small batches": ONE_STOCK | TUNED,
 }
-EPOCHS = {"H.264 clips": 10, "small batches": 12}
+EPOCHS = {"H.264 clips": 8, "small batches": 12}
 
 
 def write_media(folder):
@@ -104,7 +104,7 @@ def compared(kind, folder):
             name: stack.enter_context(started(script or kind, workers, flags, folder, outs[name]))
             for name, (script, workers, flags) in versions.items()
         }
-        for epoch in range(EPOCHS.get(kind, 5)):
+        for epoch in range(EPOCHS.get(kind, 4)):
             for name in list(jobs)[:: -1 if epoch % 2 else 1]:
                 jobs[name].send(True)
                 rates[name].append(jobs[name].recv())
@@ -143,8 +143,8 @@ def main():
             rows += (found := list(compared(kind, Path(name))))
             shown = [row | {"epochs": [round(rate) for rate in row["epochs"]]} for row in found]
             print(tabulate(shown, "keys", floatfmt=".2f"), flush=True)
-    if not kinds:
-        results.save("faster", {"step": "none", "versions measured": rows})
+            if not kinds:
+                results.save("faster", {"step": "none", "versions measured": rows})
 
 
 if __name__ == "__main__":

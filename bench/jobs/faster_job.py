@@ -176,20 +176,12 @@ def small_batches(folder, **settings):
     return DataLoader(data, 64, True, **settings)
 
 
-def rewritten(name, folder, **settings):
-    """Our own pipelines, which change the pixels. Only these import ddp_bench."""
-    from ddp_bench.trials.datasets.pipelines import spdl_threads, tensor
+def tensor_pipeline(folder, **settings):
+    """Our own rewritten pipeline, which changes the pixels. Only this imports ddp_bench."""
+    from ddp_bench.trials.datasets.pipelines import tensor
 
     data = datasets.ImageFolder(folder / "images", tensor.transform, loader=tensor.load)
-    if name == "tensor":
-        return DataLoader(data, BATCH, True, **settings)
-
-    class Epochs:
-        def __iter__(self):
-            order = torch.randperm(len(data)).view(-1, BATCH).tolist()
-            return iter(spdl_threads.batches(data, order, settings["num_workers"], 2, False))
-
-    return Epochs()
+    return DataLoader(data, BATCH, True, **settings)
 
 
 KINDS = {
@@ -205,8 +197,7 @@ KINDS = {
     "OpenCV": opencv,
     "large tensors": large_tensors,
     "small batches": small_batches,
-    "tensor": lambda *args, **settings: rewritten("tensor", *args, **settings),
-    "SPDL": lambda *args, **settings: rewritten("spdl", *args, **settings),
+    "tensor": tensor_pipeline,
 }
 
 if __name__ == "__main__":
