@@ -1,4 +1,4 @@
-"""Contiguous blocks, for time series."""
+"""A sampler that gives each rank runs of consecutive samples, as time series need."""
 
 from collections.abc import Iterator, Sized
 from itertools import chain

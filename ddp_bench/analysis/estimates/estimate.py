@@ -26,9 +26,10 @@ def estimate(
     length: int | None,
     device_s: float | None = None,
 ) -> Observation:
-    """Every figure describes the same epoch, of `length` batches where that is known.
+    """Turns the ranks' traces of one run into the figures of a whole epoch.
 
-    `device_s` is a real device's own time for one step.
+    `length` is the epoch's number of batches, where that is known. `device_s` is a real device's
+    own time for one step. In the arrays here, a row is a rank and a column is a step.
     """
     batches, whole = min(len(t.arrived_s) for t in traces), not any(t.cut_short for t in traces)
     lead = traces[0].lead if traces[0].lead < batches else 0
@@ -117,6 +118,7 @@ def stopping_s(trace: Trace) -> float:
 
 
 def timeline(traces: Sequence[Trace]) -> tuple[RankTimeline, ...]:
+    """When each rank got and finished its first batches, for the report's plot."""
     return tuple(
         RankTimeline(
             arrived_s=tuple(trace.arrived_s[:_TIMELINE_BATCHES].round(5).tolist()),
@@ -135,6 +137,7 @@ def _used_cpu_s(trace: Trace) -> float:
 
 
 def _load(traces: Sequence[Trace], workers: int, steady_s: float) -> float | None:
+    """The share of their time in which the workers of the busiest rank were making batches."""
     tables = [trace.made for trace in traces if trace.made is not None and len(trace.made)]
     if not (workers and tables):
         return None
@@ -150,11 +153,13 @@ def _grouped(traces: Sequence[Trace], keys: Sequence[object]) -> list[list[Trace
 
 
 def _other_cores(node: Sequence[Trace]) -> float:
+    """The number of cores that other programs kept busy on a node."""
     ours = sum(trace.cpu_s for trace in node)
     return max(0.0, min((trace.host_cpu_s - ours) / trace.host_s for trace in node))
 
 
 def _pss_bytes(nodes: Sequence[Sequence[Trace]]) -> int | None:
+    """The memory of the ranks and workers on the fullest node."""
     if any(trace.memory is None for node in nodes for trace in node):
         return None
     return max(sum(trace.memory.pss_bytes for trace in node if trace.memory) for node in nodes)

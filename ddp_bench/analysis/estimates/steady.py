@@ -1,7 +1,9 @@
-"""The time per batch in mid-epoch, from the steady part of a run.
+"""Finds the time for a batch in mid-epoch, from the steady stretch of a short run.
 
-Steps and workers can run at different rates for a while, as the queue between them fills or
-drains. Neither rate alone is then the one that lasts.
+Dividing the stretch's length by its steps would not do. The steps and the workers can run at
+different rates for a while, as the queue between them fills or drains, and neither rate is then the
+one that lasts. So both are measured, and the time for a batch is the larger of two limits: that of
+the slower side if it always had a core, and that of all their CPU time on the cores that they got.
 """
 
 from collections.abc import Sequence
@@ -33,6 +35,7 @@ def steady_batch_s(traces: Sequence[Trace], lead: int, batches: int) -> float:
 
 
 def _pace(trace: Trace, lead: int, batches: int) -> _Pace:
+    """One rank's pace over the steps after the first `lead`, up to `batches`."""
     opened = float(trace.stepped_s[lead - 1]) if lead else 0.0
     closed, steps = float(trace.stepped_s[batches - 1]), batches - lead
     seconds, made = max(closed - opened, 1e-9), trace.made
@@ -47,10 +50,13 @@ def _pace(trace: Trace, lead: int, batches: int) -> _Pace:
     shares = inside / lengths
     produced = max(float(shares.sum()), 1e-9)
 
+    # The first limit: the CPU time for a batch, and the cores that this rank really got.
     worker_cpu_s = float((made["cpu_s"] + made["pool_cpu_s"]).mean()) + 1e-9
     rank_cpu_s = (trace.step_cpu_s + trace.receive_cpu_s) / len(trace.arrived_s)
     cores = (produced * worker_cpu_s + steps * rank_cpu_s) / seconds
 
+    # The second limit: each side's own time for a batch, without its waits for a core. The steps'
+    # side keeps a short wait for each batch, since receiving one always takes some time.
     waits: Array = trace.arrived_s[lead:batches] - np.append(
         opened, trace.stepped_s[lead:batches][:-1]
     )

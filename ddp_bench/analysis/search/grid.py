@@ -1,4 +1,5 @@
-"""Which settings a sweep tries."""
+"""Chooses the settings that a sweep tries: the values that the user listed, and defaults for the
+rest."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence

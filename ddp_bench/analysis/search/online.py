@@ -1,7 +1,11 @@
 """Drives the search inside a running job. It knows nothing of processes or clocks.
 
-The job is tuned in rounds. In a round, `Search` proposes settings, and each is kept or taken back
-by the job's rate. Between rounds nothing is changed until the job itself changes.
+The job is tuned in rounds. In a round, `Round` proposes settings, and each is kept or taken back by
+the job's rate. When it has no more to propose, the search is settled. It then only watches, and
+begins a new round if the job's rate, its wait or the cost of its batches moves from what is usual.
+
+A change that had to be taken back makes the search more cautious: the job must then move further
+before the next round begins. That caution wears off over a few minutes.
 """
 
 import math
@@ -23,7 +27,7 @@ _LONGEST_TRIAL_S = 2.0  # and two readings
 _RATE_CHANGE = 0.05  # a change of the rate by this share begins a new round
 _WAIT_CHANGE = 0.02  # so does this much more of the time spent waiting
 _COST_CHANGE = 0.25  # or a change of a batch's cost by this share
-_ANCHOR_READINGS = 8
+_ANCHOR_READINGS = 8  # so many readings after a round say what is usual
 _MOST_CAUTION = 16.0  # the most by which those thresholds are raised after needless rounds
 _CAUTION_HALF_LIFE_S = 120.0  # the time in which they fall halfway back
 _RETRY_AFTER_FAILURE_S = 300.0
@@ -47,16 +51,26 @@ class OnlineSearch:
         self.settled = False  # between rounds
         self.best: JobReading | None = None  # of the setting that the round has kept
         self._round: Round | None = None
-        self._readings: list[JobReading] = []
+        self._readings: list[JobReading] = []  # at the present setting
+        self._changes = 0  # in this round
+
+        # While it is settled.
         self._usual: JobReading | None = None  # the first readings after a round
         self._usual_batch_s = 0.0
-        self._changes = self._unusual = self._failures = 0
+        self._unusual = 0  # the latest readings in a row that were not like those
         self._caution = 1.0  # a factor on the changes that begin a round
-        self._cap: Settings | None = None  # the most that may be asked for, after a failure
-        self._retry_in_s = math.inf
-        self._gave_back_at = self._reverted_at = 0.0  # the typical batch time then
+
+        # After added workers have failed.
+        self._failures = 0
+        self._cap: Settings | None = None  # the most that may be asked for
+        self._retry_in_s = math.inf  # until the cap is lifted
+
+        # A batch's typical time when workers were last given back, and when that was last undone.
+        self._gave_back_at = 0.0
+        self._reverted_at = 0.0
 
     def observe(self, reading: JobReading, space: Space) -> Decision | None:
+        """Takes the job's latest reading, and returns the change to make now, if any."""
         self._retry_in_s -= reading.seconds
         if self._retry_in_s < 0:
             self._cap, self._retry_in_s = None, math.inf
@@ -86,7 +100,11 @@ class OnlineSearch:
         self._usual, self._usual_batch_s = None, 0.0
 
     def _tune(self, now: JobReading, space: Space) -> Decision | None:
-        verdict = ""
+        """One step of a round: judges the setting on trial, and then proposes the next or settles.
+
+        `now` is all that has been measured at the present setting. None means that it should stay.
+        """
+        verdict = ""  # why the setting on trial is taken back; empty if it is kept
         if self.best and self.best.settings != now.settings:
             final = now.seconds >= _LONGEST_TRIAL_S and len(self._readings) > 1
             if (better := is_better(now, self.best, final)) is None:
@@ -131,6 +149,7 @@ class OnlineSearch:
         anchor = self._usual or self.best
         assert anchor
         noise = 3 * math.hypot(anchor.error, min(reading.error, 3 * anchor.error))
+        # How far the job has moved, where 1 is the least that counts as unusual.
         distance = max(
             abs(math.log(reading.rate / anchor.rate)) / max(_RATE_CHANGE * self._caution, noise),
             (reading.wait - anchor.wait) / max(_WAIT_CHANGE * self._caution, anchor.wait / 2),
@@ -146,6 +165,8 @@ class OnlineSearch:
 
 
 def _capped(space: Space, cap: Settings) -> Space:
+    """The space without the settings that ask for more than `cap`."""
+
     def allows(settings: Settings) -> bool:
         return settings.fits_within(cap) and space.allows(settings)
 
@@ -153,4 +174,5 @@ def _capped(space: Space, cap: Settings) -> Space:
 
 
 def _similar(batch_s: float, other_s: float) -> bool:
+    """Whether two batch times are about the same. An `other_s` of 0 is unknown, and like none."""
     return bool(other_s) and abs(batch_s - other_s) < _COST_CHANGE * max(batch_s, other_s) + 2e-4

@@ -12,10 +12,10 @@ from ddp_bench.base.records.settings import Settings
 
 _FASTER = 1.005  # what a costlier setting must gain
 _AS_FAST = 0.99  # what a cheaper one must keep
-_SAME_WAIT = 0.005
-_SHORT_S = 2.0
+_SAME_WAIT = 0.005  # waits that differ by less than this share of the time are the same
+_SHORT_S = 2.0  # a shorter reading may have missed the rare slow batches
 _SURE_GAIN = 0.06  # believed however noisy the job is
-_OTHER_COSTS = 1.6
+_OTHER_COSTS = 1.6  # if a batch's time changes by this factor, the job itself has changed
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,7 @@ def merged(readings: Sequence[JobReading]) -> JobReading:
 
 
 def is_cheaper(one: Settings, other: Settings) -> bool:
+    """Whether `one` asks less of the machine: fewer workers, and then less memory."""
     return one.cost < other.cost
 
 

@@ -1,4 +1,10 @@
-"""Which of the search's proposals are worth a trial in a job that is training."""
+"""Decides which of the search's proposals are worth a trial in a job that is training.
+
+A trial costs the job some time, so a change is tried only if the job is slowed by its loader, or
+has far more workers than it needs. Three degrees recur here. A job is *starved* if it waits for
+much of its time, *waiting* if it does so at all, and *slowed* if it waits or its step takes longer
+than it should. The file also gives the advice on settings that the tuner may not try.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,14 +17,14 @@ from ddp_bench.analysis.search.tune import Search
 from ddp_bench.base.records.settings import Settings
 
 _LOSS = 0.01  # of the rate: less is left alone
-_STARVED = 0.3
+_STARVED = 0.3  # a job that waits for this share of its time is starved
 _QUICK_BATCH_S = 3e-3  # handing over such a batch costs about as much as making it
 _HINDERED = 0.05  # a step this much slower than it could be may be the workers' doing
 _SPARE_WAITING = 0.5  # a worker that waits uses no core, so plan for half as much waiting again
 _GIVE_BACK = 0.75  # of the workers: giving back fewer is not worth a change
 _PREDICTED_LOSS = 0.97  # fewer workers are tried if they are predicted to keep so much of the rate
-_PREDICTED_GAIN = 1.03
-_WORTH_ADVISING = 1.1
+_PREDICTED_GAIN = 1.03  # a smaller predicted gain is not worth a trial
+_WORTH_ADVISING = 1.1  # nor is a smaller one worth an edit of the script
 
 
 def seconds_needed(reading: JobReading) -> float:
@@ -35,11 +41,13 @@ class Round:
     def __init__(self, space: Space) -> None:
         self._search = Search(space, live=True)
         self._tried: set[Settings] = set()
-        self.taken_back = self._model_missed = self._too_few = False
+        self.taken_back = False  # some setting of this round was no better
+        self._model_missed = False  # some setting fell short of its prediction
+        self._too_few = False  # a cheaper setting was tried, and was slower
         self._promised = 0.0  # halfway to the rate predicted for the setting on trial
 
     def tell(self, reading: JobReading, best: JobReading) -> None:
-        """`best` is `reading` itself if its setting was kept."""
+        """Takes the result of a trial. `best` is `reading` itself if its setting was kept."""
         kept = reading is best
         self._too_few |= is_cheaper(reading.settings, best.settings)
         self._tried.add(reading.settings)
@@ -161,6 +169,7 @@ def _larger(best: JobReading, space: Space) -> list[Settings]:
 
 
 def _predicted_gain(best: JobReading, pick: Settings) -> float | None:
+    """The model's rate at `pick` over its rate at the present setting. None without a profile."""
     if best.profile is None:
         return None
     rates = predicted_rates(best.profile.with_handoff(), best.resources, [best.settings, pick])
@@ -168,6 +177,7 @@ def _predicted_gain(best: JobReading, pick: Settings) -> float | None:
 
 
 def _reason(best: JobReading, pick: Settings, gain: float | None) -> str:
+    """Why the change is tried, in words for the job's log."""
     now = best.settings
     if is_cheaper(pick, now):
         return (

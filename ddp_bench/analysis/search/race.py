@@ -1,4 +1,7 @@
-"""The order in which a sweep observes its settings."""
+"""Decides the order in which a sweep observes its settings.
+
+Every setting is observed once, and those that could still win are observed again, in turns.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

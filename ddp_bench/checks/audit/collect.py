@@ -72,6 +72,7 @@ class EvidenceCollector:
             self._gaps += unchecked(reason, *_SPLIT_KINDS)
 
     def collect(self) -> RankEvidence:
+        """This rank's evidence. A check whose read fails is listed as not checked."""
         loader = self._loader
         evidence = RankEvidence(
             dataset=type(loader.dataset).__name__,
@@ -109,6 +110,7 @@ class EvidenceCollector:
         return replace(evidence, share=share, unchecked=tuple(self._gaps))
 
     def _indexed(self, evidence: RankEvidence) -> RankEvidence:
+        """Adds what a map-style loader shows: its indices, and a few samples read repeatedly."""
         draws = self._run(read_draws)
         evidence = replace(evidence, draws=draws)
         if not len(draws.indices):
@@ -123,6 +125,7 @@ class EvidenceCollector:
         return replace(evidence, rereads=rereads, seeded=seeded)
 
     def _stream(self, evidence: RankEvidence) -> RankEvidence:
+        """Adds what a stream shows: one long read, and glimpses under other seeds and epochs."""
         if not self._can_read(*_ALL_STREAM_KINDS):
             return evidence
         workers = self._loader.num_workers
@@ -144,6 +147,7 @@ class EvidenceCollector:
         return replace(evidence, stream=stream, seeded=seeded)
 
     def _with_randomness(self, stream: Stream) -> Stream:
+        """Adds the frozen reads, which tell a stream's augmentation from its shuffling."""
         whole = self._attempt(partial(read_stream.read_frozen, limit=self._limit), "overlap")
         read_perturbed = partial(read_stream.read_frozen, limit=_GLIMPSE, perturbed_share=1 / 3)
         again = self._attempt(read_perturbed, "overlap", seed=2)
@@ -186,6 +190,7 @@ class EvidenceCollector:
         return None
 
     def _twice(self, read: Callable[[Loader], Pass]) -> tuple[Pass, Pass] | None:
+        """Makes the same read twice from one seed, to see whether it repeats itself."""
         kinds: tuple[Kind, ...] = ("nondeterministic", "imbalance")
         first = self._attempt(read, *kinds, seed=1)
         second = first and self._attempt(read, *kinds, seed=1)
@@ -203,6 +208,7 @@ class EvidenceCollector:
             return None
 
     def _run(self, read: Callable[[Loader], T], seed: int | None = None) -> T:
+        """Makes one read in a new child process. Raises `JobFailure` if that fails or hangs."""
         state = random.getstate()
 
         def task() -> T:

@@ -1,4 +1,7 @@
-"""Turns every rank's evidence into the audit."""
+"""Turns every rank's evidence into the audit's result.
+
+It calls the `judge_*` modules, each of which yields findings and checks that could not be made.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,7 @@
-"""Map-style datasets that differ between the ranks, so that indices say nothing of overlap."""
+"""Judges the split of map-style datasets that differ between the ranks.
+
+Equal indices then say nothing about equal samples, so the samples' content is compared instead.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""How a map-style dataset is split between ranks, from the indices alone."""
+"""Judges how a map-style dataset is split between the ranks, from the sampler's indices alone."""
 
 from collections.abc import Sequence
 from dataclasses import replace

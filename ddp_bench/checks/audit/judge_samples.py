@@ -1,4 +1,8 @@
-"""Randomness and cost, from the few samples that were read."""
+"""Judges a map-style dataset's randomness and cost, from the few samples that were read.
+
+It finds augmentations that repeat between workers, ranks or epochs, samples that differ between two
+runs with one seed, and ranks whose batches are larger or slower than the others'.
+"""
 
 from collections.abc import Iterator, Sequence
 

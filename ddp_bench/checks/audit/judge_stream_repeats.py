@@ -33,6 +33,7 @@ Parts = list[tuple[View, list[Ints]]]  # under each view: the ids of each worker
 
 
 def worker_duplicates(streams: list[Stream], views: list[View]) -> Verdicts:
+    """Yields a finding if the workers of one rank give the same samples, or why that is unknown."""
     count, certain, example = 0, False, ""
     for rank, stream in enumerate(streams):
         busy, alone = np.unique(stream.workers), stream.one_worker_size
@@ -74,6 +75,7 @@ def worker_duplicates(streams: list[Stream], views: list[View]) -> Verdicts:
 
 
 def overlap(ranks: Sequence[RankEvidence], streams: list[Stream], views: list[View]) -> Verdicts:
+    """Yields a finding if several ranks get the same samples, or why that is unknown."""
     keys = [list(stream.keys.values()) for stream in streams if stream.keys is not None]
     shared = shared_keys(keys) if len(keys) == len(streams) else None
     if shared is None:
@@ -89,6 +91,7 @@ def overlap(ranks: Sequence[RankEvidence], streams: list[Stream], views: list[Vi
 def _overlap_by_content(
     ranks: Sequence[RankEvidence], streams: list[Stream], views: list[View]
 ) -> Verdicts:
+    """For samples without keys. It goes from the strongest evidence to the weakest."""
     complete = all(stream.complete for stream in streams)
     parts = [(view, view.ids) for view in views]
     seeded = [identities(rank.seeded[0].fields) for rank in ranks if rank.seeded]
@@ -125,6 +128,7 @@ def _overlap(count: int, pair: tuple[int, int], verb: str, certain: bool) -> Aud
 
 
 def _few_repeats(count: int, pair: tuple[int, int], items: View) -> AuditFinding:
+    """The warning for fewer repeats than there are ranks, as when a split is padded to be even."""
     even = count < len(items.ids) and len(set(map(len, items.ids))) == 1
     return AuditFinding(
         kind="padding" if even else "overlap",
@@ -164,6 +168,7 @@ def _reordered_copy(ids: list[Ints]) -> bool:
 
 
 def _lockstep(parts: Parts, distinct_too: bool = False) -> Repeats | None:
+    """Readers that give the very same sequence of whole samples, since they draw from one seed."""
     found = (find_lockstep(ids, distinct_too) for v, ids in parts if v.whole and not v.frozen)
     return next(filter(None, found), None)
 

@@ -1,4 +1,4 @@
-"""How an iterable dataset is split between ranks and workers."""
+"""Judges how an IterableDataset is split between ranks and workers."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,9 @@
-"""Tells streams that share samples from data in which equal values are simply common."""
+"""Tells streams that share samples from data in which equal values are simply common.
+
+Here a stream is an array of ids, one for each sample that a worker or a rank gave, in order. Two
+streams may hold the same id because the data was split wrongly, or because the dataset has
+duplicates. Duplicates in the data also recur within a stream, which is how the two are told apart.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +15,8 @@ from ddp_bench.checks.audit.evidence import Ints, differing
 OWN_REPEATS = 0.1  # a stream that repeats itself more has values that identify no sample
 MIN_DISTINCT = 4  # fewer different values cannot show that two streams are the same
 MIN_DISTINCT_IF_ENDLESS = 16  # for streams that were not read to their end
-MIN_LOCKSTEP = 16
-CHANCE_PAIRS = 8
+MIN_LOCKSTEP = 16  # shorter streams may be equal by chance
+CHANCE_PAIRS = 8  # the equal pairs that are put down to chance even where no stream repeats itself
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ def identities(fields: Ints) -> Ints:
 
 
 def alike(streams: Sequence[Ints]) -> bool:
+    """Whether all the streams are equal, as far as they go, and none is empty."""
     return all(len(stream) and not len(differing(streams[0], stream)) for stream in streams)
 
 
@@ -50,6 +56,8 @@ def find_lockstep(streams: Sequence[Ints], distinct_too: bool) -> Repeats | None
         twin = first_with.setdefault(stream[:MIN_LOCKSTEP].tobytes(), number)
         if twin == number or len(stream) < MIN_LOCKSTEP or len(differing(stream, streams[twin])):
             continue
+        # A sorted or cyclic order has about one kind of transition for each value, and a random
+        # one has more.
         distinct, steps = len(np.unique(stream)), np.column_stack([stream[:-1], stream[1:]])
         changes = len(np.unique(steps[steps[:, 0] != steps[:, 1]], axis=0))
         if changes >= distinct + 4 or (distinct_too and is_identifying(stream)):
@@ -59,7 +67,10 @@ def find_lockstep(streams: Sequence[Ints], distinct_too: bool) -> Repeats | None
 
 
 def find_repeats(streams: Sequence[Ints], complete: bool) -> Repeats | None:
-    """None if the values are too alike to stand for samples."""
+    """Counts the ids that several streams have. None if the ids are too alike to stand for samples.
+
+    `complete` says that each stream was read to its end.
+    """
     if not complete:
         streams = [_first_lap(stream) for stream in streams]
     sets = [np.unique(stream) for stream in streams]

@@ -1,7 +1,13 @@
 """Ways of giving each of a stream's samples an id, so that a repeat can be recognised.
 
 A digest of the whole sample is not enough. Augmentation makes two reads of a sample differ, and a
-dataset that makes its own batches groups the samples differently each time.
+dataset that makes its own batches groups the samples differently each time. So there are several
+views, which differ in three ways:
+
+The level is either the items that the dataset yields, or their rows, if those items are batches.
+The read is either natural or frozen (see the package's docstring). And the id covers either all of
+a sample's fields, or only the steady ones, which a second read gave again. A field is one column of
+a `Pass`'s table of digests.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,7 +33,7 @@ class View:
 
 
 def views_of(streams: Sequence[Stream]) -> list[View]:
-    """Whole samples come first."""
+    """Every view that the evidence allows. The first is that of whole items in the natural read."""
     views: list[View] = []
     batches = _yields_batches(streams)
     for level, (natural, again, frozen) in enumerate(_levels(streams)):
@@ -77,6 +83,7 @@ def _levels(
 
 
 def _of_all_ranks(reads: Sequence[Pass | None]) -> list[Pass] | None:
+    """The reads, if every rank has one."""
     present = [read for read in reads if read]
     return present if len(present) == len(reads) else None
 
@@ -84,6 +91,11 @@ def _of_all_ranks(reads: Sequence[Pass | None]) -> list[Pass] | None:
 def _views(
     reads: list[Pass], again: list[Pass] | None, frozen: list[Pass] | None
 ) -> Iterator[View]:
+    """The view by all fields, and the one by the steady fields if only some are steady.
+
+    `again` is a second read of the same data, which shows whether an id is repeatable.
+    """
+
     def view(columns: Columns | None) -> View:
         repeatable = again is not None and _recurs(again, reads, columns)
         # An augmentation that is seeded by the rank repeats in a second read, but not when frozen.
@@ -99,6 +111,7 @@ def _views(
 
 
 def _augmented_columns(natural: list[Pass], frozen: list[Pass]) -> Columns:
+    """The fields whose values depend on random draws, since freezing the generators changes them."""
     if _collapses(natural, frozen):
         return []
     columns = range(_width(natural, frozen))
@@ -128,6 +141,7 @@ def _recurs(again: list[Pass], first: list[Pass], columns: Columns | None) -> bo
 
 
 def _ids(read: Pass, columns: Columns | None) -> Ints:
+    """An id for each sample, from those fields, or from all for None."""
     return identities(read.fields if columns is None else read.fields[:, columns])
 
 

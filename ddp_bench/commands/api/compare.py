@@ -1,4 +1,4 @@
-"""Did the input pipeline get slower?"""
+"""`compare`: says whether the input pipeline got slower."""
 
 import os
 import time

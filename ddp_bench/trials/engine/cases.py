@@ -1,4 +1,8 @@
-"""From a command's options to the cases that it measures."""
+"""Turns a command's options into the cases that it measures.
+
+A case is one dataset at one number of ranks, with one batch size, step and training variant. Each
+gets its own grid of loader settings, and its own recommendation.
+"""
 
 import itertools
 from importlib.util import find_spec

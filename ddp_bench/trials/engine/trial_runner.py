@@ -1,4 +1,9 @@
-"""Runs one case's loader on a job's ranks. A setting goes down here, and its figures come up."""
+"""Runs one case's loader on a job's ranks, one setting at a time.
+
+A setting comes in, is planned as a `Window` and sent to every rank, and the ranks' traces go back
+out as one `Measurement`. On the way, the runner learns what the next runs are planned from: a
+batch's cost and size, the step's own time, and how slowly workers start.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,5 @@
-"""Warnings: conditions under which a figure may be wrong."""
+"""The warnings of a sweep or a tuning. Each function yields one if a figure may be wrong for its
+reason."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,8 @@
-"""Decides how many batches each run of a loader takes, and which."""
+"""Decides how many batches each run of a loader takes, and which samples.
+
+The result is a `Window`. It must be long enough for the loader to reach its mid-epoch pace and hold
+it for a while, and as short as that allows.
+"""
 
 import math
 from dataclasses import replace

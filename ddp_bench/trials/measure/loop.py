@@ -1,4 +1,8 @@
-"""The one timed loop."""
+"""The one timed loop: it takes batches from a loader, gives each to the step, and notes the times.
+
+Every command that runs a loader of its own goes through it, so that all their figures mean the
+same.
+"""
 
 import copy
 import threading

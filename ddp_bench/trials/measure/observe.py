@@ -1,4 +1,8 @@
-"""One rank's part in one fresh run of a loader."""
+"""One rank's part in one observation, which is one fresh run of a loader.
+
+It copies the loader with the window's settings, runs the timed loop on it, and returns the times
+and the batches' costs as a `Trace`.
+"""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""The user's own training step."""
+"""The training step that the user names with `--step file.py:factory`."""
 
 from typing import Any
 

@@ -34,13 +34,13 @@ def tunings(monkeypatch, tmp_path):
     """Each request that reached the engine, with its ranks. The answer is always four workers."""
     asked = []
 
-    def tune_live(request, ranks, deadline):
+    def measure_and_pick(request, ranks, deadline):
         asked.append((request, ranks.size))
         answer = as_given(request, ranks.size, Notice(kind="test", message="Recorded."))
         return {**answer, "settings": Settings.of(4).model_dump()}, True
 
     for module in (autotuning, single_reader):  # imported later, it would keep this one for good
-        monkeypatch.setattr(module, "tune_live", tune_live)
+        monkeypatch.setattr(module, "measure_and_pick", measure_and_pick)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     return asked
 
