@@ -111,7 +111,7 @@ def _views(
 
 
 def _augmented_columns(natural: list[Pass], frozen: list[Pass]) -> Columns:
-    """The fields whose values depend on random draws, since freezing the generators changes them."""
+    """The fields that depend on random draws: freezing the generators changes their values."""
     if _collapses(natural, frozen):
         return []
     columns = range(_width(natural, frozen))
