@@ -139,7 +139,8 @@ def _as_prepared(loader: DataLoader[Any], accelerator: Any) -> Any:
     would change the user's sampler and draw from the global generator."""
     from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
 
-    ranks, rank = accelerator.num_processes, accelerator.process_index
+    ranks = accelerator.num_processes
+    rank = accelerator.process_index
     if _inner_loader(loader) is not loader or wrappers.why_fixed(loader) or ranks == 1:
         return loader
     if loaders.is_stream(loader) or accelerator.dispatch_batches:
@@ -162,7 +163,9 @@ class _EveryNth:
     """A rank's share of any sampler, the same length on all."""
 
     def __init__(self, sampler: Any, num_replicas: int, rank: int) -> None:
-        self._sampler, self._ranks, self._rank = sampler, num_replicas, rank
+        self._sampler = sampler
+        self._ranks = num_replicas
+        self._rank = rank
 
     def __len__(self) -> int:
         return len(self._sampler) // self._ranks

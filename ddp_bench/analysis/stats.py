@@ -35,7 +35,8 @@ def interval(
 ) -> tuple[float, float] | None:
     """A 95% t-interval. Two observations can agree by chance, so their scatter is blended with
     that of the other settings in the run (Smyth's moderated t). None if nothing was repeated."""
-    own, others = Scatter.pooled([rates]), others or Scatter()
+    own = Scatter.pooled([rates])
+    others = others or Scatter()
     borrowed = min(others.degrees, _BORROWED_DEGREES)
     if not (degrees := own.degrees + borrowed):
         return None

@@ -124,7 +124,8 @@ def ignore_worker_deaths(iterator: Any) -> None:
 
 def stop_persistent_workers(loader: Any) -> None:
     """Ends the workers that a loader keeps between epochs, by torch's own orderly shutdown."""
-    iterator, loader._iterator = loader._iterator, None
+    iterator = loader._iterator
+    loader._iterator = None
     if worker_processes(iterator):
         iterator._shutdown_workers()
 
@@ -160,7 +161,8 @@ def stop_iterator(iterator: Any, grace_s: float = 0.0) -> None:
         _unblock(queue._thread, queue._reader, lambda pipe: os.read(pipe, 2**16))
     results._reader.close()
     results._writer.close()
-    iterator._index_queues, iterator._task_info = [], {}
+    iterator._index_queues = []
+    iterator._task_info = {}
     iterator._data_queue = iterator._worker_result_queue = iterator._workers_done_event = None
 
 
@@ -226,7 +228,8 @@ def set_worker_info(info: Any) -> Any:
     """Makes `get_worker_info()` return `info` in this process. Returns what it replaces."""
     from torch.utils.data._utils import worker
 
-    previous, worker._worker_info = worker._worker_info, info
+    previous = worker._worker_info
+    worker._worker_info = info
     return previous
 
 
@@ -421,7 +424,8 @@ def observe_iterators(observer_for: Callable[[Any], BatchObserver | None]) -> No
     from torch.utils.data import dataloader
 
     base: Any = dataloader._BaseDataLoaderIter
-    stock_init, stock_next_index = base.__init__, base._next_index
+    stock_init = base.__init__
+    stock_next_index = base._next_index
 
     @functools.wraps(stock_init)
     def init(iterator: Any, loader: Any) -> None:
@@ -445,7 +449,8 @@ def observe_iterators(observer_for: Callable[[Any], BatchObserver | None]) -> No
             return observer.indices(indices, is_first, time.monotonic() - began, sent)
         return indices
 
-    base.__init__, base._next_index = init, next_index
+    base.__init__ = init
+    base._next_index = next_index
 
 
 # The adaptive loader.

@@ -20,7 +20,9 @@ class JobFailure(RuntimeError):
         status: Literal["failed", "timeout", "skipped", "unsafe"] = "failed",
     ) -> None:
         super().__init__(reason, detail, status)
-        self.reason, self.detail, self.status = reason, detail, status
+        self.reason = reason
+        self.detail = detail
+        self.status = status
 
     def __str__(self) -> str:
         return self.reason

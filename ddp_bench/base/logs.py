@@ -19,5 +19,6 @@ def log_to_stderr() -> None:
     handler = logging.StreamHandler()
     if is_verbose:
         handler.setFormatter(logging.Formatter("%(asctime)s [%(process)d] %(name)s: %(message)s"))
-    _LOGGER.handlers, _LOGGER.propagate = [handler], False
+    _LOGGER.handlers = [handler]
+    _LOGGER.propagate = False
     _LOGGER.setLevel(logging.DEBUG if is_verbose else logging.WARNING)

@@ -31,7 +31,8 @@ class OurHandler:
     """
 
     def __init__(self, action: Callable[[FrameType | None], object]) -> None:
-        self._action, self._is_running = action, False
+        self._action = action
+        self._is_running = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self._is_running:

@@ -54,9 +54,11 @@ def ratio(value: float | None) -> str:
 def size(value: int | None) -> str:
     if value is None:
         return NOT_MEASURED
-    scaled, units = float(value), ["B", "KiB", "MiB", "GiB", "TiB"]
+    scaled = float(value)
+    units = ["B", "KiB", "MiB", "GiB", "TiB"]
     while scaled >= 999.5 and len(units) > 1:
-        scaled, units = scaled / 1024, units[1:]
+        scaled = scaled / 1024
+        units = units[1:]
     return f"{significant(scaled, 3 if scaled >= 100 else 2)} {units[0]}"
 
 

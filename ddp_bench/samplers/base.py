@@ -30,7 +30,9 @@ class RankSampler(Sampler[T]):
             rank = dist.get_rank() if num_replicas > 1 else 0
         if not 0 <= rank < num_replicas:
             raise UserError(f"rank is {rank}: give one from 0 to {num_replicas - 1}.")
-        self.rank, self.seed, self.epoch = rank, seed, 0
+        self.rank = rank
+        self.seed = seed
+        self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Call it on every rank before each epoch, or all epochs get the same order."""

@@ -38,7 +38,9 @@ class DistributedBlockSampler(RankSampler[int]):
         block_size: int | None = None,
     ) -> None:
         super().__init__(num_replicas, rank, seed)
-        self.size, self.shuffle, self.drop_last = len(dataset), shuffle, drop_last
+        self.size = len(dataset)
+        self.shuffle = shuffle
+        self.drop_last = drop_last
         if block_size is None:
             block_size = self._divide(self.size, self.num_replicas) or 1
         self.block_size = min(positive("block_size", block_size), self.size or 1)

@@ -45,14 +45,17 @@ class DistributedBucketSampler(RankSampler[list[int]]):
         self.lengths = per_sample("lengths", lengths, float)
         self.batch_size = positive("batch_size", batch_size)
         self.pool_steps = positive("pool_steps", pool_steps)
-        self.shuffle, self.drop_last = shuffle, drop_last
+        self.shuffle = shuffle
+        self.drop_last = drop_last
 
     def __len__(self) -> int:
         steps, rest = divmod(len(self.lengths), self.batch_size * self.num_replicas)
         return steps + (rest > 0 and not self.drop_last)
 
     def __iter__(self) -> Iterator[list[int]]:
-        size, ranks, random = len(self.lengths), self.num_replicas, self._generator()
+        size = len(self.lengths)
+        ranks = self.num_replicas
+        random = self._generator()
         order = random.permutation(size) if self.shuffle else np.arange(size)
         step_size = self.batch_size * ranks
         whole, rest = np.split(order, [size - size % step_size])

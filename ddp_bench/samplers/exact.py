@@ -34,7 +34,8 @@ class DistributedExactSampler(RankSampler[int]):
         seed: int = 0,
     ) -> None:
         super().__init__(num_replicas, rank, seed)
-        self.size, self.shuffle = len(dataset), shuffle
+        self.size = len(dataset)
+        self.shuffle = shuffle
 
     def __len__(self) -> int:
         return len(range(self.rank, self.size, self.num_replicas))

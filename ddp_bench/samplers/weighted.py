@@ -41,7 +41,8 @@ class DistributedWeightedSampler(RankSampler[int]):
         weights = per_sample("weights", weights, float)
         if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
             raise UserError("weights must be finite, none negative and one at least above 0.")
-        self.weights, self.replacement = weights / weights.max(), replacement
+        self.weights = weights / weights.max()
+        self.replacement = replacement
         most = len(weights) if replacement else int(np.count_nonzero(self.weights))
         self.num_samples = most if num_samples is None else positive("num_samples", num_samples)
         if not replacement and self.num_samples > most:

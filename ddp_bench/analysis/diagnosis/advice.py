@@ -69,7 +69,8 @@ def diagnose(
     main = _main_cause(found, limit)
     if limit == "handoff" and is_wrapper_time(trial, profile, breakdown):
         waits = any(stage.waits for stage in breakdown.elsewhere if stage.part == "wrapper")
-        more["bottleneck"], limit = "io" if waits else "cpu", None
+        more["bottleneck"] = "io" if waits else "cpu"
+        limit = None
     said = (
         *([Finding("cause", main.finding)] if main else ()),
         *findings.limit(trial, limit, profile),

@@ -16,7 +16,8 @@ _SLOWED = 1.05  # a step that takes so many times its length alone is slowed by 
 
 def gains(profile: Profile, resources: Resources, settings: Settings) -> dict[Bottleneck, float]:
     """The predicted speed-up without each cost, largest first."""
-    calm, none = profile.without_stalls(), np.zeros_like(profile.slower_cpu_s)
+    calm = profile.without_stalls()
+    none = np.zeros_like(profile.slower_cpu_s)
     prompt = replace(profile, receive_busy_s=0.0)  # it takes both CPU work and a handoff
     without: dict[Bottleneck, tuple[Profile, Resources]] = {
         "cpu": (replace(prompt, cpu_s=profile.cpu_s - calm.cpu_s, side_cpu_s=0.0), resources),

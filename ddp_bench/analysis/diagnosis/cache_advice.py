@@ -34,7 +34,9 @@ def cache_advice(breakdown: Breakdown, room: Room) -> CacheAdvice | None:
     if not found:
         return None
     counts = [count for count in (room.samples, found.files) if count]
-    size, held, holds = _SAFE_SHARE * room.memory_bytes / 2, 1.0, ", if all of the data fits"
+    size = _SAFE_SHARE * room.memory_bytes / 2
+    held = 1.0
+    holds = ", if all of the data fits"
     if found.decoded_bytes and counts:
         needed = _MARGIN * min(counts) * found.decoded_bytes
         # A hit on an image still reads its file, so the files keep their share of the page cache.

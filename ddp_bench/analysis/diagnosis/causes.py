@@ -113,7 +113,8 @@ def _stages(
     trial: Trial, profile: Profile, breakdown: Breakdown, room: Room | None
 ) -> Iterator[Cause]:
     cache = cache_advice(breakdown, room) if room else None
-    costs, groups = StageCosts(profile, breakdown), defaultdict[object, list[Stage]](list)
+    costs = StageCosts(profile, breakdown)
+    groups = defaultdict[object, list[Stage]](list)
     for stage in breakdown.stages:
         # Without a crop the later stages would cost more, which the breakdown cannot show.
         stays = stage.name in (OTHER, UNEXPLAINED, COLLATING) or stage.name.endswith("Crop")
@@ -124,9 +125,11 @@ def _stages(
     for group in ranked[:_MOST_STAGES]:
         kind, remedy = _stage_remedy(group, trial, profile)
         total = sum(stage.share for stage in group)
-        stage, share = group[0], units.share(total)
+        stage = group[0]
+        share = units.share(total)
         doing = "spent waiting at" if kind in ("io", "stalls") else "in"
-        remedy, removed = remedy.format(f"{stage.label}, {share} of a batch's time"), 1.0
+        remedy = remedy.format(f"{stage.label}, {share} of a batch's time")
+        removed = 1.0
         uses_cache = bool(kind == "decoding" and cache and cache.saved)
         if kind == "decoding" and cache:
             remedy = cache.change if uses_cache else f"{remedy} {cache.change}"

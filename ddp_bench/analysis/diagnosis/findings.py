@@ -70,7 +70,8 @@ def loss(trial: Trial, ceiling: float | None) -> Iterator[Finding]:
 
 def slowed_step(trial: Trial, resources: Resources) -> Iterator[Finding]:
     """Says so where the step takes longer beside the workers than it does alone."""
-    alone_s, loaded_s = resources.step_s, trial.step_s
+    alone_s = resources.step_s
+    loaded_s = trial.step_s
     if trial.settings.num_workers and alone_s and loaded_s and loaded_s > _SLOWED_STEP * alone_s:
         who = "The workers and the pin thread" if trial.settings.pin_memory else "The workers"
         if any((seen.other_cores or 0.0) > _OTHER_CORES for seen in trial.observations):
@@ -85,7 +86,8 @@ def slowed_step(trial: Trial, resources: Resources) -> Iterator[Finding]:
 
 def idle_device(trial: Trial, resources: Resources) -> Iterator[Finding]:
     """Says so where the GPU idles even with no loader running, which no loader can fix."""
-    device_s, step_s = resources.device_s, resources.step_s
+    device_s = resources.device_s
+    step_s = resources.step_s
     if device_s is None or trial.step.startswith("emulated") or device_s >= _IDLE_DEVICE * step_s:
         return
     text = (

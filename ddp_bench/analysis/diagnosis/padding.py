@@ -31,7 +31,8 @@ def with_padding(diagnosis: Diagnosis, trial: Trial, framework: str | None = Non
     counts = trial.observations[-1].token_counts if trial.observations else None
     if not counts or trial.padding is None:
         return diagnosis
-    findings, what_ifs = [], []
+    findings = []
+    what_ifs = []
     if trial.padding >= HEAVY_PADDING:
         text = f"{units.share(trial.padding)} of the batches' positions are padding."
         findings.append(Finding("padding", text))
@@ -53,7 +54,8 @@ def with_padding(diagnosis: Diagnosis, trial: Trial, framework: str | None = Non
 
 def grouped_padding(counts: TokenCounts, pool_batches: int) -> float:
     """The padding that remains if pools of so many batches are sorted by length before batching."""
-    rows, steps = counts.rows_per_batch or 1, len(counts.lengths)
+    rows = counts.rows_per_batch or 1
+    steps = len(counts.lengths)
     shares = np.random.default_rng(0).random((_POOLS_DRAWN, pool_batches * rows))
     lengths = np.interp(shares, (np.arange(steps) + 0.5) / steps, counts.lengths)
     batches = np.sort(lengths).reshape(-1, rows)
@@ -62,12 +64,14 @@ def grouped_padding(counts: TokenCounts, pool_batches: int) -> float:
 
 
 def _grouped(trial: Trial, counts: TokenCounts, framework: str | None) -> WhatIf:
-    batches, code = counts.epoch_batches or 4 * _OUR_POOL, None
+    batches = counts.epoch_batches or 4 * _OUR_POOL
+    code = None
     if framework == "Trainer":
         how = f"{_trainers_switch()} in TrainingArguments"
         pool = min(_TRAINER_POOL, max(1, batches * trial.world_size // 4))
     else:
-        how, code = "ddp_bench.samplers.DistributedBucketSampler", _OUR_SAMPLER
+        how = "ddp_bench.samplers.DistributedBucketSampler"
+        code = _OUR_SAMPLER
         pool = min(_OUR_POOL, batches) * trial.world_size
     padding = grouped_padding(counts, pool)
     longest = ", and pad each batch only to its longest sequence" if counts.fixed_width else ""

@@ -69,7 +69,9 @@ class Predictor:
     def __init__(
         self, trial: Trial, profile: Profile, resources: Resources, ceiling: float | None
     ) -> None:
-        self._trial, self._profile, self._resources = trial, profile, resources
+        self._trial = trial
+        self._profile = profile
+        self._resources = resources
         self._rate = trial.samples_per_s or 0.0
         most = self._rate / trial.ceiling_share if trial.ceiling_share else math.inf
         self._ceiling = max(ceiling or most, self._rate)
@@ -105,7 +107,8 @@ class Predictor:
 
     def fetched_in_threads(self) -> WhatIf:
         """With a batch's samples read at once, so that their waits overlap."""
-        profile, samples = self._profile, self._trial.batch_size or 1
+        profile = self._profile
+        samples = self._trial.batch_size or 1
         threads = min(samples, _MOST_THREADS)
         share = math.ceil(samples / threads) / samples
         changed = replace(
@@ -120,7 +123,9 @@ class Predictor:
     @cached_property
     def rates_by_cores(self) -> dict[int, float]:
         """The best samples/s with the node's cores, and with 2, 4 and 8 times as many."""
-        profile, resources, settings = self._profile, self._resources, self._trial.settings
+        profile = self._profile
+        resources = self._resources
+        settings = self._trial.settings
         node_cores = max(1, round(resources.cores * resources.sharing))
         workers_per_core = max(1.0, profile.making_s / max(profile.all_cpu_s, 1e-6))
         rates = {}

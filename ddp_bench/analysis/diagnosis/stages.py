@@ -59,7 +59,8 @@ def other_stages(times: StackTimes, samples: float) -> Iterator[Stage]:
         sites = [site for site in {**times.cpu_s, **times.wait_s} if site.part == part]
         wall = {site: times.cpu_s.get(site, 0.0) + times.wait_s.get(site, 0.0) for site in sites}
         if sum(wall.values()) >= _LEAST_S:
-            site, count = max(wall, key=wall.__getitem__), max(1, times.batches) * samples
+            site = max(wall, key=wall.__getitem__)
+            count = max(1, times.batches) * samples
             yield Stage(
                 **site._asdict(),
                 seconds_per_sample=wall[site] / count,
@@ -95,7 +96,8 @@ def _distinct(visits: tuple[int, ...]) -> int:
 
     The more were seen only once, the more remain unseen. This is the Chao1 estimator.
     """
-    once, twice = visits.count(1), visits.count(2)
+    once = visits.count(1)
+    twice = visits.count(2)
     return round(len(visits) + once * (once - 1) / (2 * (twice + 1)))
 
 

@@ -31,11 +31,13 @@ def estimate(
     `length` is the epoch's number of batches, where that is known. `device_s` is a real device's
     own time for one step. In the arrays here, a row is a rank and a column is a step.
     """
-    batches, whole = min(len(t.arrived_s) for t in traces), not any(t.cut_short for t in traces)
+    batches = min(len(t.arrived_s) for t in traces)
+    whole = not any(t.cut_short for t in traces)
     lead = traces[0].lead if traces[0].lead < batches else 0
     arrived = np.array([trace.arrived_s[:batches] for trace in traces])
     stepped = np.array([trace.stepped_s[:batches] for trace in traces])
-    in_step, done = stepped - arrived, stepped.max(axis=0)
+    in_step = stepped - arrived
+    done = stepped.max(axis=0)
     waits = np.maximum(0.0, arrived - np.pad(stepped, ((0, 0), (1, 0)))[:, :-1])
     # A step's own time begins once the last rank has its batch.
     own_step = np.maximum(0.0, done - np.maximum(arrived.max(axis=0), np.pad(done, (1, 0))[:-1]))
@@ -45,14 +47,18 @@ def estimate(
     sampler_s = max(trace.sampler_s for trace in traces)
 
     # The epoch is the run itself, counted `once`, and `more` steady batches.
-    once, more, run_s = 1.0, 0.0, seconds + sampler_s
+    once = 1.0
+    more = 0.0
+    run_s = seconds + sampler_s
     if not whole and length is None:  # as far as we know it never ends, so its start weighs nothing
-        once, more = 0.0, float(batches)
+        once = 0.0
+        more = float(batches)
     elif not whole:
         more = float(max(0, (length or 0) - batches))
         saved_s = min(backlog_saving_s(trace, lead, steady_s) for trace in traces)
         run_s += max(map(stopping_s, traces)) - min(saved_s, more * steady_s)
-    epoch_s, steps = once * run_s + more * steady_s, once * batches + more
+    epoch_s = once * run_s + more * steady_s
+    steps = once * batches + more
 
     def over_epoch(per_step: Array) -> Array:
         steady = np.minimum(steady_s, per_step[..., lead:].mean(axis=-1))

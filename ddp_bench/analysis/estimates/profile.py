@@ -94,7 +94,8 @@ def _drifts(trace: Trace, made: Array) -> bool:
     """Whether even the quickest batch of one part of the epoch is much slower than another's."""
     if trace.parts is None:
         return False
-    parts, seconds = trace.parts[made["batch"]], made["end_s"] - made["start_s"] - made["queued_s"]
+    parts = trace.parts[made["batch"]]
+    seconds = made["end_s"] - made["start_s"] - made["queued_s"]
     quickest = [seconds[parts == part].min() for part in np.unique(parts)]
     return len(made) >= 2 * len(quickest) and bool(max(quickest) > 1.5 * min(quickest) + 2e-3)
 
@@ -124,7 +125,8 @@ def _levelled(by_rank: Sequence[Array]) -> tuple[Array, Array]:
 def _receiving(traces: Sequence[Trace], workers: int, cpu_s: float) -> tuple[float, float]:
     """From when both a batch and the training process were ready, until it was in hand: from an
     idle worker, and what a busy one adds."""
-    seconds, busy = [], []
+    seconds = []
+    busy = []
     for trace in traces:
         every = _records(trace)
         made = every[(every["batch"] > 0) & (every["batch"] < len(trace.arrived_s))]
@@ -132,12 +134,14 @@ def _receiving(traces: Sequence[Trace], workers: int, cpu_s: float) -> tuple[flo
         seconds.append(trace.arrived_s[made["batch"]] - ready)
         working = np.zeros(len(made), bool)
         for worker in range(workers):
-            own, mine = every[every["worker"] == worker], made["worker"] == worker
+            own = every[every["worker"] == worker]
+            mine = made["worker"] == worker
             next_up = own["end_s"].searchsorted(ready[mine], "right")
             starts = np.append(own["start_s"], np.inf)[next_up]
             working[mine] = starts < trace.arrived_s[made["batch"][mine]]
         busy.append(working)
-    taken, from_busy = np.maximum(0.0, np.concatenate(seconds)), np.concatenate(busy)
+    taken = np.maximum(0.0, np.concatenate(seconds))
+    from_busy = np.concatenate(busy)
     if not len(taken):
         return 0.0, 0.0
     usual = float(np.median(taken))
@@ -160,7 +164,8 @@ def _between_s(made: Array, workers: int) -> float:
 
 def _boots(trace: Trace, workers: int) -> Array:
     """For each worker, the CPU and waiting time that its start added."""
-    made, usual = _records(trace), _settled(trace, workers)
+    made = _records(trace)
+    usual = _settled(trace, workers)
     first = made[np.unique(made["worker"], return_index=True)[1]]
     slow = made[(made["batch"] >= workers) & (made["batch"] < usual["batch"].min())]
     slow = slow[slow["batch"] < workers * trace.slow_batches]

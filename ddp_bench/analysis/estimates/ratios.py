@@ -47,7 +47,8 @@ def paired_ratio(base: Sequence[float], new: Sequence[float]) -> Estimate:
     during which that load changed.
     """
     logs = sorted(math.log(after / before) for before, after in zip(base, new, strict=True))
-    count, cut = len(logs), int(TRIMMED_SHARE * len(logs))
+    count = len(logs)
+    cut = int(TRIMMED_SHARE * len(logs))
     kept = logs[cut : count - cut]
     if count < 2:
         return Estimate(math.exp(kept[0]))

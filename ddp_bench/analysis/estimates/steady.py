@@ -37,8 +37,10 @@ def steady_batch_s(traces: Sequence[Trace], lead: int, batches: int) -> float:
 def _pace(trace: Trace, lead: int, batches: int) -> _Pace:
     """One rank's pace over the steps after the first `lead`, up to `batches`."""
     opened = float(trace.stepped_s[lead - 1]) if lead else 0.0
-    closed, steps = float(trace.stepped_s[batches - 1]), batches - lead
-    seconds, made = max(closed - opened, 1e-9), trace.made
+    closed = float(trace.stepped_s[batches - 1])
+    steps = batches - lead
+    seconds = max(closed - opened, 1e-9)
+    made = trace.made
     if not trace.cut_short or made is None or len(made) < batches:  # quick ones are only sampled
         return _Pace(seconds / steps)
 

@@ -20,7 +20,8 @@ def summarize(
 ) -> Trial:
     if not observations:
         return trial
-    rate, epochs_s = rate_of(observations), sum(seen.epoch_s for seen in observations)
+    rate = rate_of(observations)
+    epochs_s = sum(seen.epoch_s for seen in observations)
     waits = np.minimum(1.0, np.sum([seen.wait_s for seen in observations], axis=0) / epochs_s)
     busy = [seen.busy_s for seen in observations if seen.busy_s is not None]
     source = "emulated" if trial.step.startswith("emulated") else "cuda-events"

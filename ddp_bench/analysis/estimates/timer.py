@@ -28,8 +28,10 @@ class StepTimer:
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self.origin = clock, clock()
-        self._arrived, self._stepped = array("d"), array("d")
+        self._clock = clock
+        self.origin = clock()
+        self._arrived = array("d")
+        self._stepped = array("d")
 
     def elapsed_s(self) -> float:
         return self._clock() - self.origin

@@ -27,7 +27,8 @@ class TokenSums(NamedTuple):
 
     @classmethod
     def of(cls, records: Array) -> "TokenSums":
-        told, untold = records[_is_told(records)], int((records["tokens"] < 0).sum())
+        told = records[_is_told(records)]
+        untold = int((records["tokens"] < 0).sum())
         return cls(len(told), untold, int(told["tokens"].sum()), int(told["positions"].sum()))
 
     def plus(self, other: "TokenSums") -> "TokenSums":

@@ -22,7 +22,9 @@ def conclude(run: Run) -> Run:
     for trial in run.trials:
         cases[trial.dataset, trial.world_size][trial.variant].append(trial)
     kept = {(found.dataset, found.world_size): found for found in run.recommendations}
-    recommendations, picks, compared = [], {}, []
+    recommendations = []
+    picks = {}
+    compared = []
     for key, by_variant in cases.items():
         pipeline_picks = _pipeline_picks(by_variant.values())
         pick = next(iter(pipeline_picks.values()), None)

@@ -21,7 +21,8 @@ def grid(options: Options, cores: float, centre: Settings, can_pin: bool) -> lis
     middle = max(1, centre.num_workers)
     most = max(2 * middle, min(2 * cores, 4 * middle))
     doublings = [2**power for power in range(11) if 2**power <= most]
-    fewer, more = [n for n in doublings if n < middle], [n for n in doublings if n > middle]
+    fewer = [n for n in doublings if n < middle]
+    more = [n for n in doublings if n > middle]
     pins = options.pin_memory if can_pin else (False,)
 
     def crossed(

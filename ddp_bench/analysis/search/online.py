@@ -73,7 +73,8 @@ class OnlineSearch:
         """Takes the job's latest reading, and returns the change to make now, if any."""
         self._retry_in_s -= reading.seconds
         if self._retry_in_s < 0:
-            self._cap, self._retry_in_s = None, math.inf
+            self._cap = None
+            self._retry_in_s = math.inf
             self._begin_round()
         if self._readings and self._readings[-1].settings != reading.settings:
             self._readings = []
@@ -95,9 +96,14 @@ class OnlineSearch:
         self._begin_round()
 
     def _begin_round(self) -> None:
-        self.settled, self.best, self._round = False, None, None
-        self._readings, self._changes, self._unusual = [], 0, 0
-        self._usual, self._usual_batch_s = None, 0.0
+        self.settled = False
+        self.best = None
+        self._round = None
+        self._readings = []
+        self._changes = 0
+        self._unusual = 0
+        self._usual = None
+        self._usual_batch_s = 0.0
 
     def _tune(self, now: JobReading, space: Space) -> Decision | None:
         """One step of a round: judges the setting on trial, and then proposes the next or settles.
@@ -129,11 +135,13 @@ class OnlineSearch:
         if not (room or self._round.taken_back) and min(now.wait, now.headroom) > _RATE_CHANGE:
             self._begin_round()  # every change so far has helped, and the job still waits
             return None
-        self.settled, self._readings = True, []
+        self.settled = True
+        self._readings = []
         return self._change(self.best.settings, f"taken back: {verdict}") if verdict else None
 
     def _change(self, settings: Settings, reason: str) -> Decision:
-        self._changes, self._readings = self._changes + 1, []
+        self._changes = self._changes + 1
+        self._readings = []
         return Decision(settings, reason)
 
     def _note_kept(self, new: JobReading, old: JobReading) -> None:

@@ -51,7 +51,8 @@ class JobReading:
     @property
     def headroom(self) -> float:
         """The share of the best rate that is lost, where the step and the cores set the best."""
-        resources, floor_s = self.resources, self.resources.step_s
+        resources = self.resources
+        floor_s = self.resources.step_s
         if profile := self.profile:
             floor_s = max(floor_s, (profile.all_cpu_s + resources.step_cpu_s) / resources.cores)
             floor_s += profile.making_s / (resources.epoch_batches or math.inf)
@@ -74,7 +75,8 @@ class JobReading:
 
 def merged(readings: Sequence[JobReading]) -> JobReading:
     """Several readings at one setting as one."""
-    last, lengths = readings[-1], [reading.seconds for reading in readings]
+    last = readings[-1]
+    lengths = [reading.seconds for reading in readings]
     if len(readings) == 1:
         return last
     batches = [reading.batches for reading in readings]
@@ -114,7 +116,8 @@ def is_other_job(new: JobReading, old: JobReading) -> bool:
 
 def is_better(new: JobReading, old: JobReading, final: bool) -> bool | None:
     """Whether to keep the new setting. None, unless `final`, while noise could decide it."""
-    ratio, noise = new.rate / old.rate, 2 * math.hypot(new.error, old.error)
+    ratio = new.rate / old.rate
+    noise = 2 * math.hypot(new.error, old.error)
     cheaper = is_cheaper(new.settings, old.settings)
     if cheaper and new.wait <= _SAME_WAIT:
         return True  # a loader that nobody waits for has not slowed the job: the step has drifted

@@ -59,7 +59,8 @@ class Round:
         self, best: JobReading, space: Space, may_give_back: bool
     ) -> tuple[Settings, str] | None:
         """The next setting to try against the best so far, and why."""
-        now, may_give_back = best.settings, may_give_back and not self._too_few
+        now = best.settings
+        may_give_back = may_give_back and not self._too_few
         surplus = may_give_back and best.workers_needed <= _GIVE_BACK * now.num_workers
         if not (surplus or _is_slowed(best)):
             return None

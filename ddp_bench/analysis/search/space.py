@@ -47,7 +47,8 @@ class Space:
     def at(self, counts: Sequence[int], depths: Sequence[int] = _PREFETCH) -> list[Settings]:
         """The allowed settings at these worker counts, cheapest first. A prefetch of 1 is offered
         only where nothing deeper fits."""
-        fixed, pin = self.fixed, self.pinned
+        fixed = self.fixed
+        pin = self.pinned
         persistence = (
             [fixed["persistent_workers"]] if "persistent_workers" in fixed else [False, True]
         )

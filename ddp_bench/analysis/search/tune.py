@@ -57,7 +57,10 @@ class Search:
         slow_start: bool = False,
         live: bool = False,
     ) -> None:
-        self._space, self._given, self._slow_start, self._live = space, given, slow_start, live
+        self._space = space
+        self._given = given
+        self._slow_start = slow_start
+        self._live = live
         self._results: list[Result] = []
         self._seen: tuple[Resources, Evidence] | None = None
         self._failed: list[Settings] = []
@@ -143,7 +146,9 @@ class Search:
 
     def _probe(self, seen: Evidence) -> Proposal | None:
         """Workers at full speed, to learn what they cost and to meet rare stalls."""
-        space, resources, profile = self._space, seen.resources, seen.profile
+        space = self._space
+        resources = seen.resources
+        profile = seen.profile
         counts = [count for count in space.workers() if count]
         probes = [result for result in seen.results if result.settings.num_workers]
         if self._live or not counts or any(failed.num_workers for failed in self._failed):
@@ -156,9 +161,11 @@ class Search:
             )
             again = repeats and 0 < seen.stalls < _FEW_STALLS
             return Proposal(probes[0].settings, probes[0].stepped) if again else None
-        wanted, stepped = space.cores, True
+        wanted = space.cores
+        stepped = True
         if profile and (guess := self._predicted(seen, workers_only=True)):
-            wanted, stepped = guess.num_workers, is_cpu_bound(profile, resources)
+            wanted = guess.num_workers
+            stepped = is_cpu_bound(profile, resources)
             if not stepped:  # the step would hold the workers back
                 saturating = space.cores * profile.making_s / max(profile.all_cpu_s, 1e-9)
                 wanted = max(wanted, min(2 * wanted, math.ceil(saturating)))
@@ -169,7 +176,9 @@ class Search:
 
     def _predicted(self, seen: Evidence, workers_only: bool = False) -> Settings | None:
         """The model's pick, or a measured setting that is all but the same."""
-        profile, resources, space = seen.profile, seen.resources, self._space
+        profile = seen.profile
+        resources = seen.resources
+        space = self._space
         if profile is None:  # a loader that cannot be looked into
             counts = [count for count in space.workers() if 0 < count <= max(1, resources.cores)]
             return next(iter(space.at(counts[-1:], [2])), None)
@@ -196,7 +205,9 @@ class Search:
     def _rivals(self, seen: Evidence, pick: Settings) -> list[Settings]:
         """The settings that only a measurement can rank against the pick: one on the other side
         of the count at which workers take the step's core, and the pick without its pin thread."""
-        profile, resources, run = seen.profile, seen.resources, seen.measured.get(pick)
+        profile = seen.profile
+        resources = seen.resources
+        run = seen.measured.get(pick)
         if not (profile and run and pick.num_workers) or seen.at_ceiling(run):
             return []
         rivals = []
@@ -246,7 +257,8 @@ class Search:
         )
 
     def _is_as_good(self, seen: Evidence, given: Settings, pick: Settings) -> bool:
-        theirs, ours = seen.measured.get(given), seen.measured.get(pick)
+        theirs = seen.measured.get(given)
+        ours = seen.measured.get(pick)
         if not (theirs and ours and self._space.allows(given)):
             return False
         return given == pick or seen.ratio(theirs, ours) >= 1 - TOLERANCE

@@ -9,6 +9,7 @@ def first_reads_slower(first: Sequence[Profile], again: Sequence[Profile]) -> bo
     """Whether samples came slower when first read, as from storage with a cache before it."""
     if not (first and again):
         return False
-    cold, warm = first[0], min(again, key=lambda profile: profile.making_s)
+    cold = first[0]
+    warm = min(again, key=lambda profile: profile.making_s)
     waited = cold.typical_wait_s - max(profile.typical_wait_s for profile in again)
     return waited > 0.1 * warm.making_s or cold.mean_cpu_s > 2 * warm.mean_cpu_s + 1e-3

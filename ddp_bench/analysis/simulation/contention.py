@@ -25,7 +25,8 @@ class Contention:
 
 
 def contention(profile: Profile, resources: Resources, settings: Settings) -> Contention:
-    workers, step_s = settings.num_workers, resources.step_s
+    workers = settings.num_workers
+    step_s = resources.step_s
     pinned = settings.pin_memory and profile.pin_s > 0 and workers > 0
     host_share = resources.step_cpu_s / step_s if step_s else 0.0
     worker_cores = _worker_cores(profile, resources, max(workers, 1))

@@ -42,7 +42,8 @@ def _draw(profile: Profile, batches: int) -> tuple[Array, Array]:
     """CPU and waiting times by batch, repeat and rank. Every candidate meets the same ones, in
     the proportions that were measured. Costs that drift come in order, so that no queue can
     average them out."""
-    random, ranks = np.random.default_rng(0), len(profile.slower_cpu_s)
+    random = np.random.default_rng(0)
+    ranks = len(profile.slower_cpu_s)
     shape = batches, math.ceil(_LANES / ranks), ranks
 
     def deal(values: Array) -> Array:
@@ -72,7 +73,8 @@ def _with_workers(profile: Profile, resources: Resources, candidates: Sequence[S
         ]
     if resources.worker_cores:  # the step has the other cores to itself
         resources = replace(resources, cores=resources.worker_cores, sharing=1, step_cpu_s=0.0)
-    length, fetched = resources.epoch_batches, resources.fetch_batches
+    length = resources.epoch_batches
+    fetched = resources.fetch_batches
     workers = np.array([settings.num_workers for settings in candidates])
     batches = min(length or 10**9, max(_BATCHES, _BURSTS * int(max(workers.max(), fetched))))
     # Persistence changes only the epoch's start, so it needs no simulation of its own.
@@ -117,7 +119,8 @@ def _step_ends(
     cpu, wait = _draw(profile, batches)
     cpu += profile.send_s
     making_s = slowdown * cpu[:, None] + wait[:, None]
-    ahead, each = np.minimum(ahead, (batches // workers + 2) * workers), np.arange(len(candidates))
+    ahead = np.minimum(ahead, (batches // workers + 2) * workers)
+    each = np.arange(len(candidates))
     made = np.zeros((batches + ahead.max() + 1, *making_s.shape[1:]))
     for column, (count, asked) in enumerate(zip(workers, ahead, strict=True)):  # the first queue
         first_s = making_s[np.arange(asked) % batches, column].reshape(-1, count, *cpu.shape[1:])
@@ -127,10 +130,12 @@ def _step_ends(
     # in its worker's queue.
     all_made, all_making_s = (array.reshape(-1, *cpu.shape[1:]) for array in (made, making_s))
     numbers = np.arange(batches + 1)[:, None] + ahead
-    new, last = numbers * len(each) + each, (numbers - workers) * len(each) + each
+    new = numbers * len(each) + each
+    last = (numbers - workers) * len(each) + each
     new_cost = (numbers - 1) % batches * len(each) + each
 
-    busy_s, done = (receive_s > 0) * profile.receive_busy_s, np.zeros(made[: batches + 1].shape[:3])
+    busy_s = (receive_s > 0) * profile.receive_busy_s
+    done = np.zeros(made[: batches + 1].shape[:3])
     for at in range(1, batches + 1):
         ready = np.maximum(made[at], done[at - 1, :, :, None])
         # Receiving takes longer from a worker, for as long as it is making the rest of its queue.

@@ -94,7 +94,8 @@ def stack_of(pid: int, path: Path) -> str:
             os.kill(pid, STACK_DUMP)
             for _ in range(25):
                 time.sleep(0.02)
-                last, size = size, path.stat().st_size
+                last = size
+                size = path.stat().st_size
                 if before < last == size:  # it has written, and has finished
                     return path.read_bytes()[before:].decode(errors="replace")
     return "no stack: the process did not answer\n"

@@ -48,7 +48,8 @@ class ThreadTimer:
     A fork does not inherit it."""
 
     def __init__(self, clock: int, thread: int, number: int) -> None:
-        self._id, self._setting = ctypes.c_void_p(), (ctypes.c_long * 4)()
+        self._id = ctypes.c_void_p()
+        self._setting = (ctypes.c_long * 4)()
         event = _Event(None, number, _SIGEV_THREAD_ID, thread)
         if _library().timer_create(clock, ctypes.byref(event), ctypes.byref(self._id)):
             raise OSError(code := ctypes.get_errno(), os.strerror(code))

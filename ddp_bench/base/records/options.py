@@ -73,7 +73,8 @@ def split_flags(flags: Mapping[str, Any]) -> tuple[Options, str]:
     `config` and `out` may be among the flags.
     """
     given = dict(flags)
-    config, out = given.pop("config", None), given.pop("out", None)
+    config = given.pop("config", None)
+    out = given.pop("out", None)
     stored = {} if config is None else read_config(config)
     stored_out = stored.pop("out", "results")  # where results go is no part of what is measured
     if out is None:

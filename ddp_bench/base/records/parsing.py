@@ -90,7 +90,8 @@ def parse_ints(
         match = re.fullmatch(r"(\d{1,30})(?:\.0)?|(\d{1,30})(?:-|–|\.\.)(\d{1,30})", word)
         if not match:
             raise refusal(name, word, f"write whole numbers from {least}, such as 1,2,4 or 1-4")
-        first, last = int(match[1] or match[2]), int(match[1] or match[3])
+        first = int(match[1] or match[2])
+        last = int(match[1] or match[3])
         if first > last:
             raise refusal(name, word, f"write the range upwards, as {last}-{first}")
         if first < least or last > most:

@@ -97,7 +97,8 @@ class Profile:
         """A copy with no stalls, which are batches that take over twice the usual time."""
         if self.drifts or self.throttled:
             return self
-        usual_cpu, usual_wait = np.quantile(self.cpu_s, 0.3), np.quantile(self.wait_s, 0.3)
+        usual_cpu = np.quantile(self.cpu_s, 0.3)
+        usual_wait = np.quantile(self.wait_s, 0.3)
         excess = max(usual_cpu + usual_wait, 1e-3)
         return replace(
             self,

@@ -20,7 +20,10 @@ def folders(controller: str) -> tuple[Path, ...]:
     found = []
     for line in read(PROC_SELF / "mountinfo").splitlines():
         fields = line.split()
-        root, mount, kind, options = fields[3], Path(fields[4]), fields[-3], fields[-1].split(",")
+        root = fields[3]
+        mount = Path(fields[4])
+        kind = fields[-3]
+        options = fields[-1].split(",")
         if name in groups and (kind == "cgroup" and name in options if name else kind == "cgroup2"):
             # A container's mount starts at its own group, whatever path the host knows it by.
             inside = groups[name].is_relative_to(root) and ".." not in groups[name].parts

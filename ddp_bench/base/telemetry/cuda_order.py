@@ -22,7 +22,9 @@ def cuda_uuids() -> list[str] | None:
 
 def _write_uuids() -> None:
     cuda = ctypes.CDLL("libcuda.so.1")
-    count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    count = ctypes.c_int()
+    device = ctypes.c_int()
+    raw = ctypes.create_string_buffer(16)
     if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
         sys.exit(1)
     for ordinal in range(count.value):

@@ -45,7 +45,8 @@ class UtilizationSampler:
     """
 
     def __init__(self, uuids: Sequence[str], period_s: float = 0.2) -> None:
-        self._uuids, self._period_s = uuids, period_s
+        self._uuids = uuids
+        self._period_s = period_s
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
         self._percent_sum = self._readings = 0

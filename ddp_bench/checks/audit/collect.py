@@ -58,7 +58,9 @@ class EvidenceCollector:
         wrapper: Any = None,  # what the user passed, if `loader` was found inside it
         tick: Callable[[], None] = lambda: None,
     ) -> None:
-        self._loader, self._timeout_s, self._tick = wrappers.restartable(loader), timeout_s, tick
+        self._loader = wrappers.restartable(loader)
+        self._timeout_s = timeout_s
+        self._tick = tick
         self._limit = Limit(_MOST_SAMPLES, min(_MOST_S, timeout_s / 3))
         self._gaps: list[Unchecked] = []
         self._unreadable: str | None = None
@@ -91,7 +93,8 @@ class EvidenceCollector:
         stale = loader.persistent_workers and self._attempt(
             lambda copy: stale_epoch(copy.dataset), "stale_epoch"
         )
-        gaps, unreadable = tuple(self._gaps), self._unreadable
+        gaps = tuple(self._gaps)
+        unreadable = self._unreadable
         return replace(evidence, stale_epoch=bool(stale), unchecked=gaps, unreadable=unreadable)
 
     def gather(
@@ -159,7 +162,8 @@ class EvidenceCollector:
         """Whether a child process can read the data, without harming the caller's. If not, `kinds`
         go under "not checked"."""
         self._tick()
-        facts, loader = probe(self._loader), self._loader
+        facts = probe(self._loader)
+        loader = self._loader
         if facts.handles:
             reason = (
                 f"reading would disturb {facts.handles[0]}; open it on first use in each process."

@@ -17,7 +17,8 @@ from ddp_bench.checks.audit.judge_streams import judge_streams
 
 
 def judge(ranks: Sequence[RankEvidence], dataset: str | None = None) -> Audit:
-    world_size, notes = len(ranks), []
+    world_size = len(ranks)
+    notes = []
     if ranks[0].single_reader:
         ranks = ranks[:1]
         notes.append("Accelerate has rank 0 read for all ranks, so only its loader was checked.")
@@ -119,9 +120,11 @@ def _uneven_steps(ranks: Sequence[RankEvidence]) -> Verdicts:
         yield from unchecked("the epoch was not read to its end.", "uneven_steps")
     if not ended or min(ended.values()) == max(read):
         return
-    fewest, most = min(ended, key=lambda number: read[number]), read.index(max(read))
+    fewest = min(ended, key=lambda number: read[number])
+    most = read.index(max(read))
     exact = all(rank.draws and rank.draws.exact for rank in ranks)
-    gap, at_least = read[most] - read[fewest], "" if most in ended else "at least "
+    gap = read[most] - read[fewest]
+    at_least = "" if most in ended else "at least "
     yield AuditFinding(
         kind="uneven_steps",
         severity="warning" if exact else "error",

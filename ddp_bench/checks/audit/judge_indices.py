@@ -65,7 +65,8 @@ def _sampler_splits(draws: list[Draws]) -> bool:
 
 
 def _split(draws: list[Draws], wanted: Ints | None) -> Verdicts:
-    first, complete = draws[0], all(draw.complete for draw in draws)
+    first = draws[0]
+    complete = all(draw.complete for draw in draws)
     shares = [draw.indices for draw in draws]
     if not complete:  # keep one epoch's worth
         shares = [share[: max((first.dataset_size or 0) // len(draws), 1)] for share in shares]
@@ -149,7 +150,8 @@ def _missing(
     rotates = bool(np.isin(absent, later).any())
     even = len({len(draw.indices) for draw in draws}) == 1
     if len(absent) < rounding and (even or draws[0].drop_last):
-        intended, remedy = True, f"They are dropped to keep the batches even. {EXACT}"
+        intended = True
+        remedy = f"They are dropped to keep the batches even. {EXACT}"
     elif draws[0].sharded > 1 and not overlaps:
         intended = False
         remedy = (
@@ -157,9 +159,11 @@ def _missing(
             "DistributedSampler. Remove that sampler, and pass shuffle=True."
         )
     elif draws[0].picks_subset or (rotates and not overlaps):
-        intended, remedy = True, "Nothing, if an epoch is meant to use only part of the dataset."
+        intended = True
+        remedy = "Nothing, if an epoch is meant to use only part of the dataset."
     else:
-        intended, remedy = False, "Shard by the job's real rank and size, with one seed for all."
+        intended = False
+        remedy = "Shard by the job's real rank and size, with one seed for all."
     return AuditFinding(
         kind="missing",
         severity="warning" if intended else "error",

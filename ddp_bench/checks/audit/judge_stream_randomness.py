@@ -27,7 +27,8 @@ def same_order(ranks: Sequence[RankEvidence], streams: list[Stream]) -> Verdicts
         if not (stream.has_set_epoch and rank.seeded and stream.next_epoch):
             yield from unchecked("the stream has no set_epoch.", "same_order")
             return
-        first, later = rank.seeded[0].fields, stream.next_epoch.fields
+        first = rank.seeded[0].fields
+        later = stream.next_epoch.fields
         if len(differing(first, later)):
             return
         count += min(len(first), len(later))

@@ -34,9 +34,12 @@ Parts = list[tuple[View, list[Ints]]]  # under each view: the ids of each worker
 
 def worker_duplicates(streams: list[Stream], views: list[View]) -> Verdicts:
     """Yields a finding if the workers of one rank give the same samples, or why that is unknown."""
-    count, certain, example = 0, False, ""
+    count = 0
+    certain = False
+    example = ""
     for rank, stream in enumerate(streams):
-        busy, alone = np.unique(stream.workers), stream.one_worker_size
+        busy = np.unique(stream.workers)
+        alone = stream.one_worker_size
         if len(busy) < 2:
             continue
         if stream.keys and (shared := shared_keys([[keys] for keys in stream.keys.values()])):
@@ -44,11 +47,13 @@ def worker_duplicates(streams: list[Stream], views: list[View]) -> Verdicts:
                 yield from unchecked(shared.doubt, "worker_duplicates")
             elif shared.count:
                 first, second = busy[list(shared.pair)]
-                count, certain = count + shared.count, certain or shared.count >= len(busy)
+                count = count + shared.count
+                certain = certain or shared.count >= len(busy)
                 example = example or f"workers {first} and {second} of rank {rank} read one key"
             continue
         parts = [(v, [v.ids[rank][v.workers[rank] == worker] for worker in busy]) for v in views]
-        repeats, items = _strongest(parts, stream.complete), parts[0][1]
+        repeats = _strongest(parts, stream.complete)
+        items = parts[0][1]
         # If more workers gave no more samples, the repeats are in the data, unless the workers
         # make the same draws.
         in_the_data = repeats and alone is not None and len(stream.workers) <= alone
@@ -56,10 +61,12 @@ def worker_duplicates(streams: list[Stream], views: list[View]) -> Verdicts:
             repeats = _lockstep(parts, distinct_too=True)
         if repeats:
             first, second = busy[list(repeats.pair)]
-            count, certain = count + repeats.count, certain or repeats.certain
+            count = count + repeats.count
+            certain = certain or repeats.certain
             example = example or f"workers {first} and {second} of rank {rank} yield equal samples"
         elif alone and len(items[0]) == alone and alike(items):
-            count, certain = count + len(stream.workers) - alone, True
+            count = count + len(stream.workers) - alone
+            certain = True
             example = example or f"each worker of rank {rank} yields what a lone one does"
         elif not in_the_data and not _shown_apart(parts, stream.complete):
             yield from unchecked(UNRECOGNISABLE, "worker_duplicates")

@@ -36,7 +36,8 @@ def key_batches(loader: DataLoader[Any]) -> Iterator[list[Any]]:
 
 
 def read_draws(loader: DataLoader[Any]) -> Draws:
-    samplers, size = samplers_of(loader), size_of(loader.dataset)
+    samplers = samplers_of(loader)
+    size = size_of(loader.dataset)
 
     def declared(*names: str) -> list[Any]:
         return [getattr(s, name) for s in samplers for name in names if hasattr(s, name)]
@@ -74,7 +75,8 @@ def read_draws(loader: DataLoader[Any]) -> Draws:
 def _epoch(loader: DataLoader[Any], epoch: int) -> tuple[Ints, Ints, bool]:
     """The indices, the size of each batch, and whether that was all."""
     start_epoch(loader, epoch)
-    size, declared_length = size_of(loader.dataset) or 0, size_of(samplers_of(loader)[0])
+    size = size_of(loader.dataset) or 0
+    declared_length = size_of(samplers_of(loader)[0])
     keys: list[Any] = []
     sizes: list[int] = []
     complete = True
@@ -89,7 +91,8 @@ def _epoch(loader: DataLoader[Any], epoch: int) -> tuple[Ints, Ints, bool]:
     if (
         not complete and declared_length and declared_length < len(sizes)
     ):  # it goes on into the next epoch
-        sizes, complete = sizes[:declared_length], True
+        sizes = sizes[:declared_length]
+        complete = True
         del keys[sum(sizes) :]
     try:
         indices = np.fromiter(map(operator.index, keys), np.int64, len(keys))
@@ -101,7 +104,8 @@ def _epoch(loader: DataLoader[Any], epoch: int) -> tuple[Ints, Ints, bool]:
 def _subset(dataset: Any) -> Ints | None:
     if not isinstance(dataset, Subset):
         return None
-    indices, underlying = np.asarray(dataset.indices), _subset(dataset.dataset)
+    indices = np.asarray(dataset.indices)
+    underlying = _subset(dataset.dataset)
     if indices.dtype.kind not in "iu" or len(indices) != len(dataset):
         return None
     return (indices if underlying is None else underlying[indices]).astype(np.int64)

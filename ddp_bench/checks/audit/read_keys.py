@@ -31,7 +31,8 @@ class _Log(threading.local):
     def __init__(self) -> None:
         self.keys: list[tuple[Any, Any, int]] = []  # shard, key, and pass over the shards
         self.passes: Counter[Any] = Counter()  # by pipeline
-        self.listed, self.resamples = True, False
+        self.listed = True
+        self.resamples = False
 
 
 _log = _Log()
@@ -65,7 +66,8 @@ def init_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> No
 
 def take_keys(samples: list[Any]) -> BatchKeys:
     """The keys logged since the last batch. With no pipeline, the samples' own `__key__`."""
-    keys, _log.keys = _log.keys, []
+    keys = _log.keys
+    _log.keys = []
     if _log.passes:
         shards = {short_digest(shard) for shard, _, _ in keys}
         return BatchKeys(list(map(short_digest, keys)), shards, _log.listed, _log.resamples)
@@ -76,10 +78,12 @@ def take_keys(samples: list[Any]) -> BatchKeys:
 def _logged(items: Iterable[Any], number: int) -> Iterator[Any]:
     """Logs each item's key in place of those that earlier stages logged while it was made, since
     this stage may have dropped those samples, or may still hold them."""
-    mark, keyed = len(_log.keys), False
+    mark = len(_log.keys)
+    keyed = False
     for item in items:
         if isinstance(item, dict) and isinstance(item.get("__key__"), str) and "__url__" in item:
-            _log.keys[mark:], keyed = [(item["__url__"], item["__key__"], number)], True
+            _log.keys[mark:] = [(item["__url__"], item["__key__"], number)]
+            keyed = True
         yield item
         mark = len(_log.keys)
     if keyed:
@@ -90,7 +94,8 @@ def _own_keys(sample: Any) -> list[tuple[Any, Any]]:
     """One key, or several if the sample is a batch. A key may recur in another shard."""
     if not isinstance(sample, Mapping) or sample.get("__key__") is None:
         return []
-    keys, shards = _as_list(sample["__key__"]), _as_list(sample.get("__url__"))
+    keys = _as_list(sample["__key__"])
+    shards = _as_list(sample.get("__url__"))
     return list(zip(cycle(shards), keys))
 
 

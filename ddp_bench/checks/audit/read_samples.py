@@ -36,10 +36,8 @@ class _Reader:
     """Reads one sample, by the method that the loader would use."""
 
     def __init__(self, loader: Loader) -> None:
-        self.dataset, self.batched = (
-            DatasetReference(loader.dataset),
-            loader.batch_sampler is not None,
-        )
+        self.dataset = DatasetReference(loader.dataset)
+        self.batched = loader.batch_sampler is not None
         self.takes_lists = not self.batched and _yields_lists(loader)
 
     def __call__(self, key: Any) -> Any:
@@ -72,7 +70,8 @@ def read_repeatedly(loader: Loader, draws: Draws) -> Rereads:
 
 
 def _reread(keys: list[Any], read: _Reader) -> tuple[list[list[int]], bool]:
-    generators, rows = dataset_generators(read.dataset.get()).values(), []
+    generators = dataset_generators(read.dataset.get()).values()
+    rows = []
     seeds_itself = _seeds_a_generator(partial(read, keys[0]))
     resets: list[Callable[[], None]] = [
         lambda: None,
@@ -107,7 +106,8 @@ def read_steps(loader: Loader, steps: int) -> Pass:
 
 def _time_steps(batches: list[list[Any]], read: _Reader) -> Pass:
     rows: list[list[int]] = []
-    step_bytes, step_s = [], []
+    step_bytes = []
+    step_s = []
     for batch in batches:
         keys = batch[:: -(-len(batch) // SAMPLES_A_STEP)]
         started = time.perf_counter()
@@ -129,7 +129,8 @@ def read_share(loader: Loader, draws: Draws, seconds: float) -> Pass:
 
 
 def _read_frozen(keys: list[Any], seconds: float, read: _Reader) -> Pass:
-    generators, rows = dataset_generators(read.dataset.get()).values(), []
+    generators = dataset_generators(read.dataset.get()).values()
+    rows = []
     deadline = time.monotonic() + seconds
     for key in keys:
         freeze(generators)
@@ -152,7 +153,8 @@ def _in_one_worker(loader: Loader, key: Any, task: Callable[[_Reader], Pass]) ->
 def _task_loader(loader: Loader, workers: int, key: Any, task: Callable[[_Reader], Any]) -> Loader:
     """A loader whose epoch runs `task` once in each worker, as its collate function. By then the
     worker is seeded and has read one sample, so whatever the dataset sets up lazily is there."""
-    read, turns = _Reader(loader), max(workers, 1)
+    read = _Reader(loader)
+    turns = max(workers, 1)
     if read.batched:
         order: dict[str, Any] = {"batch_sampler": [[key]] * turns}
     else:

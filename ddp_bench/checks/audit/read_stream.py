@@ -71,7 +71,9 @@ class _DescribingCollate:
         watch_all: bool = False,
     ) -> None:
         self._dataset = DatasetReference(loader.dataset)
-        self._frozen, self._perturbed_share, self._watch_all = frozen, perturbed_share, watch_all
+        self._frozen = frozen
+        self._perturbed_share = perturbed_share
+        self._watch_all = watch_all
         self._was_reset = False
         self._batched = loader.batch_size is not None and not frozen
         self._has_rows = loader.batch_size in (None, 1)
@@ -79,7 +81,8 @@ class _DescribingCollate:
         self._generators: dict[str, Any] = {}
 
     def __call__(self, fetched: Any) -> _Batch:
-        samples, info = fetched if self._batched else [fetched], get_worker_info()
+        samples = fetched if self._batched else [fetched]
+        info = get_worker_info()
         self._batches += 1
         if early := self._watch_all or self._batches <= WATCHED_BATCHES:
             own = generators.dataset_generators(self._dataset.get())
@@ -134,10 +137,8 @@ def read_frozen(loader: Loader, limit: Limit, perturbed_share: float = 0.0) -> P
     frozen read, unless the stream augments ahead of what it yields.
     """
     start_epoch(loader, 0)
-    collate, workers = (
-        _DescribingCollate(loader, frozen=True, perturbed_share=perturbed_share),
-        loader.num_workers,
-    )
+    collate = _DescribingCollate(loader, frozen=True, perturbed_share=perturbed_share)
+    workers = loader.num_workers
     reader = plain_loader(loader, workers, batch_size=None, collate_fn=collate)
     batches, complete = _read(reader, workers, limit)
     return _as_pass([batch for batch in batches if batch.comparable], complete)
@@ -145,7 +146,8 @@ def read_frozen(loader: Loader, limit: Limit, perturbed_share: float = 0.0) -> P
 
 def read_epoch_generators(loader: Loader) -> tuple[GeneratorStates, GeneratorStates]:
     """The generators' states near the start of two epochs, run one after the other."""
-    collate, workers = _DescribingCollate(loader, watch_all=True), loader.num_workers
+    collate = _DescribingCollate(loader, watch_all=True)
+    workers = loader.num_workers
     reader = plain_loader(loader, workers, batch_size=loader.batch_size, collate_fn=collate)
 
     def states(epoch: int) -> GeneratorStates:
@@ -158,7 +160,8 @@ def read_epoch_generators(loader: Loader) -> tuple[GeneratorStates, GeneratorSta
 def _read(reader: Iterable[_Batch], workers: int, limit: Limit) -> tuple[list[_Batch], bool]:
     """The batches, and whether the stream ended."""
     batches: list[_Batch] = []
-    count, deadline = 0, None
+    count = 0
+    deadline = None
     for batch in reader:
         batches.append(batch)
         count += len(batch.fingerprints)
@@ -189,7 +192,8 @@ def _keys_by_worker(batches: list[_Batch], complete: bool) -> dict[int, Keys] | 
         counts = sum(batch.samples for batch in own), sum(len(batch.fingerprints) for batch in own)
         if (delivered := next((count for count in counts if count <= len(ids)), None)) is None:
             return None
-        shards, last = {shard for batch in own for shard in batch.keys.shards}, own[-1].keys
+        shards = {shard for batch in own for shard in batch.keys.shards}
+        last = own[-1].keys
         may_resample = last.resamples or not (last.listed or complete)
         found[worker] = Keys(ids, delivered, len(shards), may_resample)
     return found

@@ -58,7 +58,8 @@ def find_lockstep(streams: Sequence[Ints], distinct_too: bool) -> Repeats | None
             continue
         # A sorted or cyclic order has about one kind of transition for each value, and a random
         # one has more.
-        distinct, steps = len(np.unique(stream)), np.column_stack([stream[:-1], stream[1:]])
+        distinct = len(np.unique(stream))
+        steps = np.column_stack([stream[:-1], stream[1:]])
         changes = len(np.unique(steps[steps[:, 0] != steps[:, 1]], axis=0))
         if changes >= distinct + 4 or (distinct_too and is_identifying(stream)):
             count = sum(len(other) for other in streams if alike([stream, other])) - len(stream)
@@ -76,7 +77,8 @@ def find_repeats(streams: Sequence[Ints], complete: bool) -> Repeats | None:
     sets = [np.unique(stream) for stream in streams]
     values, counts = np.unique(np.concatenate(sets), return_counts=True)
     total = sum(map(len, streams))
-    own, count = total - int(counts.sum()), int(counts.sum()) - len(values)
+    own = total - int(counts.sum())
+    count = int(counts.sum()) - len(values)
     enough = MIN_DISTINCT if complete else MIN_DISTINCT_IF_ENDLESS
     if count and (own > OWN_REPEATS * total or len(values) < enough):
         return None

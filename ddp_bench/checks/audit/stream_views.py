@@ -100,7 +100,8 @@ def _views(
         repeatable = again is not None and _recurs(again, reads, columns)
         # An augmentation that is seeded by the rank repeats in a second read, but not when frozen.
         repeatable = repeatable and (frozen is None or _recurs(frozen, reads, columns))
-        ids, workers = [_ids(read, columns) for read in reads], [read.workers for read in reads]
+        ids = [_ids(read, columns) for read in reads]
+        workers = [read.workers for read in reads]
         return View(ids, workers, columns is None, repeatable)
 
     yield view(None)

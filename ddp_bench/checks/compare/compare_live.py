@@ -99,7 +99,8 @@ def _run(
             listener(Progress(doing=f"{name}: {doing}"))
 
     for done, (pair, ranks) in enumerate(planned):
-        name, step = pair.label, str(case_of(pair.label, ranks, options).step)
+        name = pair.label
+        step = str(case_of(pair.label, ranks, options).step)
         if not isinstance(pair.new.source, Command):
             name = case_name(pair.label, ranks, step)
         try:

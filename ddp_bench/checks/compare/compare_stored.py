@@ -21,7 +21,8 @@ def compare_files(
     base_name: str, new_name: str, margin: float
 ) -> tuple[list[CaseComparison], list[str]]:
     """The cases, and notes."""
-    base, new = read_results(base_name), read_results(new_name)
+    base = read_results(base_name)
+    new = read_results(new_name)
     if base.kind != new.kind:
         return [_incomparable("all", f"the base is {base.kind} and the new one {new.kind}")], []
     if other := _differences(base.hardware, new.hardware):
@@ -80,7 +81,8 @@ def _compare(
     evidence = {}
     for metric in before.figures:
         if metric in after.figures:
-            old, present = _estimate(before, metric, base), _estimate(after, metric, new)
+            old = _estimate(before, metric, base)
+            present = _estimate(after, metric, new)
             evidence[metric] = MetricRatio(old.value, present.value, unpaired_ratio(old, present))
     measured_s = (before.seconds or 0) + (after.seconds or 0)
     return judge(after.name, evidence, margin, risk, measured_s=measured_s)

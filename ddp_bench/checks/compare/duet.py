@@ -48,13 +48,16 @@ class Duet:
     """The rounds of two prepared versions. `sample_s` is a first guess at a sample's cost."""
 
     def __init__(self, base: VersionRunner, new: VersionRunner, sample_s: float) -> None:
-        self._base, self._new, self._sample_s = base, new, sample_s
+        self._base = base
+        self._new = new
+        self._sample_s = sample_s
         self.rounds: list[PairedStretch] = []
 
     def next_pair(self) -> Pair:
         """Runs a round. Each reading's rate is that of one worker with a core to itself."""
         cores = sorted(os.sched_getaffinity(0))
-        stretch, swaps = self._next_stretch(), not self._base.spec.stream
+        stretch = self._next_stretch()
+        swaps = not self._base.spec.stream
         with tempfile.TemporaryDirectory(prefix="ddp-bench-") as meeting:
             timed = replace(
                 stretch, core=cores[len(self.rounds) % len(cores)], meeting=Path(meeting)
@@ -82,7 +85,8 @@ class Duet:
         Their wait for the shared core cannot be told from a wait for storage.
         """
         readings = [reading for each in self.rounds for reading in (each.base, each.new)]
-        cpu_s, wall_s = sum(r.cpu_s for r in readings), sum(r.wall_s for r in readings) / 2
+        cpu_s = sum(r.cpu_s for r in readings)
+        wall_s = sum(r.wall_s for r in readings) / 2
         return self._uses_others() and cpu_s < _BUSY_CORE * wall_s
 
     def _uses_others(self) -> bool:

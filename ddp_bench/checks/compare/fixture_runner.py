@@ -72,9 +72,11 @@ def open_fixture_runner(
 ) -> Iterator[FixtureRunner]:
     options = _options(arguments)
     if isinstance(data, str | os.PathLike):
-        name, make = prepare_dataset(os.fspath(data)), None
+        name = prepare_dataset(os.fspath(data))
+        make = None
     else:
-        name, make = getattr(data, "__name__", type(data).__name__), _maker(data, test_modules)
+        name = getattr(data, "__name__", type(data).__name__)
+        make = _maker(data, test_modules)
     case = case_of(name, next(iter(options.gpus), 1), options)
     executor = LocalExecutor(case.world_size, cuda=use_cuda(options), timeout_s=options.timeout)
     with closing(executor):
@@ -145,7 +147,8 @@ def _unwrapped(source: Any) -> Any:
 
 def _importable(module: ModuleType) -> bool:
     """Whether its name leads to its file along sys.path, which is all that a rank inherits."""
-    path, spec = None, None
+    path = None
+    spec = None
     for part in module.__name__.split("."):
         if (spec := PathFinder.find_spec(part, path)) is None:
             return False

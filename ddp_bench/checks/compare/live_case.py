@@ -80,7 +80,8 @@ class LiveCase:
         return None
 
     def _why_cost_is_not_the_rate(self, duet: Duet, fine: CaseComparison | None) -> str | None:
-        base, new = self.base, self.new
+        base = self.base
+        new = self.new
         if fine is None:
             return "an epoch is too short to be read side by side"
         if base.case.step.kind != "none":
@@ -145,7 +146,8 @@ class LiveCase:
         )
         if not fine:
             return coarse
-        whole, cost = coarse.changes[0], fine.changes[0]
+        whole = coarse.changes[0]
+        cost = fine.changes[0]
         if _contradicts(whole, cost):
             self.notes.append(
                 f"The cost of making a sample alone changes the rate by {cost.ratio - 1:+.1%}. "
@@ -195,12 +197,15 @@ class LiveCase:
         self, base: EpochReading, new: EpochReading, rate: Change
     ) -> tuple[float, str | None]:
         """The ratio of the rates over an epoch, and a cause if that is clearly below `rate`'s."""
-        ratio, cause, spec = rate.ratio, None, self.base.spec
+        ratio = rate.ratio
+        cause = None
+        spec = self.base.spec
         if spec.stream:
             samples = min(base.samples[-1], new.samples[-1])
             further = base.seconds_for(samples) / new.seconds_for(samples)
             if further < (1 - _ONE_READ_NOISE) * rate.ratio:
-                ratio, cause = further, "the new version is slower further on in the epoch"
+                ratio = further
+                cause = "the new version is slower further on in the epoch"
         samples = base.samples[-1] if base.is_whole else 0
         samples = samples or (spec.epoch_batches or 0) * (spec.batch_size or 1)
         if samples and new.end_s > 1.5 * base.end_s + _END_NOISE_S:
@@ -208,7 +213,8 @@ class LiveCase:
             ended = (epoch_s + base.end_s) / (epoch_s / ratio + new.end_s)
             if ended < 0.99 * ratio:
                 took = f"{units.duration(new.end_s)}, where it took {units.duration(base.end_s)}"
-                ratio, cause = ended, f"ending an epoch takes {took}"
+                ratio = ended
+                cause = f"ending an epoch takes {took}"
         return ratio, cause
 
     def _coverage(self, base: EpochReading, new: EpochReading) -> str:

@@ -60,7 +60,9 @@ def run_pairs(
     only at counts fixed beforehand and at the deadline, and the looks' risks add up to `risk`.
     """
     pairs: list[Pair] = []
-    started, looks, overtime = clock(), _looks(), False
+    started = clock()
+    looks = _looks()
+    overtime = False
     look_at, share = next(looks)
     while True:
         pairs.append(next_pair())
@@ -71,7 +73,8 @@ def run_pairs(
             look_at, share = next(looks)
         time_is_up = clock() + spent_s / len(pairs) > deadline
         if time_is_up and not overtime and len(pairs) >= _FIRST_LOOK:
-            look_share, overtime = look_share + _DEADLINE_SHARE, True
+            look_share = look_share + _DEADLINE_SHARE
+            overtime = True
         if not look_share:
             continue
         case = _look(name, pairs, margin, risk * look_share, spent_s, launch_error, final=overtime)

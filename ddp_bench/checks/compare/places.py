@@ -38,7 +38,8 @@ def changed_places(
     `ratio` is the measured rate of the new version over the base's. It scales the sampled shares,
     since it is far more exact than their sum.
     """
-    before, after = _places(base), _places(new)
+    before = _places(base)
+    after = _places(new)
     _match_edited_lines(before, after)
     totals_s = [sum(place.seconds for place in places.values()) for places in (before, after)]
     if not all(totals_s):

@@ -86,7 +86,8 @@ def _of_pytest(document: dict[str, Any]) -> StoredResults:
     }
     cases = []
     for benchmark in document["benchmarks"]:
-        stats, name = benchmark["stats"], benchmark["fullname"]
+        stats = benchmark["stats"]
+        name = benchmark["fullname"]
         rate = Figure(
             value=1 / stats["mean"],
             spread=stats["stddev"] / stats["mean"] if stats["rounds"] > 1 else None,

@@ -58,7 +58,8 @@ def _read_stretch(
     if stretch.core is not None:
         os.sched_setaffinity(0, {stretch.core})
     keep_freed_memory()  # when glibc gives memory back differs from one launch to the next
-    batches, reading = _numbered_batches(loader, stretch), StretchReading()
+    batches = _numbered_batches(loader, stretch)
+    reading = StretchReading()
     as_worker = acting_as_worker(loader, num_workers=workers) if workers else None
     with as_worker or contextlib.nullcontext():
         iterator = _warm_iterator(loader, batches, stretch)
@@ -67,7 +68,8 @@ def _read_stretch(
         sampler.start()
         for number, indices in batches:
             seed_global_generators(number)
-            before, sampler.since = _clocks(), time.monotonic()
+            before = _clocks()
+            sampler.since = time.monotonic()
             batch = next(iterator, StopIteration)
             sampler.since, (wall_s, cpu_s, own_cpu_s, queued_s) = 0.0, _clocks() - before
             if batch is StopIteration:
@@ -93,7 +95,8 @@ def _read_stretch(
 def _numbered_batches(loader: loaders.Loader, stretch: Stretch) -> list[tuple[int, Any]]:
     """The stretch's batches in the order to read them: each one's number, and its indices."""
     size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
-    first, count = stretch.first_sample // size, max(1, round(stretch.samples / size))
+    first = stretch.first_sample // size
+    count = max(1, round(stretch.samples / size))
     seed_global_generators(0)
     loaders.set_epoch(loader, 0)
     batches = list(itertools.islice(enumerate(loaders.index_sampler(loader)), first, first + count))
@@ -160,7 +163,8 @@ def _plain(value: Any) -> Any:
     """A value that the command can look into without torch: an array and its type's name, or else
     just the name of the value's class."""
     if torch.is_tensor(value) and value.layout is torch.strided:
-        kind, value = str(value.dtype), value.detach().cpu()
+        kind = str(value.dtype)
+        value = value.detach().cpu()
         return kind, (value.float() if value.dtype is torch.bfloat16 else value).numpy()
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return f"NumPy {value.dtype}", value
@@ -185,7 +189,9 @@ class _UntilDeadline:
     """An index sampler that ends the epoch early."""
 
     def __init__(self, sampler: Any, deadline: float) -> None:
-        self._sampler, self._deadline, self.was_cut = sampler, deadline, False
+        self._sampler = sampler
+        self._deadline = deadline
+        self.was_cut = False
 
     def __iter__(self) -> Iterator[Any]:
         for number, indices in enumerate(self._sampler):
@@ -197,7 +203,9 @@ class _UntilDeadline:
 
 def _read_epoch(loader: loaders.Loader, seconds: float, tick: Callable[[], None]) -> EpochReading:
     seed_global_generators(0)
-    began, arrived_s, samples = time.monotonic(), list[float](), [0]
+    began = time.monotonic()
+    arrived_s = list[float]()
+    samples = [0]
     sampler = _UntilDeadline(loaders.index_sampler(loader), began + seconds)
     for batch in loaders.with_index_sampler(loader, sampler):
         samples.append(samples[-1] + (loader.batch_size or count_samples(batch)))

@@ -62,7 +62,8 @@ def judge_data(
 def _differences(base: StretchReading, new: StretchReading) -> Iterator[tuple[int, str]]:
     """The number of the batch and the name of each field that differs, the earliest first."""
     for number in sorted(base.digests.keys() | new.digests.keys()):
-        before, after = base.digests.get(number, {}), new.digests.get(number, {})
+        before = base.digests.get(number, {})
+        after = new.digests.get(number, {})
         yield from (
             (number, name) for name in before | after if before.get(name) != after.get(name)
         )
@@ -72,7 +73,8 @@ def _how(base: StretchReading, new: StretchReading, number: int, name: str) -> s
     """The rest of a sentence about one field that has changed."""
     if name not in base.kept or name not in new.kept:
         return "is new" if name in new.kept else "is gone"
-    (old_type, old), (new_type, now) = base.kept[name], new.kept[name]
+    (old_type, old) = base.kept[name]
+    (new_type, now) = new.kept[name]
     if old_type != new_type:
         return f"has another type: {new_type}, where it was {old_type}"
     if base.indices[number] != new.indices[number]:

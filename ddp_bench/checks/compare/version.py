@@ -37,7 +37,8 @@ class VersionFailed(Exception):
     """One of the two versions could not be built or read."""
 
     def __init__(self, role: Role, reason: str) -> None:
-        self.role, self.reason = role, reason
+        self.role = role
+        self.reason = reason
 
 
 class VersionRunner:
@@ -46,8 +47,11 @@ class VersionRunner:
     def __init__(self, role: Role, version: Version, ranks: int) -> None:
         """A factory's ranks begin to launch at once, so that both versions launch together. A
         command waits for `prepare`: two set-ups at a time could download into one folder."""
-        self._role, self._version, self._ranks = role, version, ranks
-        source, options = version.source, version.options
+        self._role = role
+        self._version = version
+        self._ranks = ranks
+        source = version.source
+        options = version.options
         self.taken: TakenLoader | None = None
         self._executor: CommandExecutor | LocalExecutor
         with self._blamed():
@@ -107,7 +111,9 @@ class VersionRunner:
         self._executor.close()
 
     def _open(self) -> tuple[Case, Callable[[], Any] | None]:
-        name, options, tree = str(self._version.source), self._version.options, self._version.tree
+        name = str(self._version.source)
+        options = self._version.options
+        tree = self._version.tree
         if isinstance(self._executor, LocalExecutor):
             if tree:
                 self._executor.call(lambda rank: tree.enter())

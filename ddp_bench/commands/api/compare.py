@@ -135,10 +135,12 @@ def run_compare(
             )
         for key in sorted(options.model_fields_set & _SET_BY_COMMAND):
             raise UserError(f"The command sets its own {parsing.flag_name(key)}: leave it out.")
-        base, new = base_ref, "working tree"
+        base = base_ref
+        new = "working tree"
         cases, notes = compare_live.against_commit([command], base_ref, options, share, listener)
     elif base_ref is not None and names and not any(are_stored):
-        base, new = base_ref, "working tree"
+        base = base_ref
+        new = "working tree"
         cases, notes = compare_live.against_commit(names, base_ref, options, share, listener)
     elif base_ref is not None or len(names) != 2:
         raise UserError(

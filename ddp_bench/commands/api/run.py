@@ -55,7 +55,8 @@ def watch_command(
             raise UserError("--decoded-cache changes how batches are made: add --tune.")
         check_size(decoded_cache, "--decoded-cache")
     with tempfile.TemporaryDirectory(prefix="ddp-bench-run-", ignore_cleanup_errors=True) as name:
-        folder, origin = Path(name), time.monotonic()
+        folder = Path(name)
+        origin = time.monotonic()
         environment = command_environment("tune" if tune else "watch", folder)
         environment |= {
             "DDP_BENCH_PID": str(os.getpid()),

@@ -15,7 +15,8 @@ _PER_COMMAND = ("budget", "timeout", "allow_busy_gpus")  # they do not change wh
 
 
 def options_to_resume(path: str | Path, given: Options) -> Options:
-    run, machine = read_run(path), this_machine()
+    run = read_run(path)
+    machine = this_machine()
     if run.command != "sweep" or not Path(run.run_dir or "", "run.json").is_file():
         raise UserError(f"{path} is not a sweep's folder, so it cannot be resumed: run it afresh.")
     if run.machine.id != machine.id:
@@ -37,7 +38,8 @@ def options_to_resume(path: str | Path, given: Options) -> Options:
 def recommend(out: str | Path, dataset: Sequence[str] = (), gpus: Sequence[int] = ()) -> Run:
     """For each case that this machine has measured, the newest recommendation."""
     machine = this_machine()
-    runs, unread = [], []
+    runs = []
+    unread = []
     for folder in runs_in(Path(out).expanduser()):
         try:
             runs.append(load_run(folder))

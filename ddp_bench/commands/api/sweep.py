@@ -68,7 +68,8 @@ def run_sweep(
 
 def _sweep(writer: RunWriter, todo: list[Case]) -> bool:
     """Measures each case in its share of the time. Returns whether all of them were finished."""
-    options, complete = writer.options, True
+    options = writer.options
+    complete = True
     if True in options.pin_memory and not cases.use_cuda(options):
         message = "pin_memory was not measured: it needs a GPU and a step that is not emulated."
         writer.warn([Notice(kind="pin_memory", message=message)])

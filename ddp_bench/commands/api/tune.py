@@ -41,7 +41,8 @@ def run_tune(
 
 
 def _tune(writer: RunWriter, case: Case) -> None:
-    options, name = writer.options, f"{case.dataset}, {units.count(case.world_size, 'GPU')}"
+    options = writer.options
+    name = f"{case.dataset}, {units.count(case.world_size, 'GPU')}"
     step = assuming_host_work(case.step, bool(writer.run.machine.gpus))
     fixed = {key: values[0] for key in TUNABLE if (values := getattr(options, key))}
     writer.tell(f"{name}: starting")

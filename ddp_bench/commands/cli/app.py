@@ -75,7 +75,8 @@ def invoke(program: str, arguments: list[str]) -> int:
     except typer.Exit as ended:
         return ended.exit_code
     except _UsageError as error:
-        path, message = error.ctx.command_path if error.ctx else program, error.format_message()
+        path = error.ctx.command_path if error.ctx else program
+        message = error.format_message()
         lists = " Write a list with commas: 0,2,4." if "extra argument" in message else ""
         explained = f"{message.rstrip('.')}.{lists} See {path} --help."
         raise UserError(explained.replace("?.", "?")) from None

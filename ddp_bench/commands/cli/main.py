@@ -61,7 +61,8 @@ def _program_name() -> str:
 
 def _interrupt_on_signals() -> None:
     """Slurm's SIGTERM, or a closed terminal, saves the run and cleans up as Ctrl-C does."""
-    pid, interrupted = os.getpid(), False
+    pid = os.getpid()
+    interrupted = False
 
     def handle(number: int, frame: FrameType | None) -> None:
         nonlocal interrupted

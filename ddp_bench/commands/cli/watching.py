@@ -25,7 +25,8 @@ def plain_flags(arguments: list[str]) -> dict[str, Any] | None:
     """The arguments of `watch`, from a line of the usual form. Any other is left to typer."""
     if arguments[:1] != ["run"] or "--" not in arguments:
         return None
-    words, flags = arguments[1:], dict[str, Any]()
+    words = arguments[1:]
+    flags = dict[str, Any]()
     while True:
         match words:
             case ["--", *command]:

@@ -28,7 +28,8 @@ class _AfterTorchImport:
                 self._wait_for(spec)
 
     def _wait_for(self, spec):
-        finder, stock_class = self, type(spec)
+        finder = self
+        stock_class = type(spec)
 
         class WatchedSpec(stock_class):
             """A module spec that notices when the import of its module has ended."""

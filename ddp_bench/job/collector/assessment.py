@@ -51,7 +51,8 @@ class _Model(NamedTuple):
 
 
 def trial_of(record: LoaderRecord, tally: SettingTally) -> Trial:
-    facts, world_size = record.first_facts, len(record.latest)
+    facts = record.first_facts
+    world_size = len(record.latest)
     observation = tally.observation(world_size)
     trial = Trial(
         dataset=facts.dataset,
@@ -75,7 +76,8 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
     tally = record.chosen
     if tally.batches < LEAST_BATCHES:
         return None, None, None
-    profile, resources = profile_of_periods(tally.by_rank), _resources(record, tally)
+    profile = profile_of_periods(tally.by_rank)
+    resources = _resources(record, tally)
     trial = with_bottleneck(trial_of(record, tally), profile, resources)
     if trial.straggler_rank is not None:
         straggler = tally.profiled_ranks[trial.straggler_rank]
@@ -118,7 +120,8 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
 
 def _room(record: LoaderRecord) -> Room | None:
     """None where the job has a decoded cache that does not serve all its images."""
-    spec, ranks = record.first_facts.spec, record.chosen.ranks.values()
+    spec = record.first_facts.spec
+    ranks = record.chosen.ranks.values()
     epochs = max(rank.later_starts + rank.ended_an_epoch for rank in ranks)
     seen = round(sum(rank.samples for rank in ranks) / epochs) if epochs else None
     if batches := record.latest[min(record.latest)].epoch_batches:
@@ -153,14 +156,17 @@ def _recommend(
         settings = _predicted_best(record, tally, model)
     else:
         return None
-    trial, predicted = trial_of(record, tally), settings != tally.settings
+    trial = trial_of(record, tally)
+    predicted = settings != tally.settings
     rate = trial.samples_per_s
     if predicted:
         gain = model and min(
             model.most_gain, by_hand.get(settings) or model.gain(tally.settings, settings)
         )
         rate = rate * gain if rate and gain else None
-    initial, start_rate, start_predicted = record.first_facts.values.settings(), None, False
+    initial = record.first_facts.values.settings()
+    start_rate = None
+    start_predicted = False
     if settings != initial:
         start = record.tallies.get(initial)
         start_rate = trial_of(record, start).samples_per_s if start else None
@@ -193,8 +199,11 @@ def _mean_step_s(tally: SettingTally) -> float:
 
 
 def _predicted_best(record: LoaderRecord, tally: SettingTally, model: _Model) -> Settings:
-    profile, resources = model.profile, model.resources
-    now, policy, budget = tally.settings, record.policy, record.memory_budget()
+    profile = model.profile
+    resources = model.resources
+    now = tally.settings
+    policy = record.policy
+    budget = record.memory_budget()
 
     def allows(settings: Settings) -> bool:
         fits = settings.fits_within(now) or not budget.lacks(settings)
@@ -206,7 +215,8 @@ def _predicted_best(record: LoaderRecord, tally: SettingTally, model: _Model) ->
     )
     if best is None:
         return now
-    gain, limited = model.gain(now, best), resources.active_workers or resources.worker_cores
+    gain = model.gain(now, best)
+    limited = resources.active_workers or resources.worker_cores
     frees_workers = best.num_workers < now.num_workers * 0.7 and gain > 1 - TOLERANCE / 2
     helps = gain >= WORTH_SAYING and not model.keeps_up
     return best if helps or (frees_workers and not limited) else now

@@ -33,12 +33,14 @@ class JobCollector:
     def __init__(
         self, folder: Path, origin: float, say: Callable[[str], None] = lambda text: None
     ) -> None:
-        self._folder, self._origin = folder, origin
+        self._folder = folder
+        self._origin = origin
         self._records: dict[str, LoaderRecord] = {}
         self._assessments: dict[str, _Assessment] = {}
         self._pids: set[int] = set()
         self._gpus: set[str] = set()  # on this node
-        self.usage, self.others = NodeUsage(origin), OtherNodes(folder)
+        self.usage = NodeUsage(origin)
+        self.others = OtherNodes(folder)
         self.hangs = HangWatch(folder, say)
         self._final = False
         self.steps_reached_at: float | None = None
@@ -90,7 +92,9 @@ class JobCollector:
         """The run with the figures so far, and the latest diagnoses and recommendations."""
         trials: list[Trial] = []
         warnings: list[tuple[str, Notice]] = []
-        histories, diagnoses, picks = [], [], []
+        histories = []
+        diagnoses = []
+        picks = []
         for record in self.loaders():
             record.settle_pauses(final=False)
             diagnosis, pick, straggler = self._assessments.get(record.name, (None, None, None))

@@ -39,7 +39,8 @@ class JobFollower:
         say: Callable[[str], None],
         tensorboard: Path | None,
     ) -> None:
-        self._folder, self._out = folder, out
+        self._folder = folder
+        self._out = out
         self.collector = JobCollector(folder, origin, say)
         self._run = Run(
             command="run",
@@ -51,7 +52,8 @@ class JobFollower:
         )
         self._log = TensorBoardLog(tensorboard) if tensorboard else None
         self._stored: RunFolder | None = None
-        self._save_at, self._assess_at = 0.0, 0.0
+        self._save_at = 0.0
+        self._assess_at = 0.0
         self.ended_the_command = False  # it went on after --steps, and we sent it SIGTERM
 
     def follow(self, child: "subprocess.Popen[bytes]", announce: Callable[[Path], None]) -> None:

@@ -39,7 +39,8 @@ class HangWatch:
     """Follows each rank's wait for its next batch. `say` gets the lines that report a hang."""
 
     def __init__(self, folder: Path, say: Callable[[str], None]) -> None:
-        self._folder, self._say = folder, say
+        self._folder = folder
+        self._say = say
         self._waits: dict[tuple[int, str], _Wait] = {}
         self._stuck: dict[int, Stuck] = {}  # by pid
         self._heard_at: dict[int, float] = {}
@@ -48,9 +49,12 @@ class HangWatch:
 
     def poll(self, records: dict[str, LoaderRecord]) -> None:
         """Also gives each record the waits that have not ended."""
-        now, before, self._polled_at = time.monotonic(), self._polled_at, time.monotonic()
+        now = time.monotonic()
+        before = self._polled_at
+        self._polled_at = time.monotonic()
         for stuck in read_stuck(self._folder):
-            self._stuck[stuck.pid], self._heard_at[stuck.pid] = stuck, now
+            self._stuck[stuck.pid] = stuck
+            self._heard_at[stuck.pid] = now
         for pid in [pid for pid, at in self._heard_at.items() if at < now - 3 * STUCK_S]:
             del self._stuck[pid], self._heard_at[pid]
         progress = read_progress(self._folder)
@@ -79,7 +83,8 @@ class HangWatch:
         if not (ended and stepping and record.trains and record.first_facts.world_size > 1):
             record.uneven_ranks = None
             return
-        out, left = min(ended, key=lambda p: p.batches), max(stepping, key=lambda p: p.batches)
+        out = min(ended, key=lambda p: p.batches)
+        left = max(stepping, key=lambda p: p.batches)
         # A rank that goes on alone, as under `model.join()`, soon has more than one batch more.
         is_stuck = left.batches == out.batches + 1
         waited_s = time.monotonic() - out.asked_at

@@ -38,7 +38,8 @@ class LoaderRecord:
     """
 
     def __init__(self, name: str, origin: float) -> None:
-        self.name, self._origin = name, origin
+        self.name = name
+        self._origin = origin
         self.facts: dict[int, LoaderFacts] = {}  # by rank
         self.tallies: dict[Settings, SettingTally] = {}  # in the order first used
         self.latest: dict[int, Period] = {}  # by rank
@@ -90,12 +91,14 @@ class LoaderRecord:
         """From a rank under another `run`. A restarted rank's sums replace its earlier ones."""
         if self._processes.get(rank) != process:
             self._forget(rank)
-        self._processes[rank], self.facts[rank] = process, note.facts
+        self._processes[rank] = process
+        self.facts[rank] = note.facts
         for values, new in note.tallies.items():
             tally = self._tally(values.settings())
             old = tally.ranks.get(rank) or RankTally()
             tally.replace(rank, new)
-            self.latest[rank], wait_s = new.recent[-1], new.wait_s - old.wait_s
+            self.latest[rank] = new.recent[-1]
+            wait_s = new.wait_s - old.wait_s
             seconds = wait_s + new.step_s - old.step_s
             self._plot(time.monotonic() - seconds / 2, new.samples - old.samples, seconds, wait_s)
 
@@ -168,7 +171,8 @@ class LoaderRecord:
 
     def history(self) -> LoaderHistory:
         ranks = [rank for tally in self.tallies.values() for rank in tally.ranks.values()]
-        current, growth = self.current.ranks.values(), self.memory_growth.found
+        current = self.current.ranks.values()
+        growth = self.memory_growth.found
         points = (
             RatePoint(
                 at_s=(bucket + 0.5) * self._bucket_s,

@@ -38,10 +38,12 @@ class MemoryGrowth:
     def found(self) -> Growth | None:
         if len(self._readings) < _LEAST_READINGS:
             return self._earlier
-        (began, first), (ended, last) = self._readings[0], self._readings[-1]
+        (began, first) = self._readings[0]
+        (ended, last) = self._readings[-1]
         halfway = (began + ended) / 2
         middle_at, middle = min(self._readings[1:-1], key=lambda each: abs(each[0] - halfway))
-        early, late = (middle - first) / (middle_at - began), (last - middle) / (ended - middle_at)
+        early = (middle - first) / (middle_at - began)
+        late = (last - middle) / (ended - middle_at)
         if (
             last - first < _LEAST_BYTES
             or ended - began < _LEAST_S

@@ -25,8 +25,10 @@ class NodeUsage:
     """
 
     def __init__(self, origin: float) -> None:
-        self._origin, self._shm_before = origin, shm_available()
-        self._memory_due, self._weighed_rss = 0.0, 0
+        self._origin = origin
+        self._shm_before = shm_available()
+        self._memory_due = 0.0
+        self._weighed_rss = 0
         self._load_due = 0.0
         self._first_load: tuple[float, float] | None = None  # a time, and the others' CPU time then
         self._nvml: UtilizationSampler | None = None
@@ -37,7 +39,8 @@ class NodeUsage:
         utilization = self._read_nvml(uuids)
         if not active:
             return
-        shm_bytes, tallies = self._shm_before - shm_available(), [each.current for each in active]
+        shm_bytes = self._shm_before - shm_available()
+        tallies = [each.current for each in active]
         rss_bytes = _rss(pids.union(*(record.worker_pids for record in active)))
         due = time.monotonic() > self._memory_due or rss_bytes > _NEW_PEAK * self._weighed_rss
         pss_bytes = 0
@@ -61,7 +64,8 @@ class NodeUsage:
         """Compares the CPU time of the whole machine with that of this command and its job."""
         if time.monotonic() < self._load_due:
             return
-        began_s, now = time.process_time(), time.monotonic()
+        began_s = time.process_time()
+        now = time.monotonic()
         others_s = host_cpu_s() - process_tree_cpu_s()
         first_at, first_s = self._first_load = self._first_load or (now, others_s)
         for record in active if now > first_at + _LEAST_LOAD_S else ():
@@ -78,14 +82,17 @@ class NodeUsage:
         return utilization
 
     def _read_pss(self, pids: set[int], active: list[LoaderRecord]) -> int:
-        began_s, processes, readings = time.process_time(), set(), {}
+        began_s = time.process_time()
+        processes = set()
+        readings = {}
         for pid in pids:
             with suppress(psutil.Error):
                 processes |= {rank := psutil.Process(pid), *rank.children(recursive=True)}
         for process in processes:
             with suppress(psutil.Error):
                 readings[process.pid] = process.memory_full_info()
-        now, total = time.monotonic(), sum(reading.pss for reading in readings.values())
+        now = time.monotonic()
+        total = sum(reading.pss for reading in readings.values())
         for record in active:
             record.worker_pids &= readings.keys()
             record.memory_growth.add(now, {pid: readings[pid].uss for pid in record.worker_pids})

@@ -12,7 +12,8 @@ class OtherNodes:
     """Reads the notes that rank 0 has gathered from all ranks, and has left in `folder`."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._run = folder, run_id(folder)
+        self._folder = folder
+        self._run = run_id(folder)
         self._notes: dict[int, RankNote] = {}  # of this node's ranks too
         self._unreadable: set[int] = set()
 
@@ -25,7 +26,8 @@ class OtherNodes:
 
     def news(self) -> Iterator[tuple[int, str, dict[str, LoaderNote]]]:
         """The rank, the process and the loaders of each note that has changed."""
-        path, before = self._folder / NOTES_FILE, self._notes
+        path = self._folder / NOTES_FILE
+        before = self._notes
         if not path.exists():
             return
         self._notes = pickle.loads((taken := path.replace(path.with_suffix(".taken"))).read_bytes())

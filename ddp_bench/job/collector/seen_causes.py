@@ -31,7 +31,9 @@ class OpenWait(NamedTuple):
 
 def breakdown_of(tally: SettingTally, ranks: Sequence[int]) -> Breakdown:
     """Of these ranks together."""
-    own, making, in_rank = [tally.ranks[rank] for rank in ranks], StackTimes(), StackTimes()
+    own = [tally.ranks[rank] for rank in ranks]
+    making = StackTimes()
+    in_rank = StackTimes()
     for rank in own:
         making.add(rank.worker_stacks if tally.settings.num_workers else rank.rank_stacks)
         in_rank.add(rank.rank_stacks)
@@ -54,7 +56,8 @@ def with_worker_limits(
     resources: Resources, record: LoaderRecord, tally: SettingTally
 ) -> Resources:
     """Adds how many workers a stream keeps busy, and the cores that they are bound to."""
-    workers, nodes = tally.settings.num_workers, record.nodes
+    workers = tally.settings.num_workers
+    nodes = record.nodes
     if workers > 1 and record.first_facts.spec.stream:
         made = (
             Counter(np.concatenate([period.records["worker"] for period in periods]).tolist())
@@ -88,7 +91,8 @@ def open_wait(record: LoaderRecord) -> OpenWait | None:
 
 def with_hang(diagnosis: Diagnosis, record: LoaderRecord) -> Diagnosis:
     """A hang that took much of the job's time is its main cause."""
-    hang, ranks = open_wait(record), record.current.ranks.values()
+    hang = open_wait(record)
+    ranks = record.current.ranks.values()
     others_s = max(rank.wait_s + rank.step_s for rank in ranks)
     if not hang or hang.seconds < _MAIN_CAUSE * (hang.seconds + others_s):
         return diagnosis

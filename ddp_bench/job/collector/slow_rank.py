@@ -23,11 +23,13 @@ def slow_rank(record: LoaderRecord, trial: Trial, resources: Resources) -> tuple
         number: rank.long_run_wait_s(trial.settings.num_workers) / (rank.wait_s + rank.step_s)
         for number, rank in tally.ranks.items()
     }
-    rank, least = max(waits, key=waits.__getitem__), min(waits.values())
+    rank = max(waits, key=waits.__getitem__)
+    least = min(waits.values())
     if waits[rank] - least < _MORE_WAIT or trial.bottleneck == "step":
         return None
     quick = [wait for wait in waits.values() if wait < (waits[rank] + least) / 2]
-    nodes, alike = record.nodes, len(waits) - len(quick) - 1
+    nodes = record.nodes
+    alike = len(waits) - len(quick) - 1
     where = f", on node {nodes[rank]}," * (len(set(nodes.values())) > 1)
     said = [
         f"Rank {rank}{where} holds up the job: it waits for data "

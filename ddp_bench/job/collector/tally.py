@@ -28,7 +28,8 @@ class SettingTally:
         self.ranks: dict[int, RankTally] = {}
         self.pss_bytes: int | None = None
         self.shm_bytes: int | None = None
-        self.nvml_sum, self.nvml_readings = 0.0, 0
+        self.nvml_sum = 0.0
+        self.nvml_readings = 0
         self._pauses: deque[tuple[int, int, float]] = deque()  # rank, batch, seconds
         self._long_waits_s = OrderedDict[int, float]()  # of any rank, by batch
         self._not_paused_s: dict[int, float] = {}  # by rank: what `settle_pauses` has moved
@@ -94,7 +95,8 @@ class SettingTally:
         open_s = np.array([rank.open_wait_s for rank in ranks])
         waits_s, seconds = waits_s + open_s, seconds + open_s.max()  # the others wait for that rank
         rate = float(np.mean([rank.samples for rank in ranks] / seconds)) * world_size
-        mean_s, batches = float(seconds.mean()), max(rank.batches for rank in ranks)
+        mean_s = float(seconds.mean())
+        batches = max(rank.batches for rank in ranks)
         least_step_s = min(rank.step_s for rank in ranks)
         return Observation(
             whole=all(rank.ended_an_epoch for rank in ranks),
@@ -138,7 +140,8 @@ class SettingTally:
         return min(1.0, float(max(making_s)) / (self.settings.num_workers * batch_s))
 
     def _take_events(self, rank: int, known_pauses: int) -> None:
-        tally, waits_s = self.ranks[rank], self._long_waits_s
+        tally = self.ranks[rank]
+        waits_s = self._long_waits_s
         if (new := tally.pause_count - known_pauses) > 0:
             self._pauses += ((rank, *pause) for pause in list(tally.pauses)[-new:])
         for batch, wait_s in tally.long_waits:

@@ -42,15 +42,20 @@ class BatchLog:
         self.stepping = False
         self._full_until = 0  # the number of the first batch that may be in a quick run
         self._first_update: int | None = None
-        self._costs, self._pauses, self._cpu = costs, PauseFinder(), CpuSamples()
+        self._costs = costs
+        self._pauses = PauseFinder()
+        self._cpu = CpuSamples()
         self._computed = self._batch_bytes = 0
         self.start(None, None)
 
     def start(self, batch_size: int | None, epoch_batches: int | None) -> None:
         """Just before `iter(loader)`. A batch whose step has not ended is forgotten."""
-        self._batch_size, self._epoch_batches = batch_size, epoch_batches
+        self._batch_size = batch_size
+        self._epoch_batches = epoch_batches
         self.started_s: float | None = None
-        self.stepping, self._reads_ahead, self._epoch_computed = False, 0, False
+        self.stepping = False
+        self._reads_ahead = 0
+        self._epoch_computed = False
         # For each finished step: its batch's number and samples, whether that was ready when it
         # was asked for, and whether the step was interrupted by a save or by another loader.
         self._rows: list[tuple[int, int, bool, bool]] = []
@@ -77,7 +82,8 @@ class BatchLog:
 
     def begin_quick_run(self) -> None:
         """Begins a `QuickRun`, if the latest batches were quick and ordinary."""
-        rows, (then_s, batches_then) = self._rows, self._last_full
+        rows = self._rows
+        (then_s, batches_then) = self._last_full
         self._last_full = self._arrived_s, self.batches
         if self._arrived_s - then_s > _QUICK_LOOP_S * (self.batches - batches_then):
             return
@@ -87,7 +93,8 @@ class BatchLog:
         length = min(_QUICK_RUN, until_cpu_sample, _MOST_BATCHES - len(rows) - 1)
         if is_usual and may_skip and length > 0 and self.batches >= self._full_until:
             run = self._costs.quick_run
-            run.times, run.most_times = [self.timer.origin + self._arrived_s], 2 * length
+            run.times = [self.timer.origin + self._arrived_s]
+            run.most_times = 2 * length
             run.is_on = True
 
     def end_quick_run(self) -> None:
@@ -112,7 +119,8 @@ class BatchLog:
     def stepped(self) -> float:
         """Returns the length of the open period: 0 where it is a bad moment to close it, and
         infinity where it is full."""
-        now_s, self.stepping = self.timer.stepped(), False
+        now_s = self.timer.stepped()
+        self.stepping = False
         if self._cpu.in_step:
             self._cpu.stepped(self.batches)
         interrupted = ACTIVITY.interruptions != self._interruptions
@@ -128,7 +136,8 @@ class BatchLog:
 
         if now_s - self._arrived_s > FETCH_ONLY_S:
             self._computed += 1
-            self._epoch_computed, fetching = True, False
+            self._epoch_computed = True
+            fetching = False
         else:
             self._reads_ahead += not self._epoch_computed
             fetching = self._pauses.fetch_batches > 1
@@ -139,7 +148,8 @@ class BatchLog:
     def open_sums(self) -> Sums:
         """The sums of the steps that are in no period yet."""
         ended_s, step_s = self.timer.finished_s()
-        samples, seconds = sum(row[1] for row in self._rows), ended_s - self._cut_s
+        samples = sum(row[1] for row in self._rows)
+        seconds = ended_s - self._cut_s
         return Sums(samples, seconds - step_s, seconds) if samples else Sums(0, 0.0, 0.0)
 
     def leave(self) -> None:
@@ -149,7 +159,8 @@ class BatchLog:
             self.timer.stepped()
             self._rows.append((self._number, self._samples, self._costs.was_ready, False))
             self.batches += 1
-            self.stepping, self._left_early = False, True
+            self.stepping = False
+            self._left_early = True
 
     def take(
         self, values: SettingsValues, trains: bool, ends_epoch: bool, period_s: float
@@ -157,7 +168,8 @@ class BatchLog:
         """Closes the open period; None if no step has ended in it. The next lasts `period_s`."""
         if not self._rows:
             return None
-        now_s, began = self.timer.elapsed_s(), self.timer.origin + self._cut_s
+        now_s = self.timer.elapsed_s()
+        began = self.timer.origin + self._cut_s
         arrived_s, stepped_s = self.timer.take()
         numbers, samples, ready, interrupted = np.array(self._rows).T
         pauses_s = np.zeros(len(numbers))
@@ -166,12 +178,14 @@ class BatchLog:
                 (stepped_s - arrived_s)[:seen], interrupted[:seen] > 0
             )
         stepped_s[seen:] = arrived_s[seen:] + self._pauses.usual_s
-        steps_s, cut_s = stepped_s - arrived_s, now_s if ends_epoch else float(stepped_s[-1])
+        steps_s = stepped_s - arrived_s
+        cut_s = now_s if ends_epoch else float(stepped_s[-1])
         step_s = float(steps_s.sum() - pauses_s.sum())
         if ends_epoch and self._last_step_unseen():
             step_s += self._pauses.usual_s
         wait_s = cut_s - self._cut_s - float(steps_s.sum())
-        first_batch, records = self.batches - len(numbers), self._costs.take_records(numbers)
+        first_batch = self.batches - len(numbers)
+        records = self._costs.take_records(numbers)
         next_batches = min(_MOST_BATCHES, period_s * len(numbers) / (wait_s + step_s))
         cpu = self._cpu.take(first_batch, pauses_s > 0, next_batches / _SAMPLES_IN_A_PERIOD)
         period = Period(
@@ -201,7 +215,9 @@ class BatchLog:
             first_update=self._first_update,
         )
         self._costs.draws_s = 0.0
-        self._rows, self._cut_s, self.started_s = [], cut_s, None
+        self._rows = []
+        self._cut_s = cut_s
+        self.started_s = None
         return period
 
     def _last_step_unseen(self) -> bool:

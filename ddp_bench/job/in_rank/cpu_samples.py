@@ -35,12 +35,15 @@ class CpuSamples:
     """
 
     def __init__(self) -> None:
-        self.due, self.in_step = 0, False
+        self.due = 0
+        self.in_step = False
         self._gap = 0  # the batches from one sampled step to the next; 0 in the first period
         self._next = 0  # the next batch whose step is sampled
         self._random = random.Random(0)  # even gaps would fall in step with accumulation windows
         self._clocks = _CpuClocks()
-        self._step, self._queued, self._receive = _Readings(), _Readings(), _Readings()
+        self._step = _Readings()
+        self._queued = _Readings()
+        self._receive = _Readings()
         self.forget()
 
     def forget(self) -> None:
@@ -55,7 +58,8 @@ class CpuSamples:
             self._receive.seconds[batch] = time.thread_time() - self._asked_s
         if batch in (0, _SETTLED_AT):
             self._clocks.find_threads()
-        self._asked_s, self.in_step = None, batch >= self._next
+        self._asked_s = None
+        self.in_step = batch >= self._next
         if self.in_step:
             gap = self._gap or 1 + batch // _FIRST_SAMPLES
             self._next = batch + self._random.randrange(1, 2 * gap if batch >= _SETTLED_AT else 2)
@@ -66,7 +70,8 @@ class CpuSamples:
         process_s, queued_s = self._clocks.read()
         self._step.seconds[batch] = process_s - self._began[0]
         self._queued.seconds[batch] = queued_s - self._began[1]
-        self._asked_s, self.in_step = time.thread_time(), False
+        self._asked_s = time.thread_time()
+        self.in_step = False
 
     def take(self, first_batch: int, paused: Array, gap: float) -> CpuTimes:
         """For the batches from `first_batch` on. The latest mean stands in for a step that was not

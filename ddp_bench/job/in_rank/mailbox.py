@@ -95,7 +95,8 @@ class Mailbox:
 
     def __init__(self, get_store: Callable[[], Any] = _compat.default_store) -> None:
         self._get_store = get_store
-        self.rank, self.world_size = 0, 1
+        self.rank = 0
+        self.world_size = 1
         self._topics: list[Topic] = []
         self._courier: _Courier | None = None
 
@@ -136,7 +137,9 @@ class Mailbox:
 
     def forget_thread(self) -> None:
         """In a fork, which has neither the thread nor a place in the group."""
-        self._courier, self.rank, self.world_size = None, 0, 1
+        self._courier = None
+        self.rank = 0
+        self.world_size = 1
 
     def _open(self) -> None:
         if self._topics and self.world_size > 1 and not self._courier:
@@ -166,8 +169,11 @@ class _Courier:
     """The thread that serves the topics for as long as one process group lasts."""
 
     def __init__(self, box: Mailbox, topics: list[Topic], store: Any) -> None:
-        self._box, self._topics, self._store = box, topics, store
-        self._rank, self._world_size = box.rank, box.world_size
+        self._box = box
+        self._topics = topics
+        self._store = store
+        self._rank = box.rank
+        self._world_size = box.world_size
         self._exchanges: dict[str, _Exchange] = {}
         self._state = _State.OPEN
         self._awaits_letters_until = 0.0
@@ -194,7 +200,8 @@ class _Courier:
         except Exception:
             _log.debug("The store has failed, so this rank hears from no other.", exc_info=True)
         finally:
-            self._store, self._state = None, _State.IDLE
+            self._store = None
+            self._state = _State.IDLE
 
     def _all_exchanges(self) -> list["_Exchange"]:
         for topic in self._topics[len(self._exchanges) :]:
@@ -225,7 +232,8 @@ class _Exchange:
     """One rank's side of one topic, in one process group."""
 
     def __init__(self, topic: Topic, rank: int, world_size: int) -> None:
-        self.topic, self._rank = topic, rank
+        self.topic = topic
+        self._rank = rank
         self.ran_at = -1e9  # time.monotonic()
         self.longest_pause_s = _FIRST_PAUSE_S / 2
         self._bulletin_key = f"ddp_bench/{topic.name}"
@@ -252,7 +260,8 @@ class _Exchange:
             self._letter_keys.items(), store.multi_get(keys), strict=True
         ):
             if value.startswith(self._term) and value != self._known.get(key):
-                self._known[key], changed[writer] = value, value[_TERM_BYTES:]
+                self._known[key] = value
+                changed[writer] = value[_TERM_BYTES:]
         self.topic.read_letters(changed)
 
     def _follow(self, store: Any, is_last: bool) -> None:
@@ -260,7 +269,8 @@ class _Exchange:
         if key not in self._known and not store.check([key]):
             return
         if (value := store.get(key)) != self._known.get(key):
-            self._known[key], self._term = value, value[:_TERM_BYTES]
+            self._known[key] = value
+            self._term = value[:_TERM_BYTES]
             self.topic.read_bulletin(value[_TERM_BYTES:])
         if self._rank in self._letter_keys:
             letter = self._term + self.topic.letter(is_last)

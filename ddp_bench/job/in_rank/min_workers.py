@@ -22,7 +22,8 @@ class MinWorkers:
     """
 
     def __init__(self, count: int, wanted: str | None) -> None:
-        self._count, self._wanted = count, wanted
+        self._count = count
+        self._wanted = wanted
 
     def on_build(self, loader: interception.Loader, frame: FrameType) -> None:
         name = interception.loader_name(loader)

@@ -50,7 +50,8 @@ class LoaderMonitor:
     """Times a loader's batches, and hands each `Period` to its listeners."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.on = name, True
+        self.name = name
+        self.on = True
         self.period_s = _FIRST_PERIOD_S
         self.step_limit = 0  # training batches after which the process ends; 0 for no limit
         self.listeners: list[Callable[[Period], None]] = []
@@ -63,7 +64,8 @@ class LoaderMonitor:
         self.settings: SettingsValues  # from the first epoch on
         self.tuned = False  # the settings come from `settings_changed`, not from the loader
         self.keeps_periods_from = 0.0  # time.monotonic(); an epoch that ends sooner is forgotten
-        self._may_train, self._pid = False, os.getpid()
+        self._may_train = False
+        self._pid = os.getpid()
         self._iterators = 0
         self._recent: list[Sums] = []  # of the latest periods
         self.current: object = None  # the token of the iterator that is being timed
@@ -82,7 +84,9 @@ class LoaderMonitor:
 
     def waiting_for(self, call: Callable[[], Any], token: object) -> Any:
         """Makes a call in which the loop waits: for the iterator with this token, or for `iter`."""
-        progress, stacks, sampler = self.progress, self.stacks, None
+        progress = self.progress
+        stacks = self.stacks
+        sampler = None
         progress[GAVE_UP] = 0.0
         progress[ASKED] = now = time.monotonic()
         _LOADING.active = True
@@ -250,12 +254,14 @@ class TimedIterator:
         if _is_tracing() or _compiler_callback():
             return self._next_uncompiled()
         iterator, monitor, token, run, progress = self._timed
-        times, now = run.times, _clock()
+        times = run.times
+        now = _clock()
         is_quick = run.is_on and len(times) < run.most_times and now < times[-1] + SLOW_S
         if not is_quick or token is not monitor.current or _LOADING.active:
             return self._next_in_full()
         times.append(now)
-        progress[ASKED], _LOADING.active = now, True
+        progress[ASKED] = now
+        _LOADING.active = True
         try:
             batch = next(iterator)
         except BaseException as error:

@@ -21,7 +21,8 @@ class PauseFinder:
     """Judges each step against the recent steps of the same loader."""
 
     def __init__(self) -> None:
-        self._steps_s, self._interrupted = np.empty(0), np.empty(0, bool)
+        self._steps_s = np.empty(0)
+        self._interrupted = np.empty(0, bool)
         self.fetch_batches = 1  # that the loop fetches together
         self.usual_s = 0.0  # the mean of the steps that compute
 

@@ -136,8 +136,10 @@ class Period:
         """The batches from `start` up to `stop`, with their share of the sums."""
         if stop - start == self.batches:
             return self
-        kept, share = slice(start, stop), (stop - start) / self.batches
-        cut_s, is_end = float(self.stepped_s[start - 1]) if start else 0.0, stop == self.batches
+        kept = slice(start, stop)
+        share = (stop - start) / self.batches
+        cut_s = float(self.stepped_s[start - 1]) if start else 0.0
+        is_end = stop == self.batches
         records = self.records[(self.records["batch"] >= start) & (self.records["batch"] < stop)]
         records["batch"] -= start
         return replace(
@@ -213,7 +215,8 @@ def unhindered_step_s(by_rank: Sequence[Sequence[Period]], queued: bool = False)
 
     At each batch the last rank to arrive waits for nobody, so the shortest step is the true one.
     """
-    numbers, steps_s = [], []
+    numbers = []
+    steps_s = []
     for periods in by_rank:
         numbers.append(np.concatenate([p.first_batch + np.arange(p.batches) for p in periods]))
         steps_s.append(np.concatenate([p.steps_s - (0 if queued else p.queued_s) for p in periods]))
@@ -237,7 +240,8 @@ def _stretches(periods: Sequence[Period]) -> list[list[Period]]:
 
 
 def _trace(periods: Sequence[Period]) -> Trace:
-    first, records = periods[0], []
+    first = periods[0]
+    records = []
     origin = first.began + first.first_draw_s  # so that it does not count as the workers' start too
     for period in periods:
         records.append(own := period.records.copy())

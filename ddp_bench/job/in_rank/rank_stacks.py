@@ -57,7 +57,9 @@ class RankStacks:
     """
 
     def __init__(self, costs: BatchCosts) -> None:
-        self._costs, self._times, self._wanted = costs, StackTimes(), True
+        self._costs = costs
+        self._times = StackTimes()
+        self._wanted = True
         self._main = threading.main_thread().ident
         self._path: Path | None = None
         self._is_first = True
@@ -76,9 +78,12 @@ class RankStacks:
         if threading.get_ident() != self._main:
             return None
         sampler = _PROCESS.sampler or _PROCESS.start()
-        sampler.since, _PROCESS.costs, _PROCESS.progress = now, self._costs, progress
+        sampler.since = now
+        _PROCESS.costs = self._costs
+        _PROCESS.progress = progress
         if sampled and self._wanted:
-            sampler.times, sampler.is_first = self._times, self._is_first
+            sampler.times = self._times
+            sampler.is_first = self._is_first
             self._times.batches += not self._is_first
             self._is_first = False
             sampler.start()
@@ -94,7 +99,8 @@ class RankStacks:
         least_s = max(_LEAST_SHARE * period.seconds, _LEAST_WAIT_S * period.batches)
         only_waits = period.values.num_workers and not self.has_own_code
         self._wanted = (period.draws_s if only_waits else period.wait_s) > least_s
-        own, self._times = self._times, StackTimes()
+        own = self._times
+        self._times = StackTimes()
         workers, pids = (
             take_worker_stacks(self._path) if self._path else (StackTimes(), frozenset())
         )

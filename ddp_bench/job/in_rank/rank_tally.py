@@ -111,7 +111,8 @@ class RankTally:
 
     def brief(self) -> "RankTally":
         """A copy of a few kilobytes, with the same sums and only the latest batches."""
-        recent, left = deque[Period](), _BRIEF_BATCHES
+        recent = deque[Period]()
+        left = _BRIEF_BATCHES
         for period in reversed(self.recent):
             if left > 0 and len(recent) < 8:
                 recent.appendleft(period.part(max(0, period.batches - left), period.batches))
@@ -154,7 +155,8 @@ class RankTally:
             self.rank_stacks.add(period.stacks.rank)
         firsts = max(1, period.values.num_workers) * (period.started_s is not None)
         rows = period.records[period.records["batch"] >= firsts]
-        idle, waited = idle_s(rows), waited_s(rows, period.values.num_workers)
+        idle = idle_s(rows)
+        waited = waited_s(rows, period.values.num_workers)
         # What its helpers' work explains of a thread's idle time counts as that work's CPU time.
         helped_s = np.minimum(np.maximum(0.0, idle - waited), rows["pool_cpu_s"]).sum()
         more = len(rows), rows["cpu_s"].sum(), waited.sum(), helped_s
@@ -176,7 +178,8 @@ class RankTally:
         if (later_s > FETCH_ONLY_S).sum() < 3 or 10 * lead_step_s > later_s.mean():
             return period
         rest = period.part(first, period.batches)
-        samples, wait_s = self.samples + period.samples, self.wait_s + period.wait_s
+        samples = self.samples + period.samples
+        wait_s = self.wait_s + period.wait_s
         kept = {
             name: vars(self)[name] for name in ("unstepped", "worker_stacks", "rank_stacks", "made")
         }
@@ -204,7 +207,8 @@ class RankTally:
             self.skipped = None
 
     def _add_events(self, period: Period) -> None:
-        waits_s, first = period.waits_s, period.first_batch
+        waits_s = period.waits_s
+        first = period.first_batch
         self.longest_wait_s = float(waits_s[not first :].max(initial=self.longest_wait_s))
         self.wait_histogram.update(wait_histogram(waits_s))
         for batch in np.flatnonzero(waits_s > LEAST_PAUSE_S / 2).tolist():

@@ -43,8 +43,11 @@ class Relay:
     most_writers = sys.maxsize
 
     def __init__(self, box: Mailbox, folder: Path, flush_monitors: Callable[[], None]) -> None:
-        self._box, self._folder, self._flush_monitors = box, folder, flush_monitors
-        self._run, self._process = run_id(folder), uuid.uuid4().hex
+        self._box = box
+        self._folder = folder
+        self._flush_monitors = flush_monitors
+        self._run = run_id(folder)
+        self._process = uuid.uuid4().hex
         self._began = time.monotonic()
         self._leading_run: str | None = None  # the one around rank 0, once its bulletin has come
         self._gathered: dict[int, RankNote] = {}  # on rank 0
@@ -67,7 +70,8 @@ class Relay:
             tallies = self._loaders.pop(name, LoaderNote(facts, {})).tallies
             tally = tallies[period.values] = tallies.pop(period.values, RankTally())
             tally.add(period)
-            self._loaders[name], self._pickled = LoaderNote(facts, tallies), None
+            self._loaders[name] = LoaderNote(facts, tallies)
+            self._pickled = None
             self._at_epoch_end = isinstance(period, LateSteps) or period.ends_epoch
         self._box.wake()
 

@@ -45,7 +45,8 @@ class ReportingMonitor(LoaderMonitor):
     ) -> None:
         super().__init__(name)
         self._tell_others = tell_others
-        self._folder, self._collector = exchange_folder(), int(os.environ["DDP_BENCH_PID"])
+        self._folder = exchange_folder()
+        self._collector = int(os.environ["DDP_BENCH_PID"])
         self.step_limit = int(os.environ.get("DDP_BENCH_STEPS") or 0)
         self._facts: LoaderFacts | None = None
         self._sent_facts: LoaderFacts | None = None
@@ -127,7 +128,8 @@ class ReportingMonitor(LoaderMonitor):
             ACTIVITY.late = self._late = LateSteps(self.settings, time.monotonic())
 
     def _send_late_steps(self) -> None:
-        late, self._late = self._late, None
+        late = self._late
+        self._late = None
         if late and late.steps:
             self._send(dataclasses.replace(late))
 

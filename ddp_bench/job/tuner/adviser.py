@@ -29,7 +29,9 @@ class Adviser:
     """
 
     def __init__(self, change_log: ChangeLog, spec: LoaderSpec, max_memory: int | None) -> None:
-        self._change_log, self._spec, self._max_memory = change_log, spec, max_memory
+        self._change_log = change_log
+        self._spec = spec
+        self._max_memory = max_memory
         self._periods: list[Period] | None = []  # None once it has stopped looking
         self._look_s = _LEAST_SECONDS
 
@@ -37,19 +39,23 @@ class Adviser:
         if (periods := self._periods) is None:
             return
         periods.append(period)
-        batches, seconds = sum(p.batches for p in periods), sum(p.seconds for p in periods)
+        batches = sum(p.batches for p in periods)
+        seconds = sum(p.seconds for p in periods)
         if batches >= _LEAST_BATCHES and seconds >= self._look_s:
             has_advised = self._advise(periods, batches, seconds)
             self._periods = None if has_advised or self._look_s > _MOST_SECONDS else []
             self._look_s *= 2
 
     def _advise(self, periods: list[Period], batches: int, seconds: float) -> bool:
-        spec, now, on_node = self._spec, periods[-1].settings, ranks_on_node() or 1
+        spec = self._spec
+        now = periods[-1].settings
+        on_node = ranks_on_node() or 1
         resources = resources_of([periods], *cores_per_rank([spec.place] * on_node))
         wait = sum(period.wait_s for period in periods) / seconds
         profile = profile_of_periods([periods])
         reading = JobReading(now, batches, seconds, 0.0, wait, profile, resources)
-        budget, policy = MemoryBudget([spec], self._max_memory, on_node), SafetyPolicy([spec])
+        budget = MemoryBudget([spec], self._max_memory, on_node)
+        policy = SafetyPolicy([spec])
         budget.learn_sizes(periods[-1].batch_bytes, periods[-1].batch_bytes)
 
         def fits(settings: Settings) -> bool:

@@ -55,7 +55,8 @@ class _Mark:
 
 def tune_every_loader(decoded_cache: int | None) -> None:
     global _tunes_all, _cache_for_all
-    _tunes_all, _cache_for_all = True, decoded_cache
+    _tunes_all = True
+    _cache_for_all = decoded_cache
     _install()
 
 
@@ -69,9 +70,11 @@ def make_adaptive(
     """Marks the loader, unless it is marked already. Returns the report that it keeps."""
     _install()
     mark: _Mark = vars(loader).setdefault(MARK, _Mark(name, report, max_memory))
-    mark.max_memory, mark.decoded_cache = max_memory, decoded_cache
+    mark.max_memory = max_memory
+    mark.decoded_cache = decoded_cache
     interception.intercept_iter(type(loader))
-    monitor, reason = _monitor_of(loader), why_own_iterator(loader)
+    monitor = _monitor_of(loader)
+    reason = why_own_iterator(loader)
     if monitor and reason and not monitor.tuner:
         if not (_tunes_all or _compat.has_own_iterator(loader)):
             reason += " ddp-bench run --tune sees that iterator start, and may tune it."
@@ -141,12 +144,14 @@ def _prepare(loader: loaders.Loader, monitor: LoaderMonitor) -> LoaderControl | 
     given = loaders.settings_of(loader)
     if isinstance(monitor.tuner, LiveTuner) and monitor.tuner.control.script_settings == given:
         return monitor.tuner.control
-    change_log, control = _new_change_log(loader, monitor), LoaderControl(given, monitor.costs)
+    change_log = _new_change_log(loader, monitor)
+    control = LoaderControl(given, monitor.costs)
     team = Team(f"{change_log.name} {given} {type(loader.dataset).__name__}")
     monitor.tuner = LiveTuner(
         control, monitor, change_log, _spec_of(loader), team, _max_memory_of(loader)
     )
-    monitor.settings, monitor.tuned = SettingsValues.of(given), True
+    monitor.settings = SettingsValues.of(given)
+    monitor.tuned = True
     return control
 
 
@@ -154,7 +159,9 @@ def _leave_alone(loader: loaders.Loader, monitor: LoaderMonitor, reason: str) ->
     """Says once why the loader's settings stay. `adaptive` also gets advice for its report."""
     if monitor.why_left_alone == reason and not monitor.tuned:
         return
-    monitor.why_left_alone, monitor.tuner, monitor.tuned = reason, None, False
+    monitor.why_left_alone = reason
+    monitor.tuner = None
+    monitor.tuned = False
     change_log = _new_change_log(loader, monitor)
     change_log.note(left_alone_note(reason))
     if MARK in vars(loader):
@@ -165,7 +172,8 @@ def _leave_alone(loader: loaders.Loader, monitor: LoaderMonitor, reason: str) ->
 
 def _new_change_log(loader: loaders.Loader, monitor: LoaderMonitor) -> ChangeLog:
     monitor.describe(loader)
-    mark, given = vars(loader).get(MARK), loaders.settings_of(loader)
+    mark = vars(loader).get(MARK)
+    given = loaders.settings_of(loader)
     report = mark.report if mark else TuningReport(given, given, given)
     report.given = report.settings = report.recommended = given
     return ChangeLog(mark.name if mark else monitor.name, report, monitor)
@@ -183,7 +191,8 @@ def _max_memory_of(loader: loaders.Loader) -> int | None:
 
 def _speed_up(loader: loaders.Loader, monitor: LoaderMonitor) -> None:
     """Adds what makes batches cheaper and leaves them the same. It serves torch's workers too."""
-    setups, mark = monitor.costs.worker_setups, vars(loader).get(MARK)
+    setups = monitor.costs.worker_setups
+    mark = vars(loader).get(MARK)
     if keep_freed_memory not in setups:
         setups.append(keep_freed_memory)
         if _max_memory_of(loader) is None:  # idle buffers are memory that no budget counts

@@ -41,7 +41,8 @@ class Decider:
     """Shows the search each reading of the whole job, and makes a plan of what that answers."""
 
     def __init__(self, team: Team, max_memory: int | None) -> None:
-        self._team, self._max_memory = team, max_memory
+        self._team = team
+        self._max_memory = max_memory
         self._search = OnlineSearch()
         self._ranks: list[RankLimits] = []
         self._first: JobReading | None = None  # None again once the first round is over
@@ -62,7 +63,8 @@ class Decider:
         self, plan: Plan, window: RateWindow, limits: RankLimits, given: Settings
     ) -> Plan | None:
         """The plan to follow, which may be the same one. None while more must be measured."""
-        search, was_settled = self._search, self._search.settled
+        search = self._search
+        was_settled = self._search.settled
         if not (rate := window.rate(_LEAST_READING_S[plan.phase])):
             return None
         by_rank = [RankReading(plan.number, limits, window.periods, window.wait)]
@@ -125,7 +127,9 @@ class Decider:
         self, plan: Plan, space: Space, given: Settings, epoch_batches: int | None, most: float
     ) -> Plan:
         """The plan that ends a round. It also suggests what the job itself could not be given."""
-        best, first, self._first = self._search.best, self._first, None
+        best = self._search.best
+        first = self._first
+        self._first = None
         assert best
         gain = plan.gain
         if first and first.settings == given != best.settings:
@@ -139,7 +143,8 @@ class Decider:
         def fits(settings: Settings) -> bool:
             return settings.num_workers <= most and not budget.lacks(settings)
 
-        suggestions, recommended = [], best.settings
+        suggestions = []
+        recommended = best.settings
         if advised := advice(best, space, fits):
             settings, predicted_gain = advised
             condition = _IF_SAME_DATA if why_fixed else ""

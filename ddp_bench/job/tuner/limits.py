@@ -98,7 +98,8 @@ def space_of(
     most_workers: float = math.inf,
 ) -> Space:
     """The settings that the job may go to from `now`. The script's own are `given`."""
-    budget, on_a_node = budget_of(ranks, max_memory), _most_on_a_node(ranks)
+    budget = budget_of(ranks, max_memory)
+    on_a_node = _most_on_a_node(ranks)
     tensors = max(rank.batch_tensors for rank in ranks)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] / 2
     most_queued = given.queued_batches

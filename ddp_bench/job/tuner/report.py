@@ -62,7 +62,9 @@ class ChangeLog:
     """Tells of each change: in rank 0's log, in the loader's report, and to `run`."""
 
     def __init__(self, name: str, report: TuningReport, monitor: "LoaderMonitor") -> None:
-        self.name, self.report, self._monitor = name, report, monitor
+        self.name = name
+        self.report = report
+        self._monitor = monitor
         self._began = time.monotonic()
         self._notes: list[str] = []  # without the suggestions
         self._recommended: Settings | None = None  # None until the tuner has a view
@@ -72,7 +74,8 @@ class ChangeLog:
     def running(self, settings: Settings, reason: str) -> None:
         """Logs the settings in use, if they have changed."""
         if settings is not self.report.settings and settings != self.report.settings:
-            at_s, batch = time.monotonic() - self._began, self._monitor.log.batches
+            at_s = time.monotonic() - self._began
+            batch = self._monitor.log.batches
             self.report.settings = settings
             self.report.changes.append(AppliedChange(at_s, batch, settings, reason))
             self._monitor.settings_changed(settings, reason)

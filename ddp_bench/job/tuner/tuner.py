@@ -60,8 +60,12 @@ class LiveTuner:
         team: Team,
         max_memory: int | None,
     ) -> None:
-        self.control, self._monitor, self._change_log = control, monitor, change_log
-        self._spec, self._team, self._max_memory = spec, team, max_memory
+        self.control = control
+        self._monitor = monitor
+        self._change_log = change_log
+        self._spec = spec
+        self._team = team
+        self._max_memory = max_memory
         given = control.script_settings
         self._decider = Decider(team, max_memory)
         self._plan = Plan(given, "as the script asks")
@@ -74,7 +78,8 @@ class LiveTuner:
         self._memory_poll_at = self._all_follow_at = 0.0
         self._epoch_began = 0  # the number of the epoch's first batch
         self._batch_bytes = 0
-        control.before_batch, control.on_failure = self._before_batch, self._on_failure
+        control.before_batch = self._before_batch
+        control.on_failure = self._on_failure
         monitor.period_s = _PERIOD_S[TunerPhase.MEASURING]
         team.post_plan(self._plan)
 
@@ -91,7 +96,8 @@ class LiveTuner:
             self._monitor.safely(self._poll)
 
     def _poll(self) -> None:
-        control, batches = self.control, self._monitor.log.batches
+        control = self.control
+        batches = self._monitor.log.batches
         self._poll_at = time.monotonic() + _POLL_S[self._plan.phase]
         # A loader that is read inside another one is not timed, and so has no batches.
         if not (batches and control.dataset_was_watched):
@@ -131,7 +137,8 @@ class LiveTuner:
             self._follow(plan)
 
     def _own_limits(self) -> RankLimits:
-        control, old = self.control, self._limits
+        control = self.control
+        old = self._limits
         seen = control.why_workers_fixed, control.worker_peak_bytes
         if old is None or (old.why_workers_fixed, old.worker_bytes) != seen:
             old = self._limits = rank_limits(self._spec, control, self._batch_bytes)
@@ -142,14 +149,17 @@ class LiveTuner:
         return MemoryWatch()
 
     def _watch_memory(self) -> None:
-        control, now, memory = self.control, time.monotonic(), self._memory
+        control = self.control
+        now = time.monotonic()
+        memory = self._memory
         if not control.running.fits_within(control.script_settings) and now > self._memory_poll_at:
             self._memory_poll_at = now + _MEMORY_POLL_S
             if memory.alarm():
                 control.fail("memory or /dev/shm is nearly full")
 
     def _measure(self, batches: int) -> None:
-        plan, window = self._plan, self._window
+        plan = self._plan
+        window = self._window
         is_valid = window.settings == plan.settings and not self.control.workers_are_starting
         periods = window.periods[-_PERIODS_SENT:] if is_valid else []
         if not self._team.decides:
@@ -181,7 +191,9 @@ class LiveTuner:
             and self._team.delay_s > _POLL_S[TunerPhase.MEASURING]
         ):
             self._all_follow_at = time.monotonic() + self._team.delay_s
-        self._plan, self._failure, self._poll_at = plan, None, 0.0
+        self._plan = plan
+        self._failure = None
+        self._poll_at = 0.0
         if self._team.decides:
             self._team.post_plan(plan)
         elif plan.phase is TunerPhase.SETTLED:
@@ -195,7 +207,8 @@ class LiveTuner:
 
     def _apply(self, settings: Settings) -> None:
         """Gives the settings to the iterators, if they keep this rank's data and fit its memory."""
-        control, given = self.control, self.control.script_settings
+        control = self.control
+        given = self.control.script_settings
         if settings == control.settings:
             return
         space = space_of([self._own_limits()], given, control.settings, self._max_memory)
@@ -209,7 +222,9 @@ class LiveTuner:
         self._monitor.safely(self._take_back, Failure(failed, self.control.settings, problem))
 
     def _take_back(self, failure: Failure) -> None:
-        self._failure, self._limits, self._poll_at = failure, None, 0.0
+        self._failure = failure
+        self._limits = None
+        self._poll_at = 0.0
         self._plan = replace(self._plan, reason=f"taken back: {failure.problem}")
         if self._team.decides:
             self._follow(self._decider.after_failure(self._plan, failure))

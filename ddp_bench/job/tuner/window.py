@@ -34,7 +34,8 @@ class RateWindow:
     """
 
     def __init__(self, settings: Settings, valid_from: int) -> None:
-        self.settings, self.valid_from = settings, valid_from
+        self.settings = settings
+        self.valid_from = valid_from
         self.periods: list[Period] = []
         self._columns = np.empty((3, 0))  # each batch's time, its wait, and its place in the epoch
 
@@ -68,7 +69,8 @@ class RateWindow:
         if not self.periods:
             return None
         times_s, _, places = self._columns
-        last, burst = self.periods[-1], max(1, self.settings.num_workers)
+        last = self.periods[-1]
+        burst = max(1, self.settings.num_workers)
         length = last.epoch_batches or math.inf
         starved = self.wait > _STARVED and 3 * burst <= length
         if not starved and self.seconds < least_s:

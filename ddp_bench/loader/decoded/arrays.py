@@ -60,7 +60,8 @@ def empty_tensor(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -
 
 def fill(store: Store, entry: Entry, target: Any) -> None:
     """Copies the entry's values into an array that has its shape and its strides."""
-    target, as_int16 = _in_memory_order(target), layout_of(entry).as_int16
+    target = _in_memory_order(target)
+    as_int16 = layout_of(entry).as_int16
     if not target.size:
         return
     if target.flags.c_contiguous and not as_int16:

@@ -36,7 +36,8 @@ def hooks() -> list[Hook]:
 
         @functools.wraps(stock)
         def decode_image(*args: Any, **kwargs: Any) -> Any:
-            store, image = SERVING.store, None
+            store = SERVING.store
+            image = None
             flags = [*args[1:], *kwargs.values()] or [cv2.IMREAD_COLOR] * is_imread
             if store and args and len(flags) == 1 and kwargs.keys() <= {"flags"}:
                 encoded = _image_file(args[0]) if is_imread else _array_bytes(args[0])

@@ -42,7 +42,8 @@ def hooks() -> list[Hook]:
 
     @functools.wraps(stock_load)
     def load(self: Any) -> Any:
-        store, encoded = SERVING.store, None
+        store = SERVING.store
+        encoded = None
         if store and self.tile:
             with suppress_in_script(Exception):
                 encoded = _encoded(self)
@@ -51,7 +52,8 @@ def hooks() -> list[Hook]:
         with _reading_from(self, encoded):
             if not is_whole_image(encoded):
                 return stock_load(self)
-            tile, lenient = self.tile[0], ImageFile.LOAD_TRUNCATED_IMAGES
+            tile = self.tile[0]
+            lenient = ImageFile.LOAD_TRUNCATED_IMAGES
             key = key_of(encoded, PIL.__version__, self.mode, tuple(tile), lenient)
             if entry := store.find_counted(key):
                 fields = _DECODER, tile[1], tile[2], (store.read(entry), self.format == "JPEG")
@@ -69,7 +71,8 @@ def hooks() -> list[Hook]:
 
 def _encoded(image: Any) -> bytes | None:
     """The image's file, if it is about to be decoded in the usual way."""
-    kind, file = type(image), image.fp
+    kind = type(image)
+    file = image.fp
     usual = (
         f"{kind.__module__}.{kind.__name__}" in _CLASSES
         and not (image.decoderconfig or getattr(image, "is_animated", False))  # as after `draft`
@@ -94,7 +97,8 @@ def _reading_from(image: Any, encoded: bytes) -> Iterator[None]:
 
     Afterwards the image's own file is where Pillow would have left it, or closed.
     """
-    file, memory = image.fp, io.BytesIO(encoded)
+    file = image.fp
+    memory = io.BytesIO(encoded)
     memory.seek(file.tell())
     readers = [image, image.png] if getattr(image, "png", None) else [image]
     for reader in readers:

@@ -30,7 +30,8 @@ class Prefaulter:
     """A thread that stays ahead of the cache's end, until the cache is full or `stop` is called."""
 
     def __init__(self, descriptor: int) -> None:
-        self._file, self._ready_bytes = descriptor, 0
+        self._file = descriptor
+        self._ready_bytes = 0
         self._stopped = threading.Event()
         # Unlike `threading`, this leaves the script's own list of threads as it is.
         _thread.start_new_thread(self._work, ())

@@ -26,7 +26,9 @@ def _with_cache(stock: Any) -> Any:
 
     @functools.wraps(stock)
     def read(*args: Any, **kwargs: Any) -> Any:
-        store, arguments, source = SERVING.store, dict[str, Any](), None
+        store = SERVING.store
+        arguments = dict[str, Any]()
+        source = None
         with suppress_in_script(TypeError):
             arguments = signature.bind(*args, **kwargs).arguments
         file = arguments.pop("file", None)

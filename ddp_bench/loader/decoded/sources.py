@@ -20,7 +20,8 @@ _CHUNK_BYTES = 2**20
 
 def is_whole_image(encoded: Any) -> bool:
     """Whether the bytes are a JPEG or a still PNG that ends as it should. No other is cached."""
-    start, end = bytes(encoded[:4]), bytes(encoded[-64:])
+    start = bytes(encoded[:4])
+    end = bytes(encoded[-64:])
     if start.startswith(b"\xff\xd8"):
         return end.rstrip(b"\0\r\n").endswith(b"\xff\xd9")
     is_animated = b"acTL" in bytes(encoded[:4096])
@@ -68,7 +69,8 @@ def _file_source(store: Store, path: str) -> Source | None:
         return None
     with open(path, "rb", buffering=0) as file:
         # Some decoders choose the format by the suffix.
-        hasher, start = xxhash.xxh3_128(os.fsencode(os.path.splitext(path)[1])), b""
+        hasher = xxhash.xxh3_128(os.fsencode(os.path.splitext(path)[1]))
+        start = b""
         while chunk := file.read(_CHUNK_BYTES):
             hasher.update(chunk)
             start = start or chunk[:4]

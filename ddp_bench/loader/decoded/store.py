@@ -80,9 +80,11 @@ class Store:
     """
 
     def __init__(self, descriptor: int) -> None:
-        self._file, self._threads = descriptor, threading.Lock()
+        self._file = descriptor
+        self._threads = threading.Lock()
         header = read_header(descriptor)
-        self._buckets, self.full = _buckets(header.size_bytes), bool(header.full)
+        self._buckets = _buckets(header.size_bytes)
+        self.full = bool(header.full)
         self.hits = self.misses = 0  # the decoders count them, and `write_counts` adds them up
 
     def find(self, key: bytes) -> Entry | None:
@@ -114,7 +116,8 @@ class Store:
 
         It gives up rather than wait for the lock, since the entry is offered again next epoch.
         """
-        pickled, size_bytes = pickle.dumps(facts), memoryview(data).nbytes
+        pickled = pickle.dumps(facts)
+        size_bytes = memoryview(data).nbytes
         with suppress_in_script(OSError):
             with self._locked() as locked:
                 place = self._reserve(key, len(pickled), size_bytes) if locked else None
@@ -160,7 +163,8 @@ class Store:
 
     def _reserve(self, key: bytes, facts_bytes: int, size_bytes: int) -> tuple[int, int] | None:
         """Takes a slot and the room for an entry, and returns their offsets. It needs the lock."""
-        header, chain = read_header(self._file), list(self._chain(key))
+        header = read_header(self._file)
+        chain = list(self._chain(key))
         if header.full or size_bytes > _LARGEST_BYTES or any(key in each for _, each in chain):
             return None
         last_at, last = chain[-1]

@@ -21,7 +21,8 @@ _MOST_REQUESTS = 4  # a decoder that is asked more often is one that the dataset
 
 
 def hooks() -> list[Hook]:
-    stock_init, stock_get = AudioDecoder.__init__, AudioDecoder.get_samples_played_in_range
+    stock_init = AudioDecoder.__init__
+    stock_get = AudioDecoder.get_samples_played_in_range
     module = sys.modules[AudioDecoder.__module__]
     if not (is_own_function(stock_init, module) and is_own_function(stock_get, module)):
         return []

@@ -78,12 +78,14 @@ def _frames_in_range(self: Any, start: Any, stop: Any, step: Any = 1) -> Any:
 
 def _request(decoder: Any, given: Sequence[Any], decode: Callable[[], Any], is_batch: bool) -> Any:
     """The frames with these indices: from the cache, or else from `decode()`."""
-    found, length = served(decoder), len(decoder)
+    found = served(decoder)
+    length = len(decoder)
     are_indices = all(isinstance(n, numbers.Integral) and -length <= int(n) < length for n in given)
     if not (found and given and are_indices):
         return decode()
     store, record = found
-    video, indices = _Video(store, record, decoder), [int(index) % length for index in given]
+    video = _Video(store, record, decoder)
+    indices = [int(index) % length for index in given]
     if (steps := video.steps_over_key_frames(indices)) is None:
         return decode()
     # A single frame may have other strides than the same frame in a batch.
@@ -127,7 +129,9 @@ class _Video:
     """Says whether one video's frames depend on the way by which the decoder comes to them."""
 
     def __init__(self, store: Store, record: Served, decoder: Any) -> None:
-        self._store, self._record, self._decoder = store, record, decoder
+        self._store = store
+        self._record = record
+        self._decoder = decoder
         self._not_served = key_of(record.key, "not served")
 
     def steps_over_key_frames(self, indices: list[int]) -> list[tuple[int, int]] | None:
@@ -190,7 +194,8 @@ class _Video:
 
     def _scan(self) -> list[int]:
         """The indices of the key frames, which only a decoder in the exact seek mode knows."""
-        decoder, options = self._decoder, self._record.options
+        decoder = self._decoder
+        options = self._record.options
         if options.get("seek_mode", "exact") != "exact" or not is_open(decoder):
             decoder = object.__new__(VideoDecoder)
             stream_index = options.get("stream_index")

@@ -29,7 +29,9 @@ class Served:
     """What we know of one decoder object."""
 
     def __init__(self, key: bytes, source: Source, given: Any, options: dict[str, Any]) -> None:
-        self.key, self.source, self.options = key, source, options
+        self.key = key
+        self.source = source
+        self.options = options
         self.requests: list[Any] = []  # those that its next result may depend on
         self.key_frames: list[int] | None = None  # of a video; empty if they cannot be known
         self.when_opened: Callable[[Any], None] = lambda decoder: None

@@ -22,7 +22,8 @@ def cacheable_decode(innermost: FrameType) -> Cacheable | None:
     if called_at(innermost.f_code, innermost.f_lasti).endswith(("imread", "imdecode")):
         return _UNKNOWN_SIZE
     for frame, _ in itertools.islice(traceback.walk_stack(innermost), _FRAMES):
-        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        module = str(frame.f_globals.get("__name__"))
+        function = frame.f_code.co_name
         if module in _TENSOR_DECODERS:
             return _UNKNOWN_SIZE
         if size_of := _SIZES.get((module, function)) or _SIZES.get((module, None)):

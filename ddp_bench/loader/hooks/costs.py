@@ -58,7 +58,8 @@ class BatchCosts:
         """For an iterator of ours, which knows the batch that it is about to return."""
         self._pending.clear()
         self._pending.append((number, _count(indices) if batched else 0, indices))
-        self.was_ready, self.allows_quick_runs = was_ready, False
+        self.was_ready = was_ready
+        self.allows_quick_runs = False
 
     def drew(self, seconds: float, is_first: bool) -> None:
         if is_first:
@@ -70,7 +71,8 @@ class BatchCosts:
     # For torch's iterators: see `_compat.observe_iterators`.
 
     def collate_for(self, loader: DataLoader[Any]) -> Any:
-        self._batched, self._workers = loader.batch_sampler is not None, loader.num_workers
+        self._batched = loader.batch_sampler is not None
+        self._workers = loader.num_workers
         self._stream = isinstance(loader.dataset, IterableDataset)
         # A stream's workers may skip batches, and a setup must hear of each batch.
         self.allows_quick_runs = not (self._stream if self._workers else self.rank_setups)
@@ -100,8 +102,11 @@ class BatchCosts:
     def end_quick_run(self, batches: int) -> list[tuple[int, int]]:
         """What `deliver` would have returned for each of the batches that arrived in it."""
         run = self.quick_run
-        drawn, missing = run.indices[:batches], run.missing_samples
-        run.is_on, run.indices, run.missing_samples = False, [], 0
+        drawn = run.indices[:batches]
+        missing = run.missing_samples
+        run.is_on = False
+        run.indices = []
+        run.missing_samples = 0
         if not drawn:
             return [self.deliver() for _ in range(batches)]
         self.draws_s += self._latest_draw_s * batches  # the latest timed draw stands for these

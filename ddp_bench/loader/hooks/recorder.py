@@ -56,7 +56,8 @@ class _Clocks(threading.local):
             self._adopt()
         self.batch = batch
         self.skip -= 1
-        self.asked_at, self.began = time.monotonic(), None
+        self.asked_at = time.monotonic()
+        self.began = None
         if self.skip < 0 or batch < max(_SAMPLED, self.all_until):
             self.began = self.read()
 
@@ -160,8 +161,11 @@ class Recorder:
         own_rows: bytearray | None = None,
         quick_run: QuickRun | None = None,
     ) -> None:
-        self._quick_run, self._may_have_tokens = quick_run, True
-        self._collate, self._path, self._full_size = collate, path, full_size
+        self._quick_run = quick_run
+        self._may_have_tokens = True
+        self._collate = collate
+        self._path = path
+        self._full_size = full_size
         self._own_rows = bytearray() if own_rows is None else own_rows
         self._file: io.FileIO | None = None  # opened in a worker
 

@@ -76,7 +76,8 @@ def site_of(innermost: FrameType) -> Site | None:
     own = next((number for number, each in enumerate(frames) if is_user_code(each)), None)
     if own is None:
         return Site(part, COLLATING if part == "collate" else _library_work(frames))
-    called, callers = frames[:own], frames[own:]
+    called = frames[:own]
+    callers = frames[own:]
     call = _library_name(called[-1]) if called else called_at(callers[0].f_code, callers[0].f_lasti)
     stage = DECODING if call.endswith(_DECODING_CALLS) else _stage(called)
     function = _name(next((f for f in callers if f.f_code.co_name not in _COMPREHENSIONS), frame))

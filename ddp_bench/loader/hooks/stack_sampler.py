@@ -67,13 +67,18 @@ class StackSampler:
         self.since = 0.0  # the time.monotonic() at which the present batch was begun, or 0
         self.is_first = False  # the batch is a process's first
         self._name = f"{THREAD_NAME}{'' if worker is None else worker}".encode()
-        self._on_stuck, self._stuck_at = on_stuck, 0.0
-        self._interval_ns, self._counted = int(interval_s * 1e9), 0
-        self._ident, self._thread = threading.get_ident(), threading.get_native_id()
+        self._on_stuck = on_stuck
+        self._stuck_at = 0.0
+        self._interval_ns = int(interval_s * 1e9)
+        self._counted = 0
+        self._ident = threading.get_ident()
+        self._thread = threading.get_native_id()
         self._clock = cpu_clock(self._thread, in_ticks=True)
         self._in_vain = 0
         self._timers: list[ThreadTimer] = []
-        self.running, self._used_at, self._sampled_s = False, time.monotonic(), 0.0
+        self.running = False
+        self._used_at = time.monotonic()
+        self._sampled_s = 0.0
         self._handler = signals.OurHandler(self._count_cpu)
         if self._may_signal():
             signal.signal(signals.SAMPLING, self._handler)
@@ -117,7 +122,8 @@ class StackSampler:
     def _count_cpu(self, frame: FrameType | None) -> bool:
         """A long call into C is sampled once, and is worth all the intervals that it took."""
         now = time.clock_gettime_ns(self._clock) // self._interval_ns
-        intervals, self._counted = now - self._counted, now
+        intervals = now - self._counted
+        self._counted = now
         if intervals > 0 and self.running and self.since:
             self._charge(frame or self._frame(), intervals * self._interval_ns / 1e9, waited=False)
         return intervals > 0
@@ -147,7 +153,9 @@ class StackSampler:
             self._timers.append(ThreadTimer(self._clock, threading.get_native_id(), _WAKE))
             if self.running:
                 self._set_timers()
-            waits, jitter, due = _Waits(self._thread), random.Random(0), 0.0
+            waits = _Waits(self._thread)
+            jitter = random.Random(0)
+            due = 0.0
             while True:
                 idle = not self.running and time.monotonic() > self._used_at + _IDLE_S
                 pause_s = _IDLE_S if idle else self._interval_ns / 1e9 * jitter.uniform(1, 3)
@@ -169,7 +177,8 @@ class StackSampler:
             self._timers[-1].start(first_ns, self._interval_ns)
 
     def _look(self, waits: "_Waits", due: float, pause_s: float) -> None:
-        now, since = time.monotonic(), self.since
+        now = time.monotonic()
+        since = self.since
         if self.running and since:
             frame = self._frame()
             site_at = frame.f_lasti
@@ -198,7 +207,8 @@ class _Waits:
     def __init__(self, thread: int) -> None:
         self._clock = cpu_clock(thread, in_ticks=False)
         self._stat = f"/proc/self/task/{thread}/stat"
-        self._its_queue, self._our_queue = _RunQueue(thread), _RunQueue(threading.get_native_id())
+        self._its_queue = _RunQueue(thread)
+        self._our_queue = _RunQueue(threading.get_native_id())
         self._before: tuple[float, float, float] | None = None
         self._unseen_s = 0.0  # that it has waited by the clocks, less what the looks have found
 
@@ -206,11 +216,15 @@ class _Waits:
         self._before = None
 
     def seconds(self, late_s: float, pause_s: float) -> float:
-        now, cpu_s = time.monotonic(), time.clock_gettime(self._clock)
-        busy_s, queued_s = cpu_s + self._its_queue.seconds(), self._our_queue.seconds()
-        before, self._before = self._before, (now, busy_s, queued_s)
+        now = time.monotonic()
+        cpu_s = time.clock_gettime(self._clock)
+        busy_s = cpu_s + self._its_queue.seconds()
+        queued_s = self._our_queue.seconds()
+        before = self._before
+        self._before = (now, busy_s, queued_s)
         late_s -= queued_s - before[2] if before else 0.0  # what is left was a wait for the GIL
-        waited_s, found_s = now - before[0] - (busy_s - before[1]) if before else 0.0, 0.0
+        waited_s = now - before[0] - (busy_s - before[1]) if before else 0.0
+        found_s = 0.0
         if late_s < _PROMPT_S:
             found_s = pause_s * (time.clock_gettime(self._clock) == cpu_s and self._is_asleep())
         elif before and late_s > max(sys.getswitchinterval() + _PROMPT_S, busy_s - before[1]):
@@ -233,7 +247,8 @@ class _RunQueue:
     """A thread's total wait for a core, read without releasing the GIL."""
 
     def __init__(self, thread: int) -> None:
-        self._read, self._buffer = ctypes.PyDLL(None).pread, ctypes.create_string_buffer(80)
+        self._read = ctypes.PyDLL(None).pread
+        self._buffer = ctypes.create_string_buffer(80)
         self._descriptor = -1
         with suppress(OSError):
             self._descriptor = os.open(f"/proc/self/task/{thread}/schedstat", os.O_RDONLY)

@@ -24,7 +24,8 @@ class _WorkerStacks:
     """Samples one worker's stacks while it makes batches. It is a `recorder.BatchListener`."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._worker = path, recorder.worker_id()
+        self._path = path
+        self._worker = recorder.worker_id()
         self._indices: Any = None
         self._born = self._send_at = time.monotonic()
         self._weigh_at = self._born + _FIRST_WEIGHING_S
@@ -36,12 +37,15 @@ class _WorkerStacks:
         self._indices, self._sampler.since = indices, time.monotonic()
 
     def ended(self, batch: Any) -> None:
-        sampler, now = self._sampler, time.monotonic()
+        sampler = self._sampler
+        now = time.monotonic()
         sampler.times.batches += not sampler.is_first
-        sampler.since, sampler.is_first = 0.0, False
+        sampler.since = 0.0
+        sampler.is_first = False
         if now > self._send_at:  # often at first, since a worker may not live long
             self._send_at = now + min(_LONGEST_UNSENT_S, max(0.05, (now - self._born) / 4))
-            times, sampler.times = sampler.times, StackTimes()
+            times = sampler.times
+            sampler.times = StackTimes()
             times.cores = frozenset(os.sched_getaffinity(0))
             if now > self._weigh_at:
                 self._weigh_at = now + 4 * (now - self._born)
@@ -60,7 +64,9 @@ def sample_this_worker(path: Path) -> None:
 
 def take_worker_stacks(path: Path) -> tuple[StackTimes, frozenset[int]]:
     """Empties the file, and returns its sum and the workers' pids. What comes meanwhile is lost."""
-    data, total, pids = BytesIO(path.read_bytes()), StackTimes(), set()
+    data = BytesIO(path.read_bytes())
+    total = StackTimes()
+    pids = set()
     path.write_bytes(b"")
     with suppress(EOFError, pickle.UnpicklingError):
         while True:

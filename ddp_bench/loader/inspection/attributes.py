@@ -26,7 +26,8 @@ def _attributes(thing: Any) -> dict[str, Any]:
 
 def held(thing: Any, name: str = "dataset") -> Iterator[tuple[str, Any]]:
     """The object and its attributes' values, nearest first, each with its dotted name."""
-    level, seen = [(name, thing)], {id(thing)}
+    level = [(name, thing)]
+    seen = {id(thing)}
     for _ in range(_DEPTH):
         yield from level
         below = []

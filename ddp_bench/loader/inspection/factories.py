@@ -60,7 +60,8 @@ def one_line(error: BaseException) -> str:
 def _import_file(path: Path) -> ModuleType:
     """Imports it under its own name, so that its siblings and spawned workers can too."""
     path = path.expanduser().resolve()
-    parts, root = [path.stem], path.parent
+    parts = [path.stem]
+    root = path.parent
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         parts.insert(0, root.name)
         root = root.parent

@@ -74,7 +74,8 @@ class _OneEpoch:
     """An epoch's worth of a sampler that repeats for ever."""
 
     def __init__(self, endless: Any, batches: int) -> None:
-        self.endless, self._batches = endless, batches
+        self.endless = endless
+        self._batches = batches
 
     def __len__(self) -> int:
         return self._batches

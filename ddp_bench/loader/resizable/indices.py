@@ -25,7 +25,9 @@ class IndexStream:
     def __init__(
         self, sampler: Any, iterator: Iterator[Any], on_draw: Callable[[float, bool], None]
     ) -> None:
-        self._sampler, self._iterator, self._on_draw = sampler, iterator, on_draw
+        self._sampler = sampler
+        self._iterator = iterator
+        self._on_draw = on_draw
         self.may_draw_ahead = fixes_order_at_start(sampler)
         self.due = 0  # the batches that the script's loader would have drawn by now
         self._drawn = 0  # the batches that we have drawn
@@ -52,7 +54,8 @@ class IndexStream:
     def put_back(self, batches: list[Any]) -> None:
         """Takes back the batches that were drawn early, to cut them to the present batch size."""
         sampler = self._sampler
-        self._batch_size, self._most_drawn_early = self._present_batch_size(), 0
+        self._batch_size = self._present_batch_size()
+        self._most_drawn_early = 0
         if batches:
             rest = itertools.chain.from_iterable(itertools.chain(batches, self._iterator))
             self._iterator = iter(lambda: list(itertools.islice(rest, sampler.batch_size)), [])

@@ -60,14 +60,17 @@ class _Batches:
         control = self._control
         self._earlier_batches += self._indices.due
         self._maker.tasks.clear()
-        self._indices, self._issued = IndexStream(sampler, iterator, control.costs.drew), 0
+        self._indices = IndexStream(sampler, iterator, control.costs.drew)
+        self._issued = 0
         control.may_draw_ahead = self._indices.may_draw_ahead
         for _ in range(control.script_settings.queued_batches):
             self._indices.advance()
         self._send_tasks()
 
     def next_batch(self) -> Any:
-        control, maker, indices = self._control, self._maker, self._indices
+        control = self._control
+        maker = self._maker
+        indices = self._indices
         if indices.batch_size_changed:
             self._withdraw_early_tasks()
         if not maker.tasks:
@@ -115,7 +118,8 @@ class _Batches:
 
     def _withdraw_early_tasks(self) -> None:
         """Drops the tasks that the script's loader would not have drawn yet, to draw them again."""
-        tasks, early = self._maker.tasks, list[Any]()
+        tasks = self._maker.tasks
+        early = list[Any]()
         while tasks and tasks[-1].number >= self._indices.due:
             early.insert(0, tasks.pop().indices)
         self._issued -= len(early)

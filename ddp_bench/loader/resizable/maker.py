@@ -82,7 +82,8 @@ class BatchMaker:
 
     def dispatch(self) -> None:
         """Sends the waiting tasks to the workers that have room for them."""
-        settings, script_settings = self.settings, self._control.script_settings
+        settings = self.settings
+        script_settings = self._control.script_settings
         tasks = itertools.islice(self.tasks, settings.queued_batches)
         in_turn = settings == script_settings
         for worker, task in self.pool.assign(tasks, settings.prefetch_factor or 1, in_turn):
@@ -93,7 +94,8 @@ class BatchMaker:
 
     def take_first(self) -> Task:
         """Waits until the first task has its final answer, and removes and returns it."""
-        task, waiting_since = self.tasks[0], time.monotonic()
+        task = self.tasks[0]
+        waiting_since = time.monotonic()
         while True:
             self.pool.news.clear()
             if time.monotonic() > self._tended_at + _POLL_S:
@@ -128,8 +130,11 @@ class BatchMaker:
 
     def _tend(self, waiting_since: float) -> None:
         """Looks after the workers: it ends the retired ones, and deals with those that died."""
-        control, pool, now = self._control, self.pool, time.monotonic()
-        self._tended_at, control.workers_are_starting = now, pool.is_starting
+        control = self._control
+        pool = self.pool
+        now = time.monotonic()
+        self._tended_at = now
+        control.workers_are_starting = pool.is_starting
         if pool.workers and (ready := pool.workers[-1].ready):
             control.worker_start_cpu_s = ready.start_cpu_s
         pool.reap()
@@ -143,7 +148,8 @@ class BatchMaker:
 
     def _recover_from(self, failed: list[Worker]) -> None:
         """Goes on without workers whose death may be our doing, or else raises torch's error."""
-        control, pool = self._control, self.pool
+        control = self._control
+        pool = self.pool
         worker = min(failed, key=lambda each: each.id)
         death = RuntimeError(_DIED.format(worker.process.pid, worker.problem))
         asked_more = any(task.beyond_script for task in self.tasks)
@@ -162,7 +168,9 @@ class BatchMaker:
 
     def _accept(self, task: Task) -> bool:
         """Whether the answer is final. If the tuner may have spoiled it, the task waits again."""
-        control, answer, worker = self._control, task.answer, task.worker
+        control = self._control
+        answer = task.answer
+        worker = task.worker
         assert answer and worker
         if answer.report:
             control.learn(answer.report)

@@ -16,7 +16,8 @@ def pin_function() -> Pin | None:
     if not torch.accelerator.is_available():
         return None
     device = torch.get_device_module(torch.accelerator.current_accelerator())
-    index, prepared = device.current_device(), threading.local()
+    index = device.current_device()
+    prepared = threading.local()
     prepared.done = True
 
     def pin(batch: Any) -> Any:

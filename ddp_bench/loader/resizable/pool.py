@@ -35,7 +35,8 @@ class WorkerPool:
         self._has_init_fn = spec.worker_init_fn is not None
         self._context: Any = multiprocessing.get_context(start_method)
         self._forks = start_method == "fork"
-        self._script_workers, self._pin = script_workers, pin
+        self._script_workers = script_workers
+        self._pin = pin
         self._template: ForkedTemplate | PickledTemplate | None = None
         self.workers: list[Worker] = []  # those that get tasks, in the order of their ids
         self._retired: list[Worker] = []  # those that only finish what they were sent
@@ -132,8 +133,11 @@ class WorkerPool:
 
     def close(self) -> None:
         """Ends all workers, and allows them as long as torch would allow the script's."""
-        everyone, template = [*self._running(), *self._stopping], self._template
-        self.workers, self._retired, self._stopping = [], [], []
+        everyone = [*self._running(), *self._stopping]
+        template = self._template
+        self.workers = []
+        self._retired = []
+        self._stopping = []
         self._spec = self._template = None
         deadline = time.monotonic() + _EXIT_S * self._script_workers
         try:
@@ -161,7 +165,8 @@ class WorkerPool:
         return [*self.workers, *self._retired]
 
     def _new_worker(self, worker_id: int, count: int) -> Worker:
-        spec, template = self._spec, self._template
+        spec = self._spec
+        template = self._template
 
         def start(channel: Connection) -> Any:
             if template and not (spec and self._forks):

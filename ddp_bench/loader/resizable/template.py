@@ -56,7 +56,8 @@ class PickledTemplate:
     """One pickle of the dataset, from which `spawn` or `forkserver` starts each worker."""
 
     def __init__(self, spec: WorkerSpec, context: Any) -> None:
-        self._spec, self._context = Frozen(spec), context
+        self._spec = Frozen(spec)
+        self._context = context
 
     def start(self, worker_id: int, count: int, channel: Connection) -> Any:
         return start_now(self._context, self._spec, worker_id, count, channel)
@@ -102,7 +103,8 @@ class _ForkedProcess:
 
     def __init__(self, status: Connection, template_pid: int) -> None:
         self._status = status  # carries its pid, and later its exit code
-        self._pid, self._forked = template_pid, False
+        self._pid = template_pid
+        self._forked = False
         self._exitcode: int | None = None
 
     @property
@@ -124,11 +126,13 @@ class _ForkedProcess:
             try:
                 number = self._status.recv()
             except EOFError:  # the template has died, and its workers leave
-                number, self._forked = 1, True
+                number = 1
+                self._forked = True
             if self._forked:
                 self._exitcode = number
             else:
-                self._pid, self._forked = number, True
+                self._pid = number
+                self._forked = True
 
     def terminate(self) -> None:
         self._send(signal.SIGTERM)

@@ -80,7 +80,8 @@ class Worker:
     ) -> None:
         self.id = worker_id
         self.joined_late = joined_late  # it was started after `iter(loader)`
-        self._pin, self._news = pin, news
+        self._pin = pin
+        self._news = news
 
         # The training thread writes these.
         self.setups_sent = 0
@@ -117,7 +118,8 @@ class Worker:
         if not self.unfinished:
             self.busy_since = self.last_sent_at
         try:
-            self.unfinished[self._tickets], task.worker = task, self
+            self.unfinished[self._tickets] = task
+            task.worker = self
             with suppress_in_script(OSError):  # the receiving thread reports its death
                 self._channel.send_bytes(message)
         except BaseException:  # a signal handler's, so the message may or may not have gone
@@ -153,7 +155,8 @@ class Worker:
     def _receive(self) -> None:
         try:
             ready: Ready = self._handoff.receive()
-            self.busy_since, self.ready = time.monotonic(), ready
+            self.busy_since = time.monotonic()
+            self.ready = ready
             while not self.problem:
                 self._news.set()
                 self._deliver(self._handoff.receive())

@@ -105,7 +105,8 @@ def _initialize(spec: WorkerSpec, worker_id: int, watch: WorkerWatch) -> Any:
 
 def _read(channel: Connection, tasks: queue.SimpleQueue[bytes], stopped: threading.Event) -> None:
     """Moves tasks from the socket to the queue. An empty one tells the main thread to leave."""
-    parent, poller = os.getppid(), select.poll()
+    parent = os.getppid()
+    poller = select.poll()
     poller.register(channel, select.POLLIN)
     with suppress(EOFError, OSError):
         while os.getppid() == parent:

@@ -34,9 +34,12 @@ def measure_growth(
     loader = loaders.with_settings(loader, Settings())
 
     def read() -> WorkerGrowth:
-        process, deadline = psutil.Process(os.getpid()), time.monotonic() + seconds
+        process = psutil.Process(os.getpid())
+        deadline = time.monotonic() + seconds
         with acting_as_worker(loader):
-            sizes, looked_at, first_rate = [process.memory_info().rss], time.monotonic(), None
+            sizes = [process.memory_info().rss]
+            looked_at = time.monotonic()
+            first_rate = None
             batches = itertools.count(1)
             for _ in loader:
                 tick()
@@ -48,7 +51,8 @@ def measure_growth(
                 first_rate = rate if first_rate is None else first_rate
                 if rate <= _LEVEL * first_rate or time.monotonic() > deadline:
                     return WorkerGrowth(max(sizes) - sizes[0], rate <= _LEVEL * first_rate)
-                looked_at, batches = time.monotonic(), itertools.count(1)
+                looked_at = time.monotonic()
+                batches = itertools.count(1)
         return WorkerGrowth(max(*sizes, process.memory_info().rss) - sizes[0], True)
 
     return run_isolated(read, seconds + 60)

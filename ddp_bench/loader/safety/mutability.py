@@ -72,7 +72,8 @@ def _outside_reading(kind: type) -> Iterator[tuple[str, types.CodeType]]:
         for name, function in {**members, **setters}.items()
         if type(function) is types.FunctionType and hasattr(inspect.unwrap(function), "__code__")
     }
-    called, queue = set(), list(_READING)
+    called = set()
+    queue = list(_READING)
     while queue:
         if (name := queue.pop()) in methods and name not in called:
             called.add(name)

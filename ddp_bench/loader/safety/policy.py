@@ -23,9 +23,11 @@ class SafetyPolicy:
         specs: Sequence[LoaderSpec],
         probe_stream: Callable[[], str | None] | None = None,
     ) -> None:
-        self._specs, self._stream = specs, specs[0].stream
+        self._specs = specs
+        self._stream = specs[0].stream
         self._own = specs[0].own_settings or Settings()
-        self._probe_stream, self._stream_verdict = probe_stream, list[str | None]()
+        self._probe_stream = probe_stream
+        self._stream_verdict = list[str | None]()
         self._whole: dict[int, int] = {}  # samples in an epoch, by workers
         self._at_least: dict[int, int] = {}
         self._shared_file: str | None = self._fact("shared_file")

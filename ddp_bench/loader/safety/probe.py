@@ -105,7 +105,8 @@ def _with_second_reads(
         for name in pairs[0][0].states
         if any(first.states[name] != second.states[name] for first, second in pairs)
     ]
-    first_s, second_s = _first_read_s(outcome.first), _typical_s(outcome.second)
+    first_s = _first_read_s(outcome.first)
+    second_s = _typical_s(outcome.second)
     cheaper = len(pairs) > 1 and first_s > _COSTLY_S and second_s < _CHEAPER * first_s
     facts = replace(
         facts,
@@ -229,7 +230,8 @@ def run_worker(worker: ProbeWorker, patience_s: float, has_threads: bool = False
         began = running_at = time.monotonic()
         while (now := time.monotonic()) < began + patience_s or running_at < now - 2 * _POLL_S:
             if channel.poll(_POLL_S):
-                message, running_at = channel.recv(), time.monotonic()
+                message = channel.recv()
+                running_at = time.monotonic()
                 if not isinstance(message, Read):
                     outcome.error = message
                     break

@@ -95,18 +95,22 @@ class ProbeWorker:
             yield from self._read_twice(keys, positions)
 
     def _read_twice(self, keys: list[Any], positions: Any) -> Iterator[Read]:
-        stream, samples = loaders.is_stream(self.loader), self.samples
+        stream = loaders.is_stream(self.loader)
+        samples = self.samples
         for again in (False, True):
-            spent_s, fetch = 0.0, self._fetcher(keys)
+            spent_s = 0.0
+            fetch = self._fetcher(keys)
             for number in range(samples or (_SAMPLES if stream else len(keys))):
                 self._fix_global_seeds(number)
-                heap, began = _heap_bytes(), _clock_s()
+                heap = _heap_bytes()
+                began = _clock_s()
                 try:
                     sample = fetch(number)
                 except StopIteration:
                     break
                 seconds = _clock_s() - began
-                size, content = batch_bytes(sample), digest(sample)
+                size = batch_bytes(sample)
+                content = digest(sample)
                 del sample
                 retained = _heap_bytes() - heap
                 states = generator_states(self.generators)
@@ -141,7 +145,8 @@ class ProbeWorker:
         """A function that reads a sample by its number, and applies the user's collate function."""
         loader = self.loader
         dataset: Any = loader.dataset
-        batched, is_stream = loader.batch_sampler is not None, loaders.is_stream(loader)
+        batched = loader.batch_sampler is not None
+        is_stream = loaders.is_stream(loader)
         stream: Iterator[Any] = itertools.chain(dataset)  # started by the first read
 
         def fetch(number: int) -> Any:

@@ -107,7 +107,8 @@ def _attributes(
 def _used_by(method: types.MethodType) -> tuple[set[str], list[Any]]:
     """The attributes that a method names, and the methods that it calls. Its object may hold the
     whole job, as a LightningDataModule does that collates."""
-    functions, names = [method.__func__], set[str]()
+    functions = [method.__func__]
+    names = set[str]()
     for function in functions:
         codes = refs.nested_code(function.__code__) if hasattr(function, "__code__") else ()
         for name in sorted({name for code in codes for name in code.co_names} - names):

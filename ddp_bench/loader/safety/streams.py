@@ -43,13 +43,15 @@ class _WatchSplit:
     """
 
     def __init__(self, mark: Path, start: Callable[[int], None] | None) -> None:
-        self._mark, self._start = mark, start
+        self._mark = mark
+        self._start = start
         self._asked = False
         self._at_split: bytes | None = None
         self._shuffles: bool | None = None
 
     def start(self, worker: int) -> None:
-        info, watch = get_worker_info(), self
+        info = get_worker_info()
+        watch = self
 
         class Watched:
             """Stands for the `WorkerInfo`, and notices when the stream asks for the number of
@@ -64,7 +66,8 @@ class _WatchSplit:
         _compat.set_worker_info(Watched())
         if self._start:
             self._start(worker)
-        self._seeded, self._at_split = _random_state(), None
+        self._seeded = _random_state()
+        self._at_split = None
 
     def _note_split(self) -> None:
         self._mark.touch()

@@ -46,7 +46,9 @@ class WorkerWatch:
     """
 
     def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any], is_on: bool) -> None:
-        self._dataset, self._collate_fn, self._is_on = dataset, collate_fn, is_on
+        self._dataset = dataset
+        self._collate_fn = collate_fn
+        self._is_on = is_on
         self._batches = 0
         self._state: DatasetState | None = None
         self._reason: str | None = None

@@ -61,14 +61,16 @@ def answer_of(run: Run) -> Answer:
 
 
 def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
-    name, rate = case_name(run, pick.dataset, pick.world_size), pick.samples_per_s
+    name = case_name(run, pick.dataset, pick.world_size)
+    rate = pick.samples_per_s
     arguments = recommendations.advice(run, pick).arguments
     if pick.loader:
         return _recommended_by_run(pick, arguments)
     if rate is None:
         action = Action(f"Use {arguments}", "not measured")
         return Answer(f"{name}: no setting could be measured, as the warnings say.", (action,))
-    diagnosis, emulated = case.diagnosis if case else None, is_emulated(pick.step)
+    diagnosis = case.diagnosis if case else None
+    emulated = is_emulated(pick.step)
     ceiling = diagnosis and diagnosis.ceiling_samples_per_s
     best = (
         "PyTorch's defaults are best, at"
@@ -81,12 +83,14 @@ def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
     step = "emulated step" if emulated else "step"
     keeps_up = bool(diagnosis and diagnosis.bottleneck == "step")
     if ceiling and (keeps_up or ceiling < WORTH_SAYING * rate):
-        verdict, keeps_up = f"{verdict}, and keep up with the {step}", True
+        verdict = f"{verdict}, and keep up with the {step}"
+        keeps_up = True
     elif ceiling:
         verdict += f"; the {step} could take {units.ratio(ceiling / rate)} that"
     elif emulated:
         verdict += " (emulated)"
-    mark, actions = ", emulated" * emulated, []
+    mark = ", emulated" * emulated
+    actions = []
     kept = any(notice.kind == "kept" for notice in run.warnings) and len(run.recommendations) == 1
     if pick.settings != Settings() and not kept:
         over = pick.gain_over_default
@@ -127,7 +131,8 @@ def _watched(run: Run) -> Answer:
         v for v in views if not v.keeps_up and v.lost * v.seconds > (1 - 1 / WORTH_SAYING) * total_s
     ]
     view = max(costly, key=lambda each: each.lost * each.seconds, default=views[0])
-    trial, slowed = view.trial, view.history.step_core_wait
+    trial = view.trial
+    slowed = view.history.step_core_wait
     ranks = units.count(trial.world_size, rank_noun(run))
     rate = f"({_rate(trial)}, {ranks})"
     waits = f"waits for data {units.share(view.lost)} of the time"
@@ -166,10 +171,13 @@ def _loader_actions(run: Run, view: LoaderView, is_subject: bool, total_s: float
     def worth(gain: float) -> float:
         return 1 / (1 - view.seconds / total_s * (1 - 1 / gain))
 
-    actions, of = [], f" for {view.label}" * (not is_subject)
-    pick, start = view.recommendation, view.history.initial_settings
+    actions = []
+    of = f" for {view.label}" * (not is_subject)
+    pick = view.recommendation
+    start = view.history.initial_settings
     if pick and pick.settings != start:
-        said, gain = recommendations.advice(run, pick), pick.gain_over_start
+        said = recommendations.advice(run, pick)
+        gain = pick.gain_over_start
         change = f"Set {said.change}{of}"
         basis = "predicted" if pick.predicted or pick.start_predicted else "measured"
         note = said.flags or (

@@ -17,7 +17,8 @@ _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
 
 def read_fleet(folder: Path) -> Fleet:
     """Reads every run below the folder, one at a time. A run that cannot be ranked is listed."""
-    jobs, left_out = [], []
+    jobs = []
+    left_out = []
     for path in _run_folders(folder):
         try:
             run = read_run(path)
@@ -75,7 +76,8 @@ def _why_not_ranked(run: Run) -> str | None:
 
 
 def _waste_of(run: Run, path: Path) -> JobWaste:
-    views, answer = watched.loaders_of(run), answer_of(run)
+    views = watched.loaders_of(run)
+    answer = answer_of(run)
     ranks = run.job_ranks or max(trial.world_size for trial in run.trials)
     lost_s = sum(
         watched.lost_share(trial) * seen.seconds

@@ -63,7 +63,8 @@ def _hours(hours: float) -> str:
 def _headline(jobs: list[JobWaste]) -> str:
     if not jobs:
         return "No watched job could be ranked."
-    lost, spent = sum(job.lost_rank_hours for job in jobs), sum(job.rank_hours for job in jobs)
+    lost = sum(job.lost_rank_hours for job in jobs)
+    spent = sum(job.rank_hours for job in jobs)
     return (
         f"{units.count(sum(job.runs for job in jobs), 'watched run')} lost {_hours(lost)} of "
         f"{_hours(spent)} {_unit(jobs)} ({units.share(lost / spent)}) waiting for data."
@@ -97,7 +98,8 @@ def _table(jobs: list[JobWaste], form: str, as_text: Callable[[str], str]) -> st
         )
         for job in jobs
     ]
-    lost, spent = sum(job.lost_rank_hours for job in jobs), sum(job.rank_hours for job in jobs)
+    lost = sum(job.lost_rank_hours for job in jobs)
+    spent = sum(job.rank_hours for job in jobs)
     runs = str(sum(job.runs for job in jobs))
     rows.append(("total", runs, "", _hours(spent), _hours(lost), units.share(lost / spent), "", ""))
     return tabulate(rows, header, form, colalign=_ALIGNS, disable_numparse=True)

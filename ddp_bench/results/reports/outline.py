@@ -29,7 +29,8 @@ class Section:
 def lead(run: Run) -> Section:
     answer = answer_of(run)
     nothing = " Nothing to do." if answer.is_fine and not answer.actions else ""
-    steps, why = tuple(map(str, answer.actions)), answer.why and f"Why: {answer.why}"
+    steps = tuple(map(str, answer.actions))
+    why = answer.why and f"Why: {answer.why}"
     return Section(paragraphs=(answer.verdict + nothing,), steps=steps, closing=why)
 
 
@@ -85,7 +86,8 @@ def _measured_cases(run: Run) -> Iterator[Section]:
 
 def _watched_loaders(run: Run) -> Iterator[Section]:
     for view in watched.loaders_of(run):
-        facts, changes = tuple(watched.facts(view)), tuple(watched.changes(view))
+        facts = tuple(watched.facts(view))
+        changes = tuple(watched.changes(view))
         yield Section(view.title, watched.table(view), paragraphs=facts, bullets=changes)
     yield Section(paragraphs=(watched.LEGEND,))
 

@@ -68,7 +68,8 @@ def command_line(run: Run) -> str:
 
 
 def _loader(run: Run, view: LoaderView, is_subject: bool) -> Part:
-    history, found = view.history, view.diagnosis
+    history = view.history
+    found = view.diagnosis
     return Part(
         title=view.title,
         emulated=False,
@@ -84,7 +85,8 @@ def _loader(run: Run, view: LoaderView, is_subject: bool) -> Part:
 
 
 def _case(run: Run, case: CaseView, is_subject: bool) -> Part:
-    trial, found = case.recommended or next(iter(case.ranked), None), case.diagnosis
+    trial = case.recommended or next(iter(case.ranked), None)
+    found = case.diagnosis
     waits = (trial.data_wait_by_rank or ()) if trial else ()
     per_node = run.machine.gpus and len(run.nodes) > 1 and len(run.machine.gpus)
     nodes = tuple(rank // per_node for rank in range(len(waits))) if per_node else ()

@@ -31,7 +31,8 @@ def case_plots(case: CaseView) -> dict[str, Plot]:
         if wanted:
             plots[name] = Plot(title, case.title, case.emulated, partial(draw, case))
     if timed:
-        title, subject = "An epoch's first batches", str(timed.settings)
+        title = "An epoch's first batches"
+        subject = str(timed.settings)
         plots["timeline"] = Plot(title, subject, case.emulated, partial(_timeline, timed))
     return plots
 
@@ -58,7 +59,8 @@ def _throughput(case: CaseView, axes: Axes) -> None:
         series.setdefault(key, []).append(trial)
     for (persistent, pinned), trials in sorted(series.items()):
         best = _best_by_workers(trials)
-        x, colour = [place[t.settings.num_workers] for t in best], COLOURS[persistent + 2 * pinned]
+        x = [place[t.settings.num_workers] for t in best]
+        colour = COLOURS[persistent + 2 * pinned]
         label = ("persistent" if persistent else "not persistent") + ", pinned" * pinned
         axes.plot(x, _rates(best), "o-", color=colour, markersize=4, label=label)
         low, high = zip(*(_error_bar(t) for t in best), strict=True)
@@ -113,7 +115,8 @@ def _memory(case: CaseView, axes: Axes) -> None:
 
 
 def _timeline(trial: Trial, axes: Axes) -> None:
-    waits, steps = [], []
+    waits = []
+    steps = []
     for line in trial.timeline:
         batches = list(zip((0.0, *line.stepped_s), line.arrived_s, line.stepped_s, strict=False))
         waits.append([(asked, arrived - asked) for asked, arrived, _ in batches])

@@ -51,7 +51,8 @@ def _flags(history: LoaderHistory, changed: dict[str, Any]) -> str:
     if history.framework == "Trainer":
         given = {name: value for name, value in changed.items() if value is not None}
         return "For Trainer: " + " ".join(f"--dataloader_{k} {v}" for k, v in given.items())
-    now, wanted = history.initial_settings.num_workers, changed.get("num_workers", 0)
+    now = history.initial_settings.num_workers
+    wanted = changed.get("num_workers", 0)
     if now < 2 and wanted > now:
         loader = history.label or history.loader
         return f"To try it with no edit: run --min-workers {wanted} --loader {loader}"
@@ -70,7 +71,8 @@ def _arguments(settings: Settings, start: Settings | None) -> dict[str, Any]:
 
 
 def _gains(pick: Recommendation, trial: Trial | None, trials: list[Trial]) -> tuple[str, ...]:
-    emulated, parts = is_emulated(pick.step), []
+    emulated = is_emulated(pick.step)
+    parts = []
     if pick.samples_per_s is not None:
         interval = pick.interval or (trial.interval if trial else None)
         span = units.span(pick.samples_per_s, interval)

@@ -35,7 +35,8 @@ class LoaderView:
     @property
     def trial(self) -> Trial:
         """The setting that it ended with."""
-        changes, diagnosed = self.history.changes, [t for t in self.trials if t.bottleneck]
+        changes = self.history.changes
+        diagnosed = [t for t in self.trials if t.bottleneck]
         latest = [t for t in self.trials if changes and t.settings == changes[-1].settings]
         return (diagnosed or latest or self.trials)[-1]
 
@@ -139,7 +140,8 @@ def part_of_job(run: Run) -> str:
     if not run.loaders:
         return "No loader was seen here."
     view = loaders_of(run)[0]
-    ranks, trial = view.history.ranks, view.trials[-1]
+    ranks = view.history.ranks
+    trial = view.trials[-1]
     who = f"Rank {ranks[0]}" if len(ranks) == 1 else f"Ranks {ranks[0]} to {ranks[-1]}"
     return f"{who} waited for {view.label} {units.share(trial.data_wait)} of the time."
 

@@ -43,7 +43,9 @@ def read_rgb(path: str) -> Image.Image:
 def _without_metadata(chunks: io.BufferedReader) -> io.BytesIO:
     """The PNG without its colour profile and text, which Pillow refuses above 1 MB and does not
     need for the pixels. Raising that limit would raise it for the user's code too."""
-    data, kept, at = chunks.read(), [_PNG], 0
+    data = chunks.read()
+    kept = [_PNG]
+    at = 0
     while at < len(data):
         end = at + 12 + int.from_bytes(data[at : at + 4], "big")  # length, type, data, checksum
         if data[at + 4 : at + 8] not in _PNG_METADATA or end > len(data):

@@ -39,8 +39,10 @@ class ImageIndex:
         self._images, classes = data[:16].view(np.int64).tolist()
         text_start = 8 * (2 + classes + self._images + classes + 1)
         # Indexing NumPy arrays would cost a fiftieth of a sample's time.
-        numbers, self._text = data[16:text_start].data.cast("q"), data[text_start:].data
-        self._class_starts, self._string_starts = numbers[:classes], numbers[classes:]
+        numbers = data[16:text_start].data.cast("q")
+        self._text = data[text_start:].data
+        self._class_starts = numbers[:classes]
+        self._string_starts = numbers[classes:]
         self._prefix = os.path.join(self.root, "")
 
     def __reduce__(self) -> tuple[Any, ...]:

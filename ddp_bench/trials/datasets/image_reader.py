@@ -20,14 +20,16 @@ class ImageReader(Generic[T]):
     """
 
     def __init__(self, root: Path, load: Callable[[str], T]) -> None:
-        self.index, self._load = ImageIndex(root), load
+        self.index = ImageIndex(root)
+        self._load = load
         self._bad: dict[int, str] = {}  # the reasons, for those that this process has met
 
     def read(self, number: int) -> tuple[T, int]:
         """The image and its label."""
         # `number` may be past the end: a spawned worker's index is shorter if files went and
         # another command listed the folder since. Doubling steps leave a run of bad files quickly.
-        index, count = self.index, len(self.index)
+        index = self.index
+        count = len(self.index)
         steps = chain([0], (2**power for power in range(count.bit_length())), range(count))
         for step in steps:
             image = (number + step) % count

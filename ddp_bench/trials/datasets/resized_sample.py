@@ -65,7 +65,8 @@ def _convert(
     for stale in [folder / "sample.json", *folder.glob("*.jpg")]:
         stale.unlink(missing_ok=True)
     images: list[tuple[int, int]] = []
-    deadline, total_bytes = time.monotonic() + _CONVERTING_S, 0
+    deadline = time.monotonic() + _CONVERTING_S
+    total_bytes = 0
     for index in chosen:
         if len(images) >= _LEAST_IMAGES and time.monotonic() > deadline:
             break

@@ -58,14 +58,16 @@ def working_changes(dataset: Any) -> list[PipelineChange]:
     for pipeline in _REWRITES:
         with suppress(Exception):  # the dataset may do anything with what its transform gives
             if changed := rewrite(dataset, pipeline):
-                before, after = _tensors(dataset), _tensors(changed.source)
+                before = _tensors(dataset)
+                after = _tensors(changed.source)
                 same_shapes = [old.shape for old in before] == [new.shape for new in after]
                 narrowed = any(
                     old.dtype != new.dtype == torch.uint8
                     for old, new in zip(before, after, strict=False)
                 )
                 if after and same_shapes and narrowed == changed.sends_uint8:
-                    code, sends_uint8 = changed.code, changed.sends_uint8
+                    code = changed.code
+                    sends_uint8 = changed.sends_uint8
                     changes.append(
                         PipelineChange(pipeline=pipeline, code=code, sends_uint8=sends_uint8)
                     )
@@ -86,7 +88,8 @@ def _changed(
     if result := change(dataset):
         found.append(result)
         return result.source
-    before, parts = len(found), {}
+    before = len(found)
+    parts = {}
     for name, part in vars(dataset).items():
         if isinstance(part, Dataset):
             parts[name] = _changed(part, change, found, depth - 1)

@@ -23,7 +23,8 @@ class Repeated(Dataset[Any]):
     """A small dataset repeated to a real one's length, so that epochs start as seldom."""
 
     def __init__(self, dataset: Any, length: int) -> None:
-        self.dataset, self.length = dataset, length
+        self.dataset = dataset
+        self.length = length
 
     def __len__(self) -> int:
         return self.length

@@ -32,7 +32,8 @@ def v2_call(transform: Any) -> Expression:
     for key, parameter in inspect.signature(getattr(v2, name)).parameters.items():
         if not hasattr(transform, key):
             continue
-        argument, default = _expression(getattr(transform, key)), None
+        argument = _expression(getattr(transform, key))
+        default = None
         with suppress(TypeError):  # it has no default
             default = _expression(parameter.default).code
         if argument.code != default:

@@ -68,7 +68,8 @@ def measure_and_pick(
 
 def _lead(job: InJob, case: Case, request: TuningRequest) -> tuple[Answer, bool]:
     """Rank 0's part."""
-    began, trials = time.monotonic(), TrialSet(case)
+    began = time.monotonic()
+    trials = TrialSet(case)
     options = TuningOptions(
         request.fixed,
         pin=_has_gpu(),
@@ -81,12 +82,14 @@ def _lead(job: InJob, case: Case, request: TuningRequest) -> tuple[Answer, bool]
         evaluator = Evaluator.open(trials, lambda: _connect(job, case, request))
         tuned = Tuner(evaluator, options).run() if evaluator else Tuned(None)
     except OutOfTime:
-        evaluator, tuned = None, untuned(trials, as_given, "budget", NO_TIME)
+        evaluator = None
+        tuned = untuned(trials, as_given, "budget", NO_TIME)
     if tuned.recommendation is None:
         tuned = untuned(trials, as_given, "not_tuned", _why_untuned(trials))
     assert tuned.recommendation
 
-    notices, diagnoses = [*tuned.notices], []
+    notices = [*tuned.notices]
+    diagnoses = []
     if evaluator and tuned.pick:
         notices += findings.notices(evaluator, tuned.pick)
         diagnoses.append(findings.diagnosis(evaluator, tuned.pick, _BREAKDOWN_S))
@@ -155,7 +158,8 @@ def _summary(tuned: Tuned, run: Run) -> str:
     (pick,) = run.recommendations
     if pick.samples_per_s is None:
         return f"{pick.settings}. {tuned.notices[0].message.rstrip('.')}"
-    kinds, emulated = {notice.kind for notice in run.warnings}, pick.step.startswith("emulated")
+    kinds = {notice.kind for notice in run.warnings}
+    emulated = pick.step.startswith("emulated")
     parts = [f"{units.rate(pick.samples_per_s)} samples/s{' (emulated step)' * emulated}"]
     if pick.gain_over_default and pick.settings.num_workers:
         baseline = " (timed with an emulated step)" * ("emulated_baseline" in kinds)

@@ -131,7 +131,8 @@ def plan(options: Options, launcher: Launcher) -> list[Case]:
         check_dataset(name)
     _check_pipelines(options)
     counts = _gpu_counts(options, launcher)
-    launcher.cuda, launcher.timeout_s = use_cuda(options), options.timeout
+    launcher.cuda = use_cuda(options)
+    launcher.timeout_s = options.timeout
     by_dataset = {name: variants(options, name) for name in options.dataset}
     launches = dict.fromkeys((v.env, v.parallel) for v in itertools.chain(*by_dataset.values()))
     planned = [
@@ -181,7 +182,8 @@ def _check_pipelines(options: Options) -> None:
 
 
 def _gpu_counts(options: Options, launcher: Launcher) -> tuple[int, ...]:
-    gpus, job_size = len(visible_gpus()), launcher.size
+    gpus = len(visible_gpus())
+    job_size = launcher.size
     defaults = doublings(job_size or gpus or min(2, max(1, int(usable_cores()))))
     counts = options.gpus or tuple(n for n in defaults if not (options.global_batch_size or 0) % n)
     if job_size is None:

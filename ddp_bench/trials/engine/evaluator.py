@@ -20,7 +20,8 @@ class Evaluator:
     """
 
     def __init__(self, runner: TrialRunner, trials: TrialSet) -> None:
-        self.runner, self.trials = runner, trials
+        self.runner = runner
+        self.trials = trials
         trials.batch_size = runner.specs[0].batch_size
 
     @classmethod
@@ -61,7 +62,8 @@ class Evaluator:
 
     def observe(self, settings: Settings, seconds: float, **how: Any) -> Measurement | None:
         """Runs the setting once more, as `TrialRunner.run` does. None if that failed."""
-        runner, stepped = self.runner, how.get("stepped", True)
+        runner = self.runner
+        stepped = how.get("stepped", True)
 
         def run() -> Measurement:
             self._refuse_unsafe(settings)

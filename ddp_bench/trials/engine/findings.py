@@ -31,12 +31,11 @@ _FILES_WEIGHED = 100  # the most whose sizes are read
 
 def diagnosis(evaluator: Evaluator, pick: Trial, sample_s: float = 1.0) -> Diagnosis:
     """Spends `sample_s` on finding where a sample's time goes, if the loader is the limit."""
-    runner, found = evaluator.runner, list[Breakdown | None]()
-    case, on_rank, may_fork = (
-        runner.case,
-        pick.straggler_rank or 0,
-        not runner.specs[0].asks_for_spawn,
-    )
+    runner = evaluator.runner
+    found = list[Breakdown | None]()
+    case = runner.case
+    on_rank = pick.straggler_rank or 0
+    may_fork = not runner.specs[0].asks_for_spawn
     if (
         pick.bottleneck not in ("step", "sampler", "epoch_start", None)
         and may_fork
@@ -51,7 +50,8 @@ def diagnosis(evaluator: Evaluator, pick: Trial, sample_s: float = 1.0) -> Diagn
         resources = replace(resources, active_workers=active)
     profile = evaluator.trials.profile(pick.settings) or runner.profile()
     breakdown = next(filter(None, found), Breakdown())
-    room, spec = room_of(runner), runner.specs[0]
+    room = room_of(runner)
+    spec = runner.specs[0]
     diagnosis = diagnose(pick, profile, resources, runner.ceiling, breakdown, room, spec)
     return with_padding(diagnosis, pick)
 
@@ -63,8 +63,10 @@ def room_of(runner: TrialRunner) -> Room:
 
 
 def notices(evaluator: Evaluator, pick: Trial) -> Iterator[Notice]:
-    runner, case = evaluator.runner, evaluator.runner.case
-    place, measurements = runner.specs[0].place, runner.measurements
+    runner = evaluator.runner
+    case = evaluator.runner.case
+    place = runner.specs[0].place
+    measurements = runner.measurements
     yield from warnings.other_load([seen.observation for seen in measurements], place)
     yield from warnings.unsettled(pick)
     yield from warnings.wide_interval(pick)

@@ -30,9 +30,13 @@ class GridSearch:
     def __init__(
         self, writer: RunWriter, case: Case, tuned: Trial | None, share_s: float, after_s: float
     ) -> None:
-        self._writer, self._case, self._tuned = writer, case, tuned
-        self._options, self._trials = writer.options, writer.trial_set(case)
-        self._ends, self._after_s = time.monotonic() + share_s, after_s
+        self._writer = writer
+        self._case = case
+        self._tuned = tuned
+        self._options = writer.options
+        self._trials = writer.trial_set(case)
+        self._ends = time.monotonic() + share_s
+        self._after_s = after_s
         self._name = f"{case.dataset}, {units.count(case.world_size, 'GPU')} {case.variant}".strip()
 
     @property
@@ -42,7 +46,9 @@ class GridSearch:
 
     def run(self) -> bool:
         """Returns whether every setting had its turn."""
-        trials, evaluator, field = self._trials, None, list[Settings]()
+        trials = self._trials
+        evaluator = None
+        field = list[Settings]()
         earlier = trials.by_settings.values()
         # Failures are finished from the start, so they alone do not show that a case was done.
         if all(trial.finished for trial in earlier) and any(t.status == "ok" for t in earlier):
@@ -70,7 +76,9 @@ class GridSearch:
 
     def _field(self, evaluator: Evaluator) -> list[Settings]:
         """The settings to observe, cheapest first."""
-        runner, options, trials = evaluator.runner, self._options, self._trials
+        runner = evaluator.runner
+        options = self._options
+        trials = self._trials
         if (spec := runner.specs[0]).fixed_settings and spec.own_settings:
             trials.baselines = set()
             asked = self._grid(1, Settings()) if options.num_workers else []
@@ -78,7 +86,8 @@ class GridSearch:
         if self._tuned and grid.is_default(options):
             trials.baselines = set()
             return [self._tuned.settings]
-        cores, sharing = runner.resources.cores, runner.resources.sharing
+        cores = runner.resources.cores
+        sharing = runner.resources.sharing
         centre = None if options.num_workers else self._predicted_best(evaluator)
         field = self._grid(cores, centre or Settings.of(max(1, round(cores))))
         rule = Settings.of(rule_workers(cores * sharing, sharing))
@@ -103,7 +112,9 @@ class GridSearch:
         return best_guess(space, profile.with_handoff(), runner.resources)
 
     def _race(self, evaluator: Evaluator, field: list[Settings]) -> None:
-        runner, trials, options = evaluator.runner, self._trials, self._options
+        runner = evaluator.runner
+        trials = self._trials
+        options = self._options
         least_s = _WINDOW_S[0 if options.budget else 1]
         window_s = max(least_s, min(_WINDOW_S[2], self._left_s() / len(field) / 5))
         # A grid that the user chose gets two observations of each, and with no budget it gets
@@ -114,7 +125,8 @@ class GridSearch:
         def rates() -> dict[Settings, list[float]]:
             return {settings: trials.rates(settings) for settings in filter(trials.alive, field)}
 
-        again, started = True, 0
+        again = True
+        started = 0
         while again:
             again = False
             for settings, number in race.turns(rates, everyone):

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 
 def result_of(pipeline: PipelineName, evaluator: Evaluator, pick: Trial) -> PipelineResult:
-    runner, case = evaluator.runner, evaluator.runner.case
+    runner = evaluator.runner
+    case = evaluator.runner.case
     image_s = _cpu_s_per_image(evaluator, pick)
     return PipelineResult(
         dataset=case.dataset,
@@ -41,7 +42,9 @@ def result_of(pipeline: PipelineName, evaluator: Evaluator, pick: Trial) -> Pipe
 
 
 def _cpu_s_per_image(evaluator: Evaluator, pick: Trial) -> float | None:
-    runner, case, settings = evaluator.runner, evaluator.runner.case, pick.settings
+    runner = evaluator.runner
+    case = evaluator.runner.case
+    settings = pick.settings
     if case.variant.pipeline == "spdl" and settings.num_workers:
         with suppress(JobFailure):
             return fmean(runner.call(lambda rank: _threads_cpu_s(rank, case, settings)))

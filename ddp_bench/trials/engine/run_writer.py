@@ -45,8 +45,11 @@ class RunWriter:
     def __init__(
         self, run: Run, folder: RunFolder, options: Options, launcher: Launcher, listener: Listener
     ) -> None:
-        self.run, self.options, self.launcher = run, options, launcher
-        self._folder, self._listener = folder, listener
+        self.run = run
+        self.options = options
+        self.launcher = launcher
+        self._folder = folder
+        self._listener = listener
         self.began = time.monotonic()
         self.deadline = self.began + options.budget if options.budget else None
         self.case_deadline = self.deadline  # so that what-ifs leave later cases their time
@@ -110,7 +113,8 @@ class RunWriter:
 
     def close_case(self, evaluator: Evaluator, pick: Trial | None, diagnosed: bool = True) -> None:
         """Adds the warnings and the diagnosis, for which it needs the case's ranks a last time."""
-        runner, case = evaluator.runner, evaluator.runner.case
+        runner = evaluator.runner
+        case = evaluator.runner.case
         if pick and runner.measurements:
             self._check_replicas(runner)
             self.warn(findings.notices(evaluator, pick))
@@ -142,7 +146,8 @@ class RunWriter:
 
     def _conclude_case(self, evaluator: Evaluator, pick: Trial) -> None:
         """The first pipeline is diagnosed, and each later one is a what-if of that diagnosis."""
-        case, pipeline = evaluator.runner.case, pick.variant.pipeline
+        case = evaluator.runner.case
+        pipeline = pick.variant.pipeline
         first = self.first_pick(case) or pick
         diagnoses = {(found.dataset, found.world_size): found for found in self.run.diagnoses}
         key = case.dataset, case.world_size

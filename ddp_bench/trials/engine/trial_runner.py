@@ -80,8 +80,11 @@ class TrialRunner:
         max_memory: int | None = None,
         reader: Executor | None = None,
     ) -> None:
-        self.case, self.deadline = case, deadline
-        self._executor, self._reader, self._make = executor, reader, make
+        self.case = case
+        self.deadline = deadline
+        self._executor = executor
+        self._reader = reader
+        self._make = make
         self._warm = self._cache_filled = False
         self.specs: list[LoaderSpec] = self.call(lambda rank: rank.describe(case))
         self.measurements: list[Measurement] = []
@@ -105,12 +108,14 @@ class TrialRunner:
     @property
     def ceiling(self) -> float | None:
         """The step's samples/s with no loader running."""
-        samples, step_s = self._step_samples, self.resources.step_s
+        samples = self._step_samples
+        step_s = self.resources.step_s
         return samples / step_s if samples and step_s else None
 
     def call(self, task: Callable[[Rank], T], reads: bool = False) -> list[T]:
         """Runs `task` on every rank. `reads` says that it reads the dataset without workers."""
-        case, make = self.case, self._make
+        case = self.case
+        make = self._make
 
         def run(rank: Rank) -> T:
             rank.state(case, make)
@@ -126,7 +131,8 @@ class TrialRunner:
         """Warms a real step up, and the first time finds its ceiling."""
         if self._warm or self.case.step.kind not in ("model", "user"):
             return
-        case, timed = self.case, bool(self.resources.step_s)
+        case = self.case
+        timed = bool(self.resources.step_s)
         pace_s = self._windows.pace_s(Settings(), self.resources, self.profile(), stepped=False)
         batches = max(1, min(_MOST_SAMPLE_BATCHES, int(_SAMPLE_S / pace_s)))
         readable = any(not seen.window.settings.num_workers for seen in self.measurements)
@@ -185,7 +191,8 @@ class TrialRunner:
         if settings.num_workers and seconds and not self._slow_start:
             self._slow_start = self._find_slow_start(settings)
         if not settings.num_workers and self._reader and case.step.kind == "user" and stepped:
-            step_s, cpu_s = self.resources.step_s, self.resources.step_cpu_s
+            step_s = self.resources.step_s
+            cpu_s = self.resources.step_cpu_s
             stand_in = StepSpec(kind="emulated", seconds=step_s, cpu_seconds=min(cpu_s, step_s))
             case = case.model_copy(update={"step": stand_in})
         window = replace(self._plan(settings, seconds, stepped, bursts), fork=fork)
@@ -195,7 +202,8 @@ class TrialRunner:
 
     def try_speed_up(self, settings: Settings, seconds: float, speed_up: SpeedUp) -> Observation:
         """A run as `run --tune` would make it. Nothing is learnt from it."""
-        case, length = self.case, self.resources.epoch_batches
+        case = self.case
+        length = self.resources.epoch_batches
         window = replace(self._plan(settings, seconds, True, BURSTS), speed_up=speed_up)
         traces = self.call(lambda rank: rank.observe(case, window))
         self._windows.learn(window, window.batches, None, length)
@@ -204,7 +212,8 @@ class TrialRunner:
 
     def expected_s(self, settings: Settings, seconds: float, bursts: int = BURSTS) -> float:
         """Roughly, how long `run` would take."""
-        window, profile = self._plan(settings, seconds, True, bursts), self.profile()
+        window = self._plan(settings, seconds, True, bursts)
+        profile = self.profile()
         pace_s = self._windows.pace_s(settings, self.resources, profile, stepped=True)
         warm_up = window.slow_batches * settings.persistent_workers
         untimed = settings.num_workers * (warm_up + (not window.whole))
@@ -227,14 +236,17 @@ class TrialRunner:
         return any(spec.facts.caches for spec in self.specs)
 
     def _plan(self, settings: Settings, seconds: float, stepped: bool, bursts: int) -> Window:
-        resources, profile, slow = self.resources, self.profile(), 1
+        resources = self.resources
+        profile = self.profile()
+        slow = 1
         if self._slow_start and settings.num_workers:
             pace_s = self._windows.pace_s(settings, resources, profile, stepped)
             affordable = self._start_s() / (pace_s * settings.num_workers)
             slow = max(1, min(self._slow_start.batches, int(affordable)))
         window = self._windows.plan(settings, seconds, resources, profile, stepped, bursts, slow)
         keeps_cache = settings.persistent_workers or not settings.num_workers
-        length, first = self.resources.epoch_batches, next(iter(self.measurements), None)
+        length = self.resources.epoch_batches
+        first = next(iter(self.measurements), None)
         if not (self.caches and stepped and keeps_cache and length and first):
             return window
         # Only a whole epoch shows whether the cache holds it.
@@ -249,11 +261,14 @@ class TrialRunner:
     def _find_slow_start(self, settings: Settings) -> SlowStart:
         """Runs a few new workers until their batches' cost stops falling, or time is short. A
         short window cannot show that: all of its batches may be equally slow."""
-        found, profile, case = SlowStart(), self.profile(), self.case
+        found = SlowStart()
+        profile = self.profile()
+        case = self.case
         if not profile or profile.making_s < _QUICK_S or self.caches:
             return found
         workers = min(settings.num_workers, 2 if self.resources.cores >= 2 else 1)
-        wanted, seen = _START_BATCHES, 3
+        wanted = _START_BATCHES
+        seen = 3
         while (batches := min(wanted, int(self._start_s() / profile.making_s))) > seen:
             window = self._windows.plan_new_workers(workers, batches)
             traces = self.call(methodcaller("observe", case, window))
@@ -261,15 +276,18 @@ class TrialRunner:
             self._windows.learn(window, window.batches, None, self.resources.epoch_batches)
             if not (found := slow_start_of(traces, workers)).falling:
                 break
-            wanted, seen = min(2 * batches, _MOST_START_BATCHES), batches * 3 // 2
+            wanted = min(2 * batches, _MOST_START_BATCHES)
+            seen = batches * 3 // 2
         return found
 
     def _learn(self, window: Window, step: StepSpec, traces: Sequence[Trace]) -> Measurement:
-        workers, counts = window.settings.num_workers, [len(t.arrived_s) for t in traces]
+        workers = window.settings.num_workers
+        counts = [len(t.arrived_s) for t in traces]
         if self.specs[0].stream and not all(trace.cut_short for trace in traces):
             self.resources = replace(self.resources, epoch_batches=min(counts))
         self._check_even(counts)
-        length, real_step = self.resources.epoch_batches, window.stepped and step.kind != "emulated"
+        length = self.resources.epoch_batches
+        real_step = window.stepped and step.kind != "emulated"
         device_s = self.resources.device_s if real_step else None
         observation = estimate(traces, self.specs, workers, length, device_s)
         timed_later = window.settings.persistent_workers or not observation.whole
@@ -329,7 +347,8 @@ class TrialRunner:
     def _check_even(self, counts: Sequence[int]) -> None:
         if len(set(counts)) < 2:
             return
-        fewest, most = min(counts), max(counts)
+        fewest = min(counts)
+        most = max(counts)
         self.uneven = (
             f"The ranks have unequal numbers of batches: rank {counts.index(fewest)} has "
             f"{fewest}, and rank {counts.index(most)} has {most} or more. DDP would hang "

@@ -33,7 +33,9 @@ class TrialSet:
         save: Callable[[Trial], None] = lambda trial: None,
         on_start: Callable[[Trial], None] = lambda trial: None,
     ) -> None:
-        self.case, self._save, self._on_start = case, save, on_start
+        self.case = case
+        self._save = save
+        self._on_start = on_start
         self.batch_size: int | None = case.batch_size  # the loader's own, once that is known
         self.by_settings = {trial.settings: trial for trial in earlier}
         self.measurements: dict[Settings, list[Measurement]] = {}

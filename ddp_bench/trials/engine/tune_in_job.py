@@ -34,7 +34,8 @@ def tune_in_job(
     try:
         ranks = early or ControlGroup.join(group, budget_s, "autotune")
     except JobFailure as absent:  # raised on every rank, the late one too
-        own, notice = make_request(), Notice(kind="not_tuned", message=absent.reason)
+        own = make_request()
+        notice = Notice(kind="not_tuned", message=absent.reason)
         return own, as_given(own, 1, notice), "kept"
     with closing(ranks):
         sharing = 1 if early else local_ranks()
@@ -66,7 +67,8 @@ def _answer(
         return as_given(request, ranks.size, Notice(kind="not_tuned", message=message)), "kept"
     can_spawn = key is not None and deadline - time.monotonic() > _LEAST_BUDGET_TO_SPAWN_S
     loader, spec = described(request.loader, place, can_spawn)  # the cache needs samples' costs
-    request, specs = replace(request, loader=loader), ranks.gather(spec)
+    request = replace(request, loader=loader)
+    specs = ranks.gather(spec)
     cached = ranks.gather(tuning_cache.recall(key) if key and not ranks.rank else None)[0]
     one_reader = request.single_reader is not None and ranks.size > 1
     readers: Sequence[LoaderSpec] = specs[:1] if one_reader else specs

@@ -84,8 +84,11 @@ class Tuner:
         options: TuningOptions,
         tell: Callable[[str], None] = lambda doing: None,
     ) -> None:
-        self._evaluator, self._options, self._tell = evaluator, options, tell
-        self._runner, self._trials = evaluator.runner, evaluator.trials
+        self._evaluator = evaluator
+        self._options = options
+        self._tell = tell
+        self._runner = evaluator.runner
+        self._trials = evaluator.trials
         self._spec = spec = self._runner.specs[0]
         own = spec.own_settings if options.has_settings else None
         self._given = own and with_fixed(own, options.fixed)
@@ -104,7 +107,8 @@ class Tuner:
         if refusal := self._refusal():
             return refusal
         self._measure_growth()
-        outcome, trials = self._search(), self._trials
+        outcome = self._search()
+        trials = self._trials
         _log.debug("The search ended with %s", outcome)
         self._evaluator.finish()
         if outcome.settings is None:
@@ -116,14 +120,16 @@ class Tuner:
         if not outcome.confirmed:
             message = "The budget ran out, so the pick is predicted and not confirmed: raise it."
             return untuned(trials, outcome.settings, "budget", message)
-        pick, resources = trials.by_settings[outcome.settings], self._runner.resources
+        pick = trials.by_settings[outcome.settings]
+        resources = self._runner.resources
         rule = rule_workers(resources.cores * resources.sharing, resources.sharing)
         found = recommendation(pick, list(trials.by_settings.values()), rule)
         return Tuned(found, pick, tuple(self._notices(outcome)), outcome.kept)
 
     def _refusal(self) -> Tuned | None:
         """The answer for a dataset that trials would harm, or could not read."""
-        runner, settings = self._runner, self.as_given
+        runner = self._runner
+        settings = self.as_given
         if handles := runner.safety.handles:
             message = (
                 f"The dataset holds something open ({handles[0]}) that a trial would use up, so "
@@ -142,7 +148,8 @@ class Tuner:
 
         If it does not stop growing, no number of workers is known to fit, and none is added.
         """
-        runner, case = self._runner, self._runner.case
+        runner = self._runner
+        case = self._runner.case
         if not any(spec.facts.grows for spec in runner.specs):
             return
         self._tell("measuring a worker's memory")
@@ -202,7 +209,9 @@ class Tuner:
         return self._trials.alive(settings) and not (unsafe or self._runner.memory.lacks(settings))
 
     def _measure(self, proposal: Proposal) -> Measurement | None:
-        runner, evaluator, settings = self._runner, self._evaluator, proposal.settings
+        runner = self._runner
+        evaluator = self._evaluator
+        settings = proposal.settings
         if not self._trials.alive(settings):
             return None
         if proposal.stepped and runner.measurements:
@@ -228,7 +237,8 @@ class Tuner:
 
     def _read_to_the_end(self) -> None:
         """Counts a short stream's samples without workers, to check the workers' count against."""
-        runner, profile = self._runner, self._runner.profile()
+        runner = self._runner
+        profile = self._runner.profile()
         if self._reads_without_workers and self._trials.alive(Settings()) and profile:
             seconds = profile.making_s * (runner.resources.epoch_batches or 0)
             if seconds < min(_REFERENCE_S, runner.time_left() / 2):
@@ -245,6 +255,7 @@ class Tuner:
 
 
 def _result(measurement: Measurement) -> Result:
-    seen, window = measurement.observation, measurement.window
+    seen = measurement.observation
+    window = measurement.window
     rate = seen.samples_per_s * seen.batches / seen.samples
     return Result(window.settings, rate, measurement.profile, window.stepped)

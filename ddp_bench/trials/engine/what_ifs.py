@@ -58,7 +58,8 @@ def try_changes(
 ) -> Diagnosis:
     """Adds the changes that we know for this pipeline and that prove to gain something. One that
     fails, or for which there is no time, is left out."""
-    case, settings = runner.case, pick.settings
+    case = runner.case
+    settings = pick.settings
     headroom = (diagnosis.ceiling_samples_per_s or float("inf")) / (pick.samples_per_s or 1.0)
     if pick.bottleneck not in ("cpu", "handoff") or headroom < WORTH_SAYING:
         return diagnosis
@@ -81,7 +82,8 @@ def certain_gain(before: Callable[[], float], after: Callable[[], float]) -> flo
 
     The two take turns, as in `compare`, since the machine's speed drifts by more than many a gain.
     """
-    old, new = list[float](), list[float]()
+    old = list[float]()
+    new = list[float]()
     for pairs in range(1, _LOOKS[-1] + 1):
         for rates, measure in ((old, before), (new, after))[:: 1 if pairs % 2 else -1]:
             rates.append(measure())
@@ -123,7 +125,9 @@ def _with_speed_ups(
     diagnosis: Diagnosis, runner: TrialRunner, pick: Trial, has_time: Callable[[], bool]
 ) -> Diagnosis:
     """What `run --tune` would give at the same settings: alone, and with the decoded cache."""
-    spec, settings, rate = runner.specs[0], pick.settings, pick.samples_per_s
+    spec = runner.specs[0]
+    settings = pick.settings
+    rate = pick.samples_per_s
     if (
         spec.stream
         or spec.saves_state
@@ -186,7 +190,8 @@ def _cpu_s_per_sample(trial: Trial) -> float:
 
 
 def _changes(runner: TrialRunner) -> list[PipelineChange]:
-    case, spec = runner.case, runner.specs[0]
+    case = runner.case
+    spec = runner.specs[0]
     if is_image_dataset(case.dataset):
         change = PipelineChange(pipeline="tensor", code=f"{source_code('tensor')}\n\n\n{_USAGE}")
         return [change] if case.variant.pipeline in (None, "pillow") else []

@@ -21,7 +21,8 @@ class WindowPlanner:
     """Learns each setting's pace, and how far into the data the runs have read."""
 
     def __init__(self, stream: bool, accumulation: int = 1) -> None:
-        self._stream, self._accumulation = stream, accumulation
+        self._stream = stream
+        self._accumulation = accumulation
         self._paces: dict[tuple[Settings, bool], float] = {}
         self._position = self._read = 0  # batches drawn from the sampler; distinct ones read
         self.whole_epochs = False  # run every epoch to its end, however long
@@ -38,7 +39,8 @@ class WindowPlanner:
     ) -> Window:
         """A start, and then a steady part of about `seconds` and at least `bursts` bursts. It
         opens after each new worker has made `slow_batches`."""
-        burst, length = max(1, settings.num_workers), resources.epoch_batches
+        burst = max(1, settings.num_workers)
+        length = resources.epoch_batches
         unit = math.lcm(burst, self._accumulation) if stepped else burst
         if stepped and (fetched := resources.fetch_batches) > 1:
             unit = fetched * math.ceil(burst / fetched)
@@ -55,12 +57,14 @@ class WindowPlanner:
         # Each worker of a stream ends on a short batch, and we want to see that it does end.
         batches = max(length + burst + 1, lead + 1) if self._stream else length
         lead = min(lead, length - 1)
-        whole, last = not self._stream, max(1, length)
+        whole = not self._stream
+        last = max(1, length)
         return replace(window, batches=batches, lead=lead, whole=whole, sample_memory_at=last)
 
     def plan_new_workers(self, workers: int, batches_each: int) -> Window:
         """A run with no step that shows the batches of new workers, all but their first."""
-        settings, batches = Settings.of(workers, persistent=True), workers * (batches_each - 1)
+        settings = Settings.of(workers, persistent=True)
+        batches = workers * (batches_each - 1)
         return Window(settings, batches, 0, False, self._position, False, fork=True, mixed=True)
 
     def pace_s(
@@ -69,7 +73,8 @@ class WindowPlanner:
         """Roughly, the time for each batch."""
         if known := self._paces.get((settings, stepped)):
             return known
-        step_s, host_s = resources.step_s * stepped, resources.step_cpu_s * stepped
+        step_s = resources.step_s * stepped
+        host_s = resources.step_cpu_s * stepped
         if profile is None:
             return max(step_s, min(self._paces.values(), default=1.0))
         if not settings.num_workers:
@@ -89,7 +94,8 @@ class WindowPlanner:
         drawn = warm_up + (0 if window.whole else batches + settings.queued_batches)
         self._position += drawn
         if self._stream:  # which is always read from its start
-            first_read, self._read = batches > 1.1 * self._read, max(self._read, batches)
+            first_read = batches > 1.1 * self._read
+            self._read = max(self._read, batches)
             return first_read
         first_read = self._read < (length or math.inf)
         self._read = max(self._read, batches) if window.whole else self._read + drawn

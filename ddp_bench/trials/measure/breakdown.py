@@ -38,7 +38,8 @@ def break_down(
     short, and counts with the time that it had taken. Call this on the main thread of a disposable
     process: it consumes the dataset.
     """
-    deadline, sampler = perf_counter() + seconds, StackSampler(interval_s=_INTERVAL_S)
+    deadline = perf_counter() + seconds
+    sampler = StackSampler(interval_s=_INTERVAL_S)
     with _worker_conditions(loader):
         reader = SampleReader(loader, tick)
         # The first sample pays for lazy imports and opens, so it stands only if it is alone.
@@ -77,7 +78,8 @@ def _sampled(sampler: StackSampler, read: Callable[[], Reads]) -> tuple[Reads, l
     cpu_s, idle_s, others_s = (
         max(0.0, after - before) for before, after in zip(began, clocks(), strict=True)
     )
-    helped_s, samples = min(idle_s, others_s), max(1, reads.samples)
+    helped_s = min(idle_s, others_s)
+    samples = max(1, reads.samples)
     return reads, making_stages(sampler.times, cpu_s, idle_s - helped_s, samples, helped_s)
 
 

@@ -20,7 +20,9 @@ _MOST_STEPS = 2000
 
 def time_ceiling(rank: RankState, case: Case, seconds: float, sample: Window) -> Ceiling:
     """Replays the `sample` run's batches through the step. With no `seconds`, it is a warm-up."""
-    state, step, on_gpu = rank.state(case), rank.step(case), rank.device.type == "cuda"
+    state = rank.state(case)
+    step = rank.step(case)
+    on_gpu = rank.device.type == "cuda"
     if not state.sample_batches:
         observe(rank, case, sample, keep_batches=True)
     kept, sizes = zip(*state.sample_batches, strict=True)
@@ -31,7 +33,8 @@ def time_ceiling(rank: RankState, case: Case, seconds: float, sample: Window) ->
         return run_together(rank, case, loop, map(copy.copy, _repeated(kept, steps)))
 
     replay(3 if on_gpu else 1)  # cuDNN picks its kernels and DDP rebuilds its buckets
-    once_s, unit = max(rank.gather(replay(1).ended_s)), case.variant.accumulation or sample.batches
+    once_s = max(rank.gather(replay(1).ended_s))
+    unit = case.variant.accumulation or sample.batches
 
     def replay_for(seconds: float) -> Trace:
         return replay(unit * max(1, round(min(_MOST_STEPS, seconds / once_s) / unit)))
@@ -47,7 +50,8 @@ def time_ceiling(rank: RankState, case: Case, seconds: float, sample: Window) ->
 
 def _launch_cpu_s(rank: RankState, case: Case, batch: Any) -> float:
     """The CPU time until the step's call returns, with the device idle before it."""
-    step, before = rank.step(case), time.process_time()
+    step = rank.step(case)
+    before = time.process_time()
     step(copy.copy(batch))
     cpu_s = time.process_time() - before
     step.drain()

@@ -62,12 +62,14 @@ class Cursor:
         return itertools.chain(batches, later)
 
     def _find_parts(self) -> list[Iterator[Any]]:
-        began, epoch = time.perf_counter(), self._epoch()
+        began = time.perf_counter()
+        epoch = self._epoch()
         first = list(itertools.islice(epoch, 1))
         self.start_s = time.perf_counter() - began
         if not first:
             raise empty_loader_error()
-        length, batches = loaders.batches_in(self._loader), itertools.chain(first, epoch)
+        length = loaders.batches_in(self._loader)
+        batches = itertools.chain(first, epoch)
         if not length or length < 2 * PARTS or _is_alike_throughout(self._loader):
             return [self._endless(batches)]
         size = len(first[0]) if hasattr(first[0], "__len__") else 1
@@ -112,7 +114,8 @@ class TimedSampler:
         self.load(iter(()), 0)
 
     def load(self, source: Iterator[tuple[int, Any]], batches: int) -> None:
-        self._source, self._batches = source, batches
+        self._source = source
+        self._batches = batches
         self.sizes: list[int] = []
         self.parts: list[int] = []
         self.draws_s = 0.0  # after the first

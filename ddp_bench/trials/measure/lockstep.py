@@ -44,7 +44,8 @@ def run_together(
     _take_remaining_steps(rank, case, loop)  # a stream may end sooner here than elsewhere
     use = loop.step.end()
     rank.gather(None)
-    memory, before = trace.memory, time.thread_time()
+    memory = trace.memory
+    before = time.thread_time()
     return dataclasses.replace(
         trace,
         memory=read_memory() if trace.cut_short else memory,
@@ -58,7 +59,8 @@ def run_together(
 
 def _take_remaining_steps(rank: RankState, case: Case, loop: TimedLoop) -> None:
     """Steps on an old batch, so that no other rank is left in an all-reduce."""
-    window, step = loop.window, loop.step
+    window = loop.window
+    step = loop.step
     if step.lockstep and rank.world_size > 1:
         spare = loop.spare_batch if loop.steps else rank.state(case).sample_batches[0][0]
         for _ in range(window.batches - loop.steps):

@@ -26,7 +26,9 @@ class TimedLoop:
     """Feeds a window's batches to the step. What it has done so far survives a loader's error."""
 
     def __init__(self, step: Step, heartbeat: Heartbeat, window: Window) -> None:
-        self.step, self._heartbeat, self.window = step, heartbeat, window
+        self.step = step
+        self._heartbeat = heartbeat
+        self.window = window
         self.steps = 0
         self.origin = 0.0  # the `time.monotonic()` at which it began
         self.spare_batch: Any = None
@@ -39,18 +41,25 @@ class TimedLoop:
         look: Callable[[Any], None] | None = None,
     ) -> Trace:
         """Unless the epoch ends first, it leaves off with the loader's queue still full."""
-        window, step, tick = self.window, self.step, self._heartbeat.tick
+        window = self.window
+        step = self.step
+        tick = self._heartbeat.tick
         shm_before = shm_least = shm_available()
         sample_at = step_cpu_s = memory_cpu_s = pin_cpu_s = 0.0
-        samples, memory, cut_short = 0, None, False
+        samples = 0
+        memory = None
+        cut_short = False
         marks = {window.lead, window.batches, window.sample_memory_at}
         older_threads = set(threading.enumerate())
 
         tick(Phase.LOADING)
-        timer, opened_queued_s = StepTimer(), scheduler_seconds().queued_s
+        timer = StepTimer()
+        opened_queued_s = scheduler_seconds().queued_s
         cpu_before = time.thread_time()
         self.origin, self.iterator = timer.origin, iter(batches)
-        started_s, cpu_at, process_at = timer.elapsed_s(), time.thread_time(), time.process_time()
+        started_s = timer.elapsed_s()
+        cpu_at = time.thread_time()
+        process_at = time.process_time()
         for batch in self.iterator:
             now = timer.arrived()
             tick(Phase.STEPPING)
@@ -63,7 +72,8 @@ class TimedLoop:
             if now < sample_at:
                 step(batch)
             else:
-                sample_at, samples = now + _SAMPLE_EVERY_S, samples + 1
+                sample_at = now + _SAMPLE_EVERY_S
+                samples = samples + 1
                 shm_least = min(shm_least, shm_available())
                 before = time.thread_time()
                 step(batch)
@@ -80,7 +90,8 @@ class TimedLoop:
                     step.open_window()
                     opened_queued_s = scheduler_seconds().queued_s
                 if self.steps == window.sample_memory_at:
-                    paused_s, cpu_paused = timer.elapsed_s(), time.thread_time()
+                    paused_s = timer.elapsed_s()
+                    cpu_paused = time.thread_time()
                     memory = read_memory()
                     timer.origin += timer.elapsed_s() - paused_s
                     memory_cpu_s = time.thread_time() - cpu_paused

@@ -38,12 +38,16 @@ from ddp_bench.trials.steps.step import Step
 def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = False) -> Trace:
     """With `keep_batches`, the batches are kept as the rank's sample batches."""
     loader, sampler, recorder = _timed_loader(rank, case, window)
-    state, workers = rank.state(case), window.settings.num_workers
+    state = rank.state(case)
+    workers = window.settings.num_workers
     step = rank.step(case) if window.stepped else Step()
     if case.fetch_batches > 1 and window.stepped:
         step = GroupedStep(step, case.fetch_batches)
-    stream, batched = loaders.is_stream(loader), loader.batch_sampler is not None
-    batch_size, counts, kept = loader.batch_size or 1, list[int](), list[Any]()
+    stream = loaders.is_stream(loader)
+    batched = loader.batch_sampler is not None
+    batch_size = loader.batch_size or 1
+    counts = list[int]()
+    kept = list[Any]()
     if workers:
         rank.prepare_workers(loader)
     positions = read_positions() if workers else {}
@@ -53,7 +57,8 @@ def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = Fa
         kept.extend([batch] * keep_batches)
 
     with sped_up(loader, window), ExitStack() as on_exit:
-        processes, grace_s = TrialWorkers(loader, rank.guard), FAILED_GRACE_S
+        processes = TrialWorkers(loader, rank.guard)
+        grace_s = FAILED_GRACE_S
         on_exit.callback(lambda: processes.stop(grace_s))
         state.cursor.seek(window.position)
         if window.rehearse or window.settings.persistent_workers:
@@ -85,7 +90,8 @@ def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = Fa
             grace_s = 1.0 + 3 * float((made["end_s"] - made["start_s"]).max(initial=0.0))
             processes.stop(grace_s)
 
-    steps, made = len(trace.arrived_s), recorder.rows(loop.origin)
+    steps = len(trace.arrived_s)
+    made = recorder.rows(loop.origin)
     if stream and len(made) >= steps:  # a worker that has run out of data skips its numbers
         made["batch"] = np.arange(len(made))
     sizes: list[int] | Array = counts if not batched else sampler.sizes[:steps]
@@ -115,7 +121,8 @@ def _timed_loader(
     rank: RankState, case: Case, window: Window
 ) -> tuple[loaders.Loader, TimedSampler, Recorder]:
     """A copy of the rank's loader with the window's settings, whose batches are timed."""
-    state, settings = rank.state(case), window.settings
+    state = rank.state(case)
+    settings = window.settings
     loader = state.loader if settings.num_workers else state.in_process
     loader = loaders.with_settings(loader, settings)
     if window.fork and settings.persistent_workers and not loaders.asks_for_spawn(loader):
@@ -162,7 +169,8 @@ def _cpu_use() -> Iterator[dict[str, float]]:
     """On leaving, the dict holds what this rank's processes and the whole host used meanwhile."""
 
     def read() -> dict[str, float]:
-        cpu_s, host_cpu_s = usage.process_tree_cpu_s(), usage.host_cpu_s()
+        cpu_s = usage.process_tree_cpu_s()
+        host_cpu_s = usage.host_cpu_s()
         return {"cpu_s": cpu_s, "host_cpu_s": host_cpu_s, "host_s": time.monotonic()}
 
     used = read()

@@ -76,10 +76,16 @@ class RankState:
         guard: Callable[[], None] | None = None,
         has_script: bool = True,
     ) -> None:
-        self.rank, self.world_size = group.rank, group.size
-        self.device, self.scratch, self.heartbeat, self.guard = device, scratch, heartbeat, guard
-        self._group, self._build = group, build
-        self._has_script, self._has_fork_server = has_script, False
+        self.rank = group.rank
+        self.world_size = group.size
+        self.device = device
+        self.scratch = scratch
+        self.heartbeat = heartbeat
+        self.guard = guard
+        self._group = group
+        self._build = build
+        self._has_script = has_script
+        self._has_fork_server = False
         self._kept: dict[str, tuple[object, Any]] = {}
 
     def prepare_workers(self, loader: Loader) -> None:

@@ -39,7 +39,8 @@ class SampleReader:
     """
 
     def __init__(self, loader: DataLoader[Any], tick: Callable[[], None]) -> None:
-        self._loader, self._tick = loader, tick
+        self._loader = loader
+        self._tick = tick
         self._dataset: Any = loader.dataset
         self._batched = loader.batch_sampler is not None
         self._iterable = isinstance(self._dataset, IterableDataset)

@@ -43,7 +43,8 @@ def slow_start_of(traces: Sequence[Trace], workers: int) -> SlowStart:
     slow = int(np.argmin(costs_s > _SLOW * settled_s + _NOISE_S))
     excess = (costs_s[:slow] / settled_s - 1).tolist()
     rest_s = costs_s[slow:]
-    earlier_s, later_s = rest_s[: len(rest_s) // 2], rest_s[len(rest_s) // 2 :]
+    earlier_s = rest_s[: len(rest_s) // 2]
+    later_s = rest_s[len(rest_s) // 2 :]
     clear = slow > 1 and np.median(costs_s[:2]) > _SLOW_FOR_SURE * settled_s
     falling = clear and (len(rest_s) < 4 or np.median(earlier_s) > _FALLING * np.median(later_s))
     return SlowStart((0.0, *excess), bool(falling))
@@ -51,14 +52,16 @@ def slow_start_of(traces: Sequence[Trace], workers: int) -> SlowStart:
 
 def _costs_s(traces: Sequence[Trace], workers: int) -> Array:
     """The time to make each burst's usual batch with a core always free."""
-    bursts, seconds = [], []
+    bursts = []
+    seconds = []
     for trace in traces:
         if (made := trace.made) is not None:
             made = made[made["batch"] < len(trace.arrived_s)]
             own_s = made["end_s"] - made["start_s"] - made["queued_s"]
             bursts += (made["batch"] // workers).tolist()
             seconds += _without_parts(own_s, trace, made).tolist()
-    numbers, all_s = np.array(bursts), np.array(seconds)
+    numbers = np.array(bursts)
+    all_s = np.array(seconds)
     return np.array([np.median(all_s[numbers == burst]) for burst in np.unique(numbers)])
 
 

@@ -30,8 +30,11 @@ class TrialWorkers:
     def __init__(self, loader: Loader, guard: Callable[[], None] | None) -> None:
         if not guard and loader.num_workers and start_method(loader) == "forkserver":
             guard = _never_fires
-        self._loader, self._guard, self._iterators = loader, guard, list[Any]()
-        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._loader = loader
+        self._guard = guard
+        self._iterators = list[Any]()
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
         self._waiting_since: float | None = None  # or since the loop last called the guard
         self._failure: Exception | None = None
         self._watchdog = threading.Thread(target=self._watch, name="trial-workers", daemon=True)

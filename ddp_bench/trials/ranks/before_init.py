@@ -22,7 +22,8 @@ def local_ranks() -> int:
 def join_by_launcher(wait_s: float) -> ControlGroup | None:
     """Meets the other ranks in the store that torchrun keeps for this job. None where there is no
     such store, or where some rank does not call within `wait_s`; all ranks agree on which."""
-    env, store = os.environ, None
+    env = os.environ
+    store = None
     size = int(env.get("WORLD_SIZE", 1)) if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 1
     if size > 1 and dist.is_available() and not dist.is_initialized():
         with suppress(RuntimeError, KeyError):
@@ -30,10 +31,12 @@ def join_by_launcher(wait_s: float) -> ControlGroup | None:
             store = dist.TCPStore(env["MASTER_ADDR"], int(env["MASTER_PORT"]), timeout=timeout)
     if store is None:
         return None
-    rank, prefix = int(env["RANK"]), f"ddp_bench/early/{env.get('TORCHELASTIC_RESTART_COUNT')}"
+    rank = int(env["RANK"])
+    prefix = f"ddp_bench/early/{env.get('TORCHELASTIC_RESTART_COUNT')}"
     calls = store.add(f"{prefix}/calls/{rank}", 1)
     meeting = dist.PrefixStore(f"{prefix}/{calls}", store)
-    deadline, present = time.monotonic() + wait_s, meeting.add("arrived", 1)
+    deadline = time.monotonic() + wait_s
+    present = meeting.add("arrived", 1)
     while present < size and time.monotonic() < deadline and not meeting.check(["complete"]):
         time.sleep(0.005)
         present = meeting.add("arrived", 0)

@@ -76,7 +76,10 @@ class CommandExecutor(ChannelExecutor):
             link.close()
         if self._scratch is not None:
             shutil.rmtree(self._scratch, ignore_errors=True)
-        self._scratch, self._process, self._ranks, self._sockets = None, None, [], []
+        self._scratch = None
+        self._process = None
+        self._ranks = []
+        self._sockets = []
 
     def _exit_code(self, pid: int) -> int | None:
         """A rank is not our child, so the status is read while its parent has yet to collect it."""
@@ -108,7 +111,8 @@ class CommandExecutor(ChannelExecutor):
             ) from error
 
     def _await_ranks(self, listener: socket.socket, pid: int, folder: CommandFolder) -> None:
-        progress, output_bytes = Heartbeat(folder.setup_heartbeat), -1
+        progress = Heartbeat(folder.setup_heartbeat)
+        output_bytes = -1
         detector = HangDetector([progress], self._timeout_s, setup_s=LAUNCH_S)
         arrived: dict[int, RankChannel] = {}
         while not arrived or len(arrived) < self.taken.world_size:

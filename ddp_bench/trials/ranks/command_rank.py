@@ -87,7 +87,8 @@ def _parent(folder: CommandFolder) -> Iterator[Connection[Any, Any]]:
 def _join(folder: CommandFolder, number: int, size: int) -> Rank:
     """Keeps the script's process group and device, where it has them."""
     store = dist.FileStore(str(folder.path / "store"), size)
-    control, heartbeat = ControlGroup(store, number, size), Heartbeat(folder.heartbeat(number))
+    control = ControlGroup(store, number, size)
+    heartbeat = Heartbeat(folder.heartbeat(number))
     cuda = torch.cuda.is_initialized()
     if dist.is_initialized():
         device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")

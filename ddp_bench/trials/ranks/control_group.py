@@ -35,7 +35,9 @@ class ControlGroup:
     def __init__(
         self, store: dist.Store | None, rank: int, size: int, timeout_s: float = FOR_EVER_S
     ) -> None:
-        self.rank, self.size, self.timeout_s = rank, size, timeout_s
+        self.rank = rank
+        self.size = size
+        self.timeout_s = timeout_s
         self._transport: StoreTransport | SocketTransport | None = None
         if store is not None and size > 1:
             shared = StoreTransport(store, rank, size)
@@ -101,7 +103,8 @@ class ControlGroup:
             transport.interrupt(store)
 
     def close(self) -> None:
-        transport, self._transport = self._transport, None
+        transport = self._transport
+        self._transport = None
         if transport:
             with suppress(RuntimeError):  # the store has gone with rank 0
                 transport.close(wait=not self._failed)

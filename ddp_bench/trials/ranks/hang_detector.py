@@ -46,8 +46,11 @@ class HangDetector:
         setup_s: float = SETUP_S,
         launch_s: float = 0.0,
     ) -> None:
-        self._heartbeats, self._deadline = heartbeats, deadline
-        self._timeout_s, self._setup_s, self._launch_s = timeout_s, setup_s, launch_s
+        self._heartbeats = heartbeats
+        self._deadline = deadline
+        self._timeout_s = timeout_s
+        self._setup_s = setup_s
+        self._launch_s = launch_s
         self._memory = MemoryWatch()
         self._ticks: list[int] = []
         self._ticked_at = time.monotonic()
@@ -60,7 +63,8 @@ class HangDetector:
             return Alarm("deadline", "The budget ran out.")
         ticks = [heartbeat.ticks for heartbeat in self._heartbeats]
         if ticks != self._ticks:
-            self._ticks, self._ticked_at = ticks, now
+            self._ticks = ticks
+            self._ticked_at = now
         if now - self._ticked_at > (limit_s := self._limit_s()):
             return Alarm("hang", f"No progress for {limit_s:g} s.", limit_s)
         return None

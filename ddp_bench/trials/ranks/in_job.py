@@ -85,9 +85,11 @@ class InJob:
         step: Callable[[Any], Any] | None,
         deadline: float,
     ) -> None:
-        self._group, self.deadline = group, deadline
+        self._group = group
+        self.deadline = deadline
         self._patience_s = max(1.0, (deadline - time.monotonic()) / 2)
-        self._scratch, self._heartbeat = Path(tempfile.mkdtemp(prefix="ddp-bench-")), Heartbeat()
+        self._scratch = Path(tempfile.mkdtemp(prefix="ddp-bench-"))
+        self._heartbeat = Heartbeat()
         shared = loader, case, group.rank, group.size, self._scratch, self._heartbeat
         self._fork_main = ForkedRank(*shared)
         self._own = OwnRank(*shared, step, lambda value: self._exchange("gather", value))
@@ -126,7 +128,8 @@ class InJob:
             return self._run_in_rank(task, detector)
         if place not in self._children:
             self._children[place] = Child(self._fork_main)
-        child, reply = self._children[place], task
+        child = self._children[place]
+        reply = task
         while True:
             with suppress(OSError):  # a dead child is noticed below
                 child.channel.send_bytes(pickle.dumps(reply))

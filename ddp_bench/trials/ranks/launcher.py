@@ -25,7 +25,8 @@ class Launcher:
     restart_key: str | None = None  # stays the same when torchrun restarts the job
 
     def __init__(self) -> None:
-        self.cuda, self.timeout_s = False, 120.0
+        self.cuda = False
+        self.timeout_s = 120.0
         self.busy_gpus: dict[int, list[str]] = {}  # of a joined job, by each node's first rank
         self._job: tuple[tuple[int, str], Executor] | None = None
 
@@ -60,8 +61,10 @@ class JoinedLauncher(Launcher):
     def __init__(self, job: TorchrunJob) -> None:
         super().__init__()
         self._joined = job
-        self.size, self.restart_key = job.size, job.restart_key
-        self.nodes, self.busy_gpus = job.nodes, job.busy_gpus
+        self.size = job.size
+        self.restart_key = job.restart_key
+        self.nodes = job.nodes
+        self.busy_gpus = job.busy_gpus
 
     def check_gpus(self, ranks: int) -> None:
         self._joined.executor(ranks, True, self.timeout_s).call(lambda rank: None)

@@ -38,7 +38,9 @@ class LocalExecutor(ChannelExecutor):
         env: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(timeout_s)
-        self._size, self._cuda, self._env = world_size, cuda, dict(env or {})
+        self._size = world_size
+        self._cuda = cuda
+        self._env = dict(env or {})
         self._processes: list[subprocess.Popen[bytes]] = []
         self._lifelines: list[int] = []  # pipes: a rank and its workers die when theirs closes
 

@@ -43,8 +43,11 @@ class OwnRank:
         step: Callable[[Any], Any] | None,
         gather: Callable[[Any], list[Any]],
     ) -> None:
-        self._loader, self._case, self.is_running = loader, case, False
-        relay, real = GatherForwarder(rank, size, gather), BorrowedStep(step) if step else None
+        self._loader = loader
+        self._case = case
+        self.is_running = False
+        relay = GatherForwarder(rank, size, gather)
+        real = BorrowedStep(step) if step else None
 
         def build_step(case: Case, device: torch.device) -> Step:
             return real or paced_step(case, relay)
@@ -53,7 +56,9 @@ class OwnRank:
         self._rank = Rank(relay, device, scratch, heartbeat, build_step)
 
     def run(self, task: Callable[[Rank], T], guard: Callable[[], None]) -> T:
-        rank, self._rank.guard, self.is_running = self._rank, guard, True
+        rank = self._rank
+        self._rank.guard = guard
+        self.is_running = True
         with ExitStack() as stack:
             stack.callback(setattr, self, "is_running", False)
             stack.enter_context(warnings.catch_warnings())

@@ -83,7 +83,8 @@ class RankServer:
         enable_stack_dumps()
         if "OMP_NUM_THREADS" not in os.environ:  # torchrun sets it only for several ranks a node
             torch.set_num_threads(1)
-        self._heartbeat, self._forks = Heartbeat(), KillForksOnExit()
+        self._heartbeat = Heartbeat()
+        self._forks = KillForksOnExit()
         self.watchdog = Watchdog(prefix, self.rank, self._heartbeat, self._scratch)
         self._joined: tuple[GroupSpec, Rank] | None = None
         self._control: ControlGroup | None = None

@@ -45,7 +45,8 @@ class _Takeover:
     """Follows the script's loaders, and stops the script when it asks for a training batch."""
 
     def __init__(self, folder: CommandFolder) -> None:
-        self._folder, self._progress = folder, Heartbeat(folder.setup_heartbeat)
+        self._folder = folder
+        self._progress = Heartbeat(folder.setup_heartbeat)
         self._choice = LoaderChoice(folder.load_command().loader)
 
     def on_build(self, loader: interception.Loader, frame: FrameType) -> None:
@@ -107,7 +108,9 @@ class _LazyIterator:
     def __init__(
         self, takeover: _Takeover, loader: interception.Loader, start: interception.StartIterator
     ) -> None:
-        self._takeover, self._loader, self._start = takeover, loader, start
+        self._takeover = takeover
+        self._loader = loader
+        self._start = start
         self._started: Iterator[Any] | None = None
         self._peeked_at: object = None
         self._passed = False

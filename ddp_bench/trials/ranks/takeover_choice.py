@@ -97,7 +97,8 @@ class LoaderChoice:
             for text in self._unbuilt().values()
             if source.purpose_of([text]) != "evaluation"
         ]
-        shuffles, named = _shuffles(self.loaders[name]), source.purpose(frames) == "training"
+        shuffles = _shuffles(self.loaders[name])
+        named = source.purpose(frames) == "training"
         return not rivals or (shuffles and named if any(rivals) else shuffles or named)
 
     def _unbuilt(self) -> dict[str, str]:

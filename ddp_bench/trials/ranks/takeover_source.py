@@ -43,7 +43,8 @@ def is_peek(frames: Sequence[FrameType]) -> bool:
 def purpose(frames: Sequence[FrameType]) -> Purpose | None:
     """What the nearest telling name says: a variable in the script's current lines, as in
     `for batch in val_loader`, or else a function, which may be a framework's."""
-    texts, script = [], _script_frames(frames)[:2]
+    texts = []
+    script = _script_frames(frames)[:2]
     for frame in frames:
         if frame in script:
             line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)

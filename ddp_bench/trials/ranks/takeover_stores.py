@@ -17,7 +17,8 @@ from ddp_bench.base.suppression import suppress
 
 def use_private_stores(folder: Path) -> None:
     """Every process of the command calls this with the same folder."""
-    stock_tcp, stock_file = dist.TCPStore.__init__, dist.FileStore.__init__
+    stock_tcp = dist.TCPStore.__init__
+    stock_file = dist.FileStore.__init__
 
     def open_tcp(store: Any, host_name: str, port: int, *args: Any, **kwargs: Any) -> None:
         # Port 0 picks a free one, and a socket that is already listening cannot be moved.

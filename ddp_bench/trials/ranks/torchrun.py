@@ -21,7 +21,8 @@ class TorchrunJob:
     """Numbers the requests and the process groups, and runs rank 0's own share of each task."""
 
     def __init__(self, server: RankServer) -> None:
-        self._server, self.size = server, server.size
+        self._server = server
+        self.size = server.size
         self._requests = self._groups = 0
         nodes = server.nodes
         self.nodes = tuple(node.machine for node in nodes.values()) if len(nodes) > 1 else ()
@@ -38,7 +39,9 @@ class TorchrunJob:
         return self._groups
 
     def send(self, request: Request) -> list[Any]:
-        server, number, ranks = self._server, self._requests, range(request.group.ranks)
+        server = self._server
+        number = self._requests
+        ranks = range(request.group.ranks)
         self._requests += 1
         server.put(f"request/{number}", request)
         server.run(number, request)

@@ -25,12 +25,15 @@ class StoreTransport:
     values. Keys are reused or deleted, so a TCPStore does not grow."""
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
-        self._store, self._rank, self._size = store, rank, size
+        self._store = store
+        self._rank = rank
+        self._size = size
         self._round = self._most_bytes = 0
 
     def gather(self, data: bytes, timeout_s: float) -> list[bytes]:
         self._round += 1
-        result, chunks = f"result/{self._round}", f"chunks/{self._round % 2}"
+        result = f"result/{self._round}"
+        chunks = f"chunks/{self._round % 2}"
         self._store.set(f"value/{self._rank}", self._pack(data, f"chunks/rank/{self._rank}"))
         if self._store.add("arrived", 1) % self._size == 0:
             values = [self._unpack(value) for value in self._values()]
@@ -100,7 +103,8 @@ class SocketTransport:
     have, polls every 10 ms and only ever grows. A socket also shows at once that a rank died."""
 
     def __init__(self, links: dict[int, socket.socket], rank: int) -> None:
-        self._links, self._rank = dict(sorted(links.items())), rank
+        self._links = dict(sorted(links.items()))
+        self._rank = rank
 
     @classmethod
     def connect(cls, gather: Callable[[bytes], list[bytes]], rank: int) -> "SocketTransport | None":
@@ -124,7 +128,8 @@ class SocketTransport:
                 return cls({0: own}, rank)
             links: dict[int, socket.socket] = {}
             while len(links) < len(everyone) - 1:
-                link, greeting = own.accept()[0], b""
+                link = own.accept()[0]
+                greeting = b""
                 with suppress(OSError):  # each rank's was sent before the last gather
                     greeting = link.recv(len(secret) + _NUMBER.size, socket.MSG_DONTWAIT)
                 if greeting.startswith(secret):
@@ -134,7 +139,8 @@ class SocketTransport:
             return cls(links, rank)
 
     def gather(self, data: bytes, timeout_s: float) -> list[bytes]:
-        deadline, rank = time.monotonic() + timeout_s, 0
+        deadline = time.monotonic() + timeout_s
+        rank = 0
         try:
             if self._rank:
                 _send(self._links[0], data, deadline)

@@ -78,16 +78,21 @@ class _JobHeartbeat:
     """All ranks' heartbeats as one, through two counters in the store."""
 
     def __init__(self, own: Heartbeat, store: dist.Store) -> None:
-        self._own, self._store = own, store
-        self._own_ticks, self._setting_up = 0, False
-        self.ticks, self.phase = 0, Phase.SETTING_UP
+        self._own = own
+        self._store = store
+        self._own_ticks = 0
+        self._setting_up = False
+        self.ticks = 0
+        self.phase = Phase.SETTING_UP
 
     def exchange(self) -> None:
-        ticks, setting_up = self._own.ticks, self._own.phase is Phase.SETTING_UP
+        ticks = self._own.ticks
+        setting_up = self._own.phase is Phase.SETTING_UP
         self.ticks = self._store.add("ticks", ticks - self._own_ticks)
         ranks_setting_up = self._store.add("setting up", setting_up - self._setting_up)
         self.phase = Phase.SETTING_UP if ranks_setting_up else Phase.WAITING
-        self._own_ticks, self._setting_up = ticks, setting_up
+        self._own_ticks = ticks
+        self._setting_up = setting_up
 
     def withdraw(self) -> None:
         if self._setting_up:
@@ -99,7 +104,9 @@ class Watchdog:
     """Notices that a task has failed on any rank, and frees this rank from it."""
 
     def __init__(self, prefix: str, rank: int, heartbeat: Heartbeat, scratch: Path) -> None:
-        self._rank, self._heartbeat, self._stacks = rank, heartbeat, scratch / "stacks"
+        self._rank = rank
+        self._heartbeat = heartbeat
+        self._stacks = scratch / "stacks"
         # A connection of its own, since the main thread holds the other while it waits.
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         own = dist.TCPStore(*address, timeout=timedelta(seconds=60), wait_for_workers=False)

@@ -33,13 +33,15 @@ def build_step(case: Case, device: torch.device) -> Step:
 
 def _refuse_idle_axes(case: Case) -> None:
     """A row must not be labelled with a choice that its step ignored."""
-    variant, kind = case.variant, case.step.kind
+    variant = case.variant
+    kind = case.step.kind
     of_ddp = {
         "--comm-hook": variant.comm_hook not in (None, "none"),
         "--find-unused-parameters": bool(variant.find_unused_parameters),
     }
     if kind == "model":
-        idle, remedy = of_ddp if variant.parallel == "dp" else {}, "--parallel ddp"
+        idle = of_ddp if variant.parallel == "dp" else {}
+        remedy = "--parallel ddp"
     else:
         remedy = "a torchvision --model"
         idle = of_ddp | {

@@ -111,7 +111,8 @@ class CudaMeter(Meter):
 
     def __init__(self, devices: Sequence[torch.device], borrowed: bool = False) -> None:
         self.clock = CudaClock(devices[0])
-        self._devices, self._borrowed = devices, borrowed
+        self._devices = devices
+        self._borrowed = borrowed
         self._nvml = UtilizationSampler([_uuid(device) for device in devices])
 
     def begin(self) -> None:

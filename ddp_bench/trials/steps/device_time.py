@@ -39,7 +39,8 @@ def by_profiler(replay: Replay, devices: int) -> float | None:
 
 def covered_s(spans: Iterable[tuple[float, float]]) -> float:
     """The time in which at least one span runs, since kernels on several streams overlap."""
-    total, covered_until = 0.0, float("-inf")
+    total = 0.0
+    covered_until = float("-inf")
     for start, end in sorted(spans):
         total += max(0.0, end - max(start, covered_until))
         covered_until = max(covered_until, end)

@@ -34,7 +34,8 @@ class EmulatedStep(PacedStep):
     def __init__(self, case: Case) -> None:
         super().__init__(self._length_s, self._train, case.step.cpu_seconds or 0.0)
         self._case = case
-        self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        self._rank = dist.get_rank()
+        self._ranks = dist.get_world_size()
         self._weight = (model := _Model(self._ranks)).weight
         self._model = DistributedDataParallel(model)
         self._lengths = parse_recipe(case.dataset).length if is_synthetic(case.dataset) else None
@@ -58,7 +59,8 @@ class EmulatedStep(PacedStep):
         with contextlib.nullcontext() if synchronize else self._model.no_sync():
             self._model(inputs).backward()
         if synchronize:
-            gradient, self._weight.grad = self._weight.grad, None
+            gradient = self._weight.grad
+            self._weight.grad = None
             assert gradient is not None
             self._weight.data.sub_(gradient, alpha=1e-3)
             ends_s = float(gradient.max())

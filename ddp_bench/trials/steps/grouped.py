@@ -10,7 +10,9 @@ class GroupedStep(Step):
     """Holds batches back until it has a group of them, and then runs another step on each."""
 
     def __init__(self, step: Step, batches: int) -> None:
-        self._step, self._batches, self._fetched = step, batches, list[Any]()
+        self._step = step
+        self._batches = batches
+        self._fetched = list[Any]()
         self.lockstep = step.lockstep
 
     def begin(self) -> None:

@@ -38,7 +38,8 @@ class ModelStep(RealStep):
     """Trains a torchvision classifier on each batch."""
 
     def __init__(self, case: Case, device: torch.device) -> None:
-        variant, on_gpu = case.variant, device.type == "cuda"
+        variant = case.variant
+        on_gpu = device.type == "cuda"
         self.lockstep = variant.parallel != "dp"
         devices = [device]
         if on_gpu and not self.lockstep:
@@ -80,7 +81,8 @@ class ModelStep(RealStep):
         images, labels = self._on_device(*images_and_labels(batch))
         with self._accumulation.batch() as update:
             loss, *others = (cross_entropy(head.float(), labels) for head in self._forward(images))
-            loss, steps = sum(others, loss), self._accumulation.steps
+            loss = sum(others, loss)
+            steps = self._accumulation.steps
             self._scaler.scale(loss / steps if steps > 1 else loss).backward()
         if update:
             self._scaler.step(self._optimizer)
@@ -140,7 +142,8 @@ class _Autocast(nn.Module):
 
     def __init__(self, net: nn.Module, dtype: torch.dtype | None) -> None:
         super().__init__()
-        self.net, self.dtype = net, dtype
+        self.net = net
+        self.dtype = dtype
 
     def forward(self, images: torch.Tensor) -> Any:
         with _autocast(images, self.dtype):

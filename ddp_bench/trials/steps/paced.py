@@ -23,7 +23,9 @@ class PacedStep(Step):
     def __init__(
         self, seconds: Callable[[Any], float], latest: Callable[[float], float], cpu_s: float = 0.0
     ) -> None:
-        self._seconds, self._latest, self._cpu_s = seconds, latest, cpu_s
+        self._seconds = seconds
+        self._latest = latest
+        self._cpu_s = cpu_s
         self._origin = time.perf_counter()
         self._busy_s = array("d")
         self._exchange_cpu_s = 0.0
@@ -34,7 +36,8 @@ class PacedStep(Step):
         self._busy_s = array("d")
 
     def __call__(self, batch: Any) -> None:
-        now, cpu_before = time.perf_counter(), time.thread_time()
+        now = time.perf_counter()
+        cpu_before = time.thread_time()
         self._busy_s.append(seconds := self._seconds(batch))
         if working_s := max(0.0, min(self._cpu_s, seconds) - self._exchange_cpu_s):
             spend_cpu(working_s)

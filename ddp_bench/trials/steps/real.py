@@ -15,7 +15,9 @@ class RealStep(Step):
     """The base class of steps that really train. A subclass provides `train(batch)`."""
 
     def __init__(self, device: torch.device, meter: Meter, barrier: bool) -> None:
-        self._device, self._meter, self._barrier = device, meter, barrier
+        self._device = device
+        self._meter = meter
+        self._barrier = barrier
 
     def train(self, batch: Any) -> None:
         raise NotImplementedError

@@ -101,7 +101,8 @@ def _saved_tensor(tensor: torch.Tensor) -> Callable[[], None]:
         alias = tensor.data
     memory = alias.to_local() if hasattr(alias, "to_local") else alias  # a DTensor's own shard
     values = memory.to("cpu", copy=True)  # on the host: the GPU may have no room for a second copy
-    requires_grad, grad = tensor.requires_grad, tensor.grad if tensor.is_leaf else None
+    requires_grad = tensor.requires_grad
+    grad = tensor.grad if tensor.is_leaf else None
 
     def put_back() -> None:
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():

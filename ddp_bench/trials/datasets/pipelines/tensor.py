@@ -16,15 +16,19 @@ try:
 except (ImportError, OSError, RuntimeError):  # absent, or built for another torch
     from torchvision.io import decode_jpeg
 
-MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+MEAN = [0.485, 0.456, 0.406]
+STD = [0.229, 0.224, 0.225]
 MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")  # those that begin a JPEG segment
-APP1, COMMENT, START_OF_SCAN = b"\xff\xe1", b"\xff\xfe", b"\xff\xda"
+APP1 = b"\xff\xe1"
+COMMENT = b"\xff\xfe"
+START_OF_SCAN = b"\xff\xda"
 
 
 def decode(data: bytes) -> torch.Tensor:
     # TorchCodec rotates a photo as its EXIF segments say. Pillow does not, so turn each into a
     # comment. Skip each segment by its length, since a thumbnail has markers of its own.
-    plain, at = bytearray(data), 2
+    plain = bytearray(data)
+    at = 2
     while (marker := MARKER.search(data, at)) and marker[0] != START_OF_SCAN:
         at = marker.end()
         if marker[0] == APP1:
@@ -46,10 +50,12 @@ def random_box(height: int, width: int) -> tuple[int, int, int, int]:
     for _ in range(10):
         area = height * width * random.uniform(0.08, 1.0)
         ratio = (4 / 3) ** random.uniform(-1, 1)
-        h, w = round((area / ratio) ** 0.5), round((area * ratio) ** 0.5)
+        h = round((area / ratio) ** 0.5)
+        w = round((area * ratio) ** 0.5)
         if 0 < h <= height and 0 < w <= width:
             return random.randint(0, height - h), random.randint(0, width - w), h, w
-    h, w = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
+    h = min(height, round(width * 4 / 3))
+    w = min(width, round(height * 4 / 3))
     return (height - h) // 2, (width - w) // 2, h, w
 
 

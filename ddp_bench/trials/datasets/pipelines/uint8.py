@@ -7,7 +7,8 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+MEAN = [0.485, 0.456, 0.406]
+STD = [0.229, 0.224, 0.225]
 
 
 def load(path: str) -> Image.Image:
