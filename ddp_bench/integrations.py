@@ -114,7 +114,10 @@ def _limits_of_evaluation(trainer: Any) -> tuple[dict[str, Any], list[Notice]]:
     from ddp_bench.loader.safety.safe_limits import safe_limits
 
     data = trainer.eval_dataset
-    names = list(data) if isinstance(data, dict) else [] if data is None else [None]
+    # None stands for the only evaluation dataset, where there is no dict of them.
+    names = list(data) if isinstance(data, dict) else [None]
+    if data is None:
+        names = []
     held, reason = safe_limits([trainer.get_eval_dataloader(name) for name in names])
     shown = ", ".join(f"{name}={value}" for name, value in held.items())
     message = f"The evaluation data gets the same arguments, and needs {shown}. {reason}"
@@ -122,6 +125,7 @@ def _limits_of_evaluation(trainer: Any) -> tuple[dict[str, Any], list[Notice]]:
 
 
 def _with_distributed_sampler(loader: DataLoader[Any], ranks: dict[str, Any]) -> DataLoader[Any]:
+    """A copy of the loader with the sampler that Lightning will give it."""
     plain = isinstance(loader.sampler, RandomSampler | SequentialSampler)
     if plain:
         sampler: Any = DistributedSampler(loader.dataset, **ranks)
@@ -135,8 +139,11 @@ def _with_distributed_sampler(loader: DataLoader[Any], ranks: dict[str, Any]) ->
 
 
 def _as_prepared(loader: DataLoader[Any], accelerator: Any) -> Any:
-    """The loader as `accelerator.prepare` will make it. For a map-style dataset, `prepare` itself
-    would change the user's sampler and draw from the global generator."""
+    """The loader as `accelerator.prepare` will make it.
+
+    `prepare` itself is not called for a map-style dataset, since it would change the user's sampler
+    and draw from the global generator.
+    """
     from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
 
     ranks = accelerator.num_processes
@@ -171,9 +178,12 @@ class _EveryNth:
         return len(self._sampler) // self._ranks
 
     def __iter__(self) -> Iterator[Any]:
-        return (
-            each[self._rank] for each in zip(*[iter(self._sampler)] * self._ranks, strict=False)
-        )
+        for position, item in enumerate(self._sampler):
+            turn = position % self._ranks
+            if turn == self._rank:
+                own = item
+            if turn == self._ranks - 1:  # every rank has got one in this round
+                yield own
 
 
 def _inner_loader(loader: Any) -> DataLoader[Any]:
@@ -183,6 +193,7 @@ def _inner_loader(loader: Any) -> DataLoader[Any]:
 
 
 def _apply(loader: DataLoader[Any], found: Any) -> DataLoader[Any]:
+    """Sets the tuned arguments on the user's own loader, and returns it."""
     inner = _inner_loader(loader)
     vars(loader)["tuning_report"] = found.report
     if wrappers.why_fixed(inner):

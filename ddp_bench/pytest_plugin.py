@@ -55,6 +55,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
 
 
 def _measure(request: pytest.FixtureRequest, benchmark: Any, data: Any, **arguments: Any) -> Trial:
+    """The fixture's function: measures the loader in rounds, and records the result."""
     __tracebackhide__ = True
     from ddp_bench.base.errors import JobFailure, UserError
     from ddp_bench.checks.compare.fixture_runner import extra_info, open_fixture_runner

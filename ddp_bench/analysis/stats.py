@@ -17,6 +17,7 @@ class Scatter:
 
     @classmethod
     def pooled(cls, groups: Iterable[Sequence[float]]) -> "Scatter":
+        """Pools the scatter within each group of rates. A group is one setting's observations."""
         repeated = [group for group in groups if len(group) > 1]
         degrees = sum(len(group) - 1 for group in repeated)
         squares = sum(variance(map(math.log, group)) * (len(group) - 1) for group in repeated)

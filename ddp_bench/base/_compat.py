@@ -113,8 +113,11 @@ def is_resizable(iterator: Any) -> bool:
 
 
 def ignore_worker_deaths(iterator: Any) -> None:
-    """Takes the workers out of torch's SIGCHLD handler, which raises anywhere in the main thread
-    when one dies. `next(iterator)` still raises then, after up to 5 s."""
+    """Takes the workers out of torch's SIGCHLD handler.
+
+    That raises anywhere in the main thread when one dies. `next(iterator)` still raises then, after
+    up to 5 s.
+    """
     from torch.utils.data._utils import signal_handling
 
     if getattr(iterator, "_worker_pids_set", False):
@@ -179,7 +182,9 @@ def _kill(workers: list[Any]) -> None:
         worker.kill()
     _join(workers, _RELEASE_S)
     own_folder = _process_config().get("tempdir")
-    for path in sockets and sockets - _sockets(os.getpid()):
+    if sockets:  # a forked worker also holds ours, which must stay
+        sockets -= _sockets(os.getpid())
+    for path in sockets:
         with suppress(OSError):
             path.unlink()
             if str(path.parent) != own_folder:
@@ -319,7 +324,8 @@ def on_new_iterator(loader: Any, callback: Callable[[Any], None]) -> None:
     make = loader._get_iterator
 
     def make_and_tell() -> Any:
-        callback(iterator := make())
+        iterator = make()
+        callback(iterator)
         return iterator
 
     vars(loader)["_get_iterator"] = make_and_tell
@@ -432,12 +438,14 @@ def observe_iterators(observer_for: Callable[[Any], BatchObserver | None]) -> No
         stock_init(iterator, loader)
         known = type(iterator).__module__.startswith(("torch.", "torchdata."))
         if known and (observer := observer_for(loader)):
-            iterator.batch_observer, iterator._collate_fn = observer, observer.collate_for(loader)
+            iterator.batch_observer = observer
+            iterator._collate_fn = observer.collate_for(loader)
 
     def next_index(iterator: Any) -> Any:
         observer = getattr(iterator, "batch_observer", None)
         if observer and (quick_run := observer.quick_run).is_on and not iterator._num_workers:
-            quick_run.indices.append(indices := stock_next_index(iterator))
+            indices = stock_next_index(iterator)
+            quick_run.indices.append(indices)
             return indices
         began = time.monotonic()
         indices = stock_next_index(iterator)

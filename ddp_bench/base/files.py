@@ -12,9 +12,8 @@ def write_whole(path: Path, *parts: str | bytes, sync: bool = True) -> None:
     try:
         with draft.open("wb") as file:
             for part in parts:
-                file.write(
-                    part.encode(errors="backslashreplace") if isinstance(part, str) else part
-                )
+                data = part.encode(errors="backslashreplace") if isinstance(part, str) else part
+                file.write(data)
             if sync:
                 file.flush()
                 os.fsync(file.fileno())

@@ -15,7 +15,7 @@ Handlers = dict[int, Any]  # by signal number
 
 _log = logging.getLogger(__name__)
 
-_FINALIZER_ENDED_S = 0.01
+_FINALIZER_ENDED_S = 0.01  # by when a finalizer will have returned
 
 # Our own signals are real-time ones, on Linux. Schedulers, scripts and language runtimes have uses
 # for all the standard ones.
@@ -50,9 +50,12 @@ class OurHandler:
 
 
 def script_handlers() -> Handlers:
+    """The Python signal handlers that the script has installed."""
     handlers = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
     return {
-        n: each for n, each in handlers.items() if callable(each) and type(each) is not OurHandler
+        number: handler
+        for number, handler in handlers.items()
+        if callable(handler) and type(handler) is not OurHandler
     }
 
 
@@ -61,11 +64,14 @@ def script_signals() -> set[int]:
     return set(map(int, signal.valid_signals())) - {STACK_DUMP}
 
 
-def is_handled(number: int) -> bool:
-    """Whether this process has a handler for the signal, also one that a C library has set."""
-    status = Path("/proc/self/status").read_bytes()
+def is_handled(number: int, pid: int | None = None) -> bool:
+    """Whether a process, by default this one, has a handler for the signal.
+
+    It also sees a handler that a C library has set, since it reads the kernel's mask of them.
+    """
+    status = Path(f"/proc/{pid or 'self'}/status").read_bytes()
     caught = int(status.partition(b"SigCgt:")[2].split()[0], 16)
-    return bool(caught >> (number - 1) & 1)
+    return bool(caught & (1 << (number - 1)))
 
 
 def has_wakeup_descriptor() -> bool:
@@ -78,8 +84,10 @@ def has_wakeup_descriptor() -> bool:
 
 
 def ignore_script_signals() -> None:
-    """In a child process: does nothing on the signals that the script handles. SIG_IGN would also
-    reach the programs that a dataset starts."""
+    """Makes a child process do nothing on the signals that the script handles.
+
+    It installs empty handlers, since SIG_IGN would be inherited by programs that a dataset starts.
+    """
     signal.set_wakeup_fd(-1)
     for number in script_handlers():
         signal.signal(number, lambda number, frame: None)
@@ -87,21 +95,33 @@ def ignore_script_signals() -> None:
 
 
 def raised_by_handler(error: BaseException) -> bool:
-    """A handler is known by its code, or by its argument: the frame that it interrupted."""
+    """Whether the error came from one of the script's signal handlers.
+
+    A handler is known in the traceback by its code, or by its argument: Python passes it the frame
+    that it interrupted.
+    """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     functions = (getattr(handler, "func", handler) for handler in script_handlers().values())
     codes = {getattr(function, "__code__", None) for function in functions}
-    return any(frame.f_code in codes for frame in frames) or any(
-        argument is caller
-        for caller, frame in itertools.pairwise(frames)
-        for value in frame.f_locals.values()
-        for argument in (value if type(value) is tuple else (value,))
-    )
+    if any(frame.f_code in codes for frame in frames):
+        return True
+    return any(_was_given(frame, caller) for caller, frame in itertools.pairwise(frames))
+
+
+def _was_given(frame: FrameType, argument: object) -> bool:
+    """Whether one of the frame's variables is `argument`, or holds it as `*args` would."""
+    for value in frame.f_locals.values():
+        if value is argument or (type(value) is tuple and any(each is argument for each in value)):
+            return True
+    return False
 
 
 def finalize(action: Callable[[], object]) -> None:
-    """Calls it in a finalizer, where Python drops exceptions. If a handler raises meanwhile, its
-    exception is raised again a moment later."""
+    """Runs `action` inside a finalizer without losing an exception of the script's.
+
+    Python drops whatever a finalizer raises. So if a signal handler raises meanwhile, as for
+    Ctrl-C, we borrow SIGWINCH to raise that exception again once the finalizer has returned.
+    """
     try:
         action()
     except BaseException as error:

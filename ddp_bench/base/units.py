@@ -3,10 +3,11 @@
 import math
 
 NOT_MEASURED = "-"
-_WIDEST_MARGIN = 0.5
+_WIDEST_MARGIN = 0.5  # an interval that is wider than this share of its value says nothing
 
 
 def significant(value: float, digits: int) -> str:
+    """The value rounded to this many significant digits, with commas between the thousands."""
     if value == 0 or not math.isfinite(value):
         return f"{value:g}"
     rounded = float(f"{value:.{digits}g}")
@@ -15,12 +16,17 @@ def significant(value: float, digits: int) -> str:
 
 
 def rate(value: float | None, interval: tuple[float, float] | None = None) -> str:
-    """Two to four digits: the last is about a tenth to a third of the interval's half-width."""
+    """A rate, with as many digits as its confidence interval justifies.
+
+    That is two to four digits, of which the last is about a tenth to a third of the interval's
+    half-width.
+    """
     if value is None:
         return NOT_MEASURED
     digits = 3
-    if interval and value > 0 and 0 < (half := (interval[1] - interval[0]) / 2) < math.inf:
-        digits = math.floor(math.log10(value)) - math.floor(math.log10(half / 3)) + 1
+    half_width = (interval[1] - interval[0]) / 2 if interval else 0.0
+    if value > 0 and 0 < half_width < math.inf:
+        digits = math.floor(math.log10(value)) - math.floor(math.log10(half_width / 3)) + 1
     return significant(value, min(max(digits, 2), 4))
 
 
@@ -42,16 +48,19 @@ def span(value: float | None, interval: tuple[float, float] | None) -> str | Non
 
 
 def share(value: float | None) -> str:
+    """A share from 0 to 1 as a whole percentage."""
     return NOT_MEASURED if value is None else f"{value:.0%}"
 
 
 def ratio(value: float | None) -> str:
+    """A ratio such as "2.4×". One just above 1 gets a third digit, as in "1.07×"."""
     if value is None:
         return NOT_MEASURED
     return significant(value, 3 if 1 <= value < 1.195 else 2) + "×"
 
 
 def size(value: int | None) -> str:
+    """Bytes in the largest binary unit that keeps the number below 1,000."""
     if value is None:
         return NOT_MEASURED
     scaled = float(value)
@@ -63,6 +72,7 @@ def size(value: int | None) -> str:
 
 
 def duration(seconds: float | None) -> str:
+    """A time in the unit that suits it, from microseconds to hours."""
     if seconds is None:
         return NOT_MEASURED
     if seconds >= 5400:
@@ -77,5 +87,7 @@ def duration(seconds: float | None) -> str:
 
 
 def count(number: float, noun: str) -> str:
-    ending = "" if number == 1 else "es" if noun.endswith("ch") else "s"
-    return f"{number:g} {noun}{ending}"
+    """A number with its noun, in the plural unless it is 1: "2 batches"."""
+    if number != 1:
+        noun += "es" if noun.endswith("ch") else "s"
+    return f"{number:g} {noun}"

@@ -13,7 +13,7 @@ from torch.utils.data import Sampler
 from ddp_bench.base.errors import UserError
 
 T = TypeVar("T")
-CHUNK = 1 << 16
+CHUNK = 1 << 16  # the indices that are turned into Python integers at a time
 
 
 class RankSampler(Sampler[T]):
@@ -39,11 +39,16 @@ class RankSampler(Sampler[T]):
         self.epoch = epoch
 
     def _generator(self, *stream: int) -> np.random.Generator:
+        """A generator for this seed and epoch.
+
+        Different values of `stream` give independent ones.
+        """
         # Not seed + epoch, under which the next seed replays this one's epochs, one early.
         return np.random.default_rng([int(n) % 2**64 for n in (self.seed, self.epoch, *stream)])
 
 
 def positive(name: str, value: object) -> int:
+    """The value of the argument `name`, which must be a whole number above 0."""
     if not isinstance(value, Integral) or int(value) < 1:
         raise UserError(f"{name} is {value!r}: give a whole number, 1 or more.")
     return int(value)
@@ -63,6 +68,9 @@ def per_sample(name: str, values: Any, dtype: type | None = None) -> NDArray[Any
 
 
 def as_ints(indices: NDArray[Any]) -> Iterator[int]:
-    """In chunks, since a list of Python integers takes five times the array's memory."""
+    """The array's values as Python integers.
+
+    They are converted in chunks, since a list of them takes five times the array's memory.
+    """
     for start in range(0, len(indices), CHUNK):
         yield from indices[start : start + CHUNK].tolist()

@@ -58,4 +58,5 @@ class DistributedBlockSampler(RankSampler[int]):
         return chain.from_iterable(range(start, start + self.block_size) for start in own)
 
     def _divide(self, total: int, parts: int) -> int:
+        """Rounds down with `drop_last`, and up without it."""
         return total // parts if self.drop_last else -(-total // parts)

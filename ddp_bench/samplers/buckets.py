@@ -50,7 +50,7 @@ class DistributedBucketSampler(RankSampler[list[int]]):
 
     def __len__(self) -> int:
         steps, rest = divmod(len(self.lengths), self.batch_size * self.num_replicas)
-        return steps + (rest > 0 and not self.drop_last)
+        return steps + 1 if rest and not self.drop_last else steps
 
     def __iter__(self) -> Iterator[list[int]]:
         size = len(self.lengths)
@@ -71,5 +71,6 @@ class DistributedBucketSampler(RankSampler[list[int]]):
         for step in steps:
             yield step[:, self.rank].tolist()
         if len(rest) and not self.drop_last:
+            # Repeat the first few samples, so that the last step divides among the ranks.
             rest = np.concatenate([rest, np.resize(order, -size % ranks)])
             yield rest[np.argsort(self.lengths[rest], kind="stable")][self.rank :: ranks].tolist()

@@ -53,7 +53,7 @@ def sum_over_ranks(
     """Adds numbers up over the ranks, in double precision. Every rank must call it.
 
     Pass sums and counts, and divide afterwards: a mean of the ranks' means is wrong when their
-    counts differ.
+    counts differ. With NCCL it uses the current GPU, as chosen by `torch.cuda.set_device`.
 
     Args:
         *values: Numbers, or tensors with one element.

@@ -37,6 +37,7 @@ def sampler_arguments(
 
 
 def _column(name: SamplerName, dataset: Any, *attributes: str) -> Any:
+    """One value for each sample, from the first of these attributes that the dataset has."""
     for attribute in attributes:
         values: Any = getattr(dataset, attribute, None)
         if hasattr(values, "__len__") and len(values) == len(dataset):

@@ -68,8 +68,12 @@ def test_a_task_for_each_rank_whose_store_ends_with_rank_0(tmp_path):
     # Rank 0 takes the store with it at once, so the other's last seconds may not arrive.
     assert whole.trials[0].world_size == len(whole.trials[0].data_wait_by_rank) == 2
     assert 400 < whole.trials[0].observations[0].samples <= 800
-    assert whole.loaders[0].paused_s < 0.6  # rank 0 waited 1.8 s for the other's data
     assert "c10d" not in second.stderr
+
+
+def test_waiting_for_another_nodes_data_is_not_taken_for_a_pause(tmp_path):
+    (_, whole), _ = on_nodes(tmp_path, *([*RUN, "--", *a] for a in agents("100", "stalls")))
+    assert whole.loaders[0].paused_s < 0.6  # rank 0 waited 2.4 s for the other's data
 
 
 def test_a_node_that_is_not_under_run_leaves_a_partial_answer(tmp_path):

@@ -10,8 +10,10 @@ from ddp_bench.base.records.run import Breakdown, CauseKind, Diagnosis, Finding,
 from ddp_bench.base.records.trial import Bottleneck, Trial
 
 _CLEAR_GAIN = 1.2  # the gain from which a cause outside the dataset is worth naming
+# The causes that arise while a worker makes a batch.
 _IN_THE_MAKING: set[CauseKind] = {"cpu", "decoding", "io", "stalls", "gc", "collate"}
-_KINDS: dict[Bottleneck, set[CauseKind]] = {
+# For each bottleneck, the causes that can explain it.
+_CAUSES_BY_BOTTLENECK: dict[Bottleneck, set[CauseKind]] = {
     "cpu": _IN_THE_MAKING,
     "io": _IN_THE_MAKING,
     "stalls": _IN_THE_MAKING,
@@ -55,21 +57,20 @@ def diagnose(
         return diagnosis
     predictor = predictions.Predictor(trial, profile, resources, ceiling)
     cores = predictions.cores_per_gpu(profile.all_cpu_s, resources)
-    more: dict[str, object] = {
+    updates: dict[str, object] = {
         "predicted_cores_per_gpu": cores,
         "predicted_samples_per_s_by_cores": predictor.rates_by_cores,
     }
     if limit == "step":
-        return diagnosis.model_copy(update=more)
+        return diagnosis.model_copy(update=updates)
 
-    found = [
-        (c, predictor.without(c))
-        for c in causes_of(trial, profile, resources, breakdown, room, spec)
-    ]
+    causes = causes_of(trial, profile, resources, breakdown, room, spec)
+    found = [(cause, predictor.without(cause)) for cause in causes]
     main = _main_cause(found, limit)
     if limit == "handoff" and is_wrapper_time(trial, profile, breakdown):
+        # The time that looked like handoff is spent in a DataLoader subclass's own code.
         waits = any(stage.waits for stage in breakdown.elsewhere if stage.part == "wrapper")
-        more["bottleneck"] = "io" if waits else "cpu"
+        updates["bottleneck"] = "io" if waits else "cpu"
         limit = None
     said = (
         *([Finding("cause", main.finding)] if main else ()),
@@ -79,7 +80,8 @@ def diagnose(
         *findings.costliest_stages(breakdown),
         *findings.missing_cores(cores if limit == "cpu" else None, resources),
     )
-    more |= {"cause": main and main.kind, "where": main and main.where}
+    updates["cause"] = main.kind if main else None
+    updates["where"] = main.where if main else None
     what_ifs = [
         what_if
         for cause, what_if in found
@@ -88,13 +90,16 @@ def diagnose(
     what_ifs += predictor.what_ifs(breakdown)
     if limit == "io" and spec and spec.fetches_one_by_one and not profile.throttled:
         what_ifs.append(predictor.fetched_in_threads())
-    return with_what_ifs(diagnosis.with_findings(said).model_copy(update=more), what_ifs)
+    return with_what_ifs(diagnosis.with_findings(said).model_copy(update=updates), what_ifs)
 
 
 def _main_cause(found: list[tuple[Cause, WhatIf]], limit: Bottleneck) -> Cause | None:
+    """Picks the cause to name first: unused workers if that matters, and otherwise the cause of the
+    bottleneck whose removal gains most. None if no removal gains enough.
+    """
     for cause, what_if in found:
         if cause.kind in ("idle_workers", "affinity") and what_if.gain >= _CLEAR_GAIN:
             return cause
-    fitting = [pair for pair in found if pair[0].kind in _KINDS[limit]]
+    fitting = [pair for pair in found if pair[0].kind in _CAUSES_BY_BOTTLENECK[limit]]
     best = max(fitting, key=lambda pair: pair[1].gain, default=None)
     return best[0] if best and best[1].gain >= WORTH_SAYING else None

@@ -15,27 +15,29 @@ _SLOWED = 1.05  # a step that takes so many times its length alone is slowed by 
 
 
 def gains(profile: Profile, resources: Resources, settings: Settings) -> dict[Bottleneck, float]:
-    """The predicted speed-up without each cost, largest first."""
-    calm = profile.without_stalls()
-    none = np.zeros_like(profile.slower_cpu_s)
-    prompt = replace(profile, receive_busy_s=0.0)  # it takes both CPU work and a handoff
+    """Predicts the speed-up from removing each cost in turn, and returns the largest first."""
+    no_stalls = profile.without_stalls()
+    no_lag = np.zeros_like(profile.slower_cpu_s)
+    # Waiting for a busy worker to hand a batch over ends if either its CPU work or the handoff
+    # goes.
+    prompt = replace(profile, receive_busy_s=0.0)
     without: dict[Bottleneck, tuple[Profile, Resources]] = {
-        "cpu": (replace(prompt, cpu_s=profile.cpu_s - calm.cpu_s, side_cpu_s=0.0), resources),
+        "cpu": (replace(prompt, cpu_s=profile.cpu_s - no_stalls.cpu_s, side_cpu_s=0.0), resources),
         "io": (replace(profile.without_storage(), slower_wait_s=profile.slower_wait_s), resources),
-        "stalls": (calm, resources),
+        "stalls": (no_stalls, resources),
         "handoff": (
             replace(prompt, send_s=0.0, receive_s=0.0, receive_cpu_s=0.0, pin_s=0.0),
             resources,
         ),
         "sampler": (replace(profile, draw_s=0.0, sampler_s=0.0), resources),
         "epoch_start": (profile, replace(resources, epoch_batches=None)),
-        "straggler": (replace(profile, slower_cpu_s=none, slower_wait_s=none), resources),
+        "straggler": (replace(profile, slower_cpu_s=no_lag, slower_wait_s=no_lag), resources),
     }
     now = batch_seconds(profile, resources, [settings])[0]
-    found = {
-        kind: float(now / max(1e-9, batch_seconds(*world, [settings])[0]))
-        for kind, world in without.items()
-    }
+    found = {}
+    for kind, (changed_profile, changed_resources) in without.items():
+        changed_s = batch_seconds(changed_profile, changed_resources, [settings])[0]
+        found[kind] = float(now / max(1e-9, changed_s))
     # Two costs can each be enough to starve the step, or both be cured by the same margin. Then
     # the more particular one is the better advice.
     for kind in ("cpu", "io", "epoch_start"):
@@ -54,7 +56,8 @@ def with_bottleneck(trial: Trial, profile: Profile | None, resources: Resources)
     # A watched job has no measured ceiling, only its step and the step's wait for a core.
     step_s = (trial.step_s or 0.0) if trial.loader else 0.0
     unslowed = 0 < step_s <= _SLOWED * resources.step_s
-    if share >= _NEAR_CEILING or (unslowed and share * step_s / resources.step_s >= _LITTLE_WAIT):
+    rarely_waits = unslowed and share * step_s / resources.step_s >= _LITTLE_WAIT
+    if share >= _NEAR_CEILING or rarely_waits:
         found["bottleneck"] = "step"
     elif profile:
         found["bottleneck"] = kind = next(iter(gains(profile, resources, trial.settings)))

@@ -6,18 +6,18 @@ from typing import NamedTuple
 from ddp_bench.base import units
 from ddp_bench.base.records.run import Breakdown
 
-_HIT_COST = 0.2  # of a decode: hashing the file, and copying the pixels
-_SAFE_SHARE = 0.7  # of the free memory
-_LEAST_HELD = 0.1  # a cache that holds less of the data is not advised
-_MARGIN = 1.1  # on the estimate of the data's size
+_HIT_COST = 0.2  # a hit costs this share of a decode, to hash the file and copy the pixels
+_SAFE_SHARE = 0.7  # the share of the free memory that the advice may take
+_LEAST_HELD = 0.1  # a cache that holds a smaller share of the data is not advised
+_MARGIN = 1.1  # the estimate of the data's size is raised by this factor
 
 
 class Room(NamedTuple):
     """What a job has to cache, and the memory that it has for that."""
 
-    samples: int | None  # in the dataset
-    memory_bytes: int  # free on a node
-    is_cached: bool = False  # the job has a cache, which takes all that it decodes
+    samples: int | None  # the dataset's length, if it has one
+    memory_bytes: int  # the free memory on one node
+    is_cached: bool = False  # the job already has a cache, which holds all that it decodes
 
 
 class CacheAdvice(NamedTuple):
@@ -29,7 +29,7 @@ class CacheAdvice(NamedTuple):
 
 
 def cache_advice(breakdown: Breakdown, room: Room) -> CacheAdvice | None:
-    """None if the loader uses no decoder that the cache serves."""
+    """Works out the cache's size and saving. None if the loader uses no decoder that it serves."""
     found = breakdown.images
     if not found:
         return None
@@ -49,6 +49,12 @@ def cache_advice(breakdown: Breakdown, room: Room) -> CacheAdvice | None:
                 f"{too_large}, so --decoded-cache would not fit in memory.", held, 0.0
             )
         holds = "" if held == 1 else f". {too_large}, so only {units.share(held)} of it fits"
-    flag = f"{math.ceil(size / 1e9)}GB" if size > 5e9 else f"{math.ceil(size / 1e8) * 100}MB"
-    change = f"Decode each file once, with `run --tune --decoded-cache {flag}`{holds}."
+    change = f"Decode each file once, with `run --tune --decoded-cache {_as_flag(size)}`{holds}."
     return CacheAdvice(change, held, held * found.cacheable_share * (1 - _HIT_COST))
+
+
+def _as_flag(size_bytes: float) -> str:
+    """Rounds a size up to a figure that a person would type: whole GB, or hundreds of MB."""
+    if size_bytes > 5e9:
+        return f"{math.ceil(size_bytes / 1e9)}GB"
+    return f"{math.ceil(size_bytes / 1e8) * 100}MB"

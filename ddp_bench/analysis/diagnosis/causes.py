@@ -16,7 +16,7 @@ from ddp_bench.base.records.run import Breakdown, CauseKind, Stage, WhatIfKind
 from ddp_bench.base.records.stacks import COLLATING, DECODING, GARBAGE, OTHER, READING, UNEXPLAINED
 from ddp_bench.base.records.trial import Trial
 
-_MOST_STAGES = 3
+_MOST_STAGES = 3  # only the costliest stages become causes
 _SMALL_STAGE = 0.1  # a function's lines with less of the time each are taken together
 _SLOWEST_COPY = 4e9  # bytes a second, into shared memory
 _OFTEN = 20  # a snapshot in fewer batches than this may be what a handoff costs
@@ -48,7 +48,10 @@ def causes_of(
     room: Room | None,
     spec: LoaderSpec | None,
 ) -> Iterator[Cause]:
-    """All causes, some of which may cost next to nothing. With `room`, the cache may be advised."""
+    """Lists every candidate cause, some of which may cost next to nothing.
+
+    `room` is given where the decoded cache may be advised.
+    """
     elsewhere = {stage.part: stage for stage in breakdown.elsewhere}
     if trial.settings.num_workers:
         yield from _unused_workers(trial, profile, resources)
@@ -72,6 +75,7 @@ def is_wrapper_time(trial: Trial, profile: Profile, breakdown: Breakdown) -> boo
 
 
 def _unused_workers(trial: Trial, profile: Profile, resources: Resources) -> Iterator[Cause]:
+    """Finds workers that cannot help: they have no shard to read, or share too few cores."""
     workers = trial.settings.num_workers
     if (active := resources.active_workers) and active < workers:
         yield Cause(
@@ -96,6 +100,7 @@ def _unused_workers(trial: Trial, profile: Profile, resources: Resources) -> Ite
 
 
 def _sampler(profile: Profile, stage: Stage | None) -> Iterator[Cause]:
+    """Describes the sampler's cost, by whichever of its two kinds an epoch feels more."""
     at = f" at {stage.label}" if stage else ""
     each = f"{units.duration(profile.draw_s)} for each batch"
     start = f"{units.duration(profile.sampler_s)} at each epoch's start"
@@ -112,14 +117,16 @@ def _sampler(profile: Profile, stage: Stage | None) -> Iterator[Cause]:
 def _stages(
     trial: Trial, profile: Profile, breakdown: Breakdown, room: Room | None
 ) -> Iterator[Cause]:
+    """Turns the costliest stages of making a batch into causes, each with its remedy."""
     cache = cache_advice(breakdown, room) if room else None
     costs = StageCosts(profile, breakdown)
     groups = defaultdict[object, list[Stage]](list)
     for stage in breakdown.stages:
         # Without a crop the later stages would cost more, which the breakdown cannot show.
-        stays = stage.name in (OTHER, UNEXPLAINED, COLLATING) or stage.name.endswith("Crop")
-        ended = stage.name == DECODING and room and room.is_cached  # with the first epoch
-        if not (stays or ended) and stage not in costs.float_stages:
+        is_needed = stage.name in (OTHER, UNEXPLAINED, COLLATING) or stage.name.endswith("Crop")
+        # A job that has a cache decodes only in its first epoch.
+        is_cached = stage.name == DECODING and room and room.is_cached
+        if not (is_needed or is_cached) and stage not in costs.float_stages:
             groups[_group_of(stage, breakdown)].append(stage)
     ranked = sorted(groups.values(), key=lambda group: -sum(stage.share for stage in group))
     for group in ranked[:_MOST_STAGES]:
@@ -156,17 +163,23 @@ def _stages(
 
 
 def _group_of(stage: Stage, breakdown: Breakdown) -> object:
-    """What one remedy would remove: a transform, a line, or a function's many cheap lines."""
+    """Returns a key that is equal for the stages that one remedy would remove together.
+
+    Those are a transform, one line, or a function's many cheap lines. A stage on a line of the
+    user's has a name such as "sleep in load", and a transform has its class's name.
+    """
     _, on_a_line, function = stage.name.rpartition(" in ")
-    if not stage.where or not (on_a_line or "." in function or function[:1].islower()):
+    is_function = on_a_line or "." in function or function[:1].islower()
+    if not (stage.where and is_function):
         return stage.name
     if stage.name in (DECODING, READING):
         return stage.name
-    line = sum(other.share for other in breakdown.stages if other.where == stage.where)
-    return (stage.where if line >= _SMALL_STAGE else function), stage.waits
+    line_share = sum(other.share for other in breakdown.stages if other.where == stage.where)
+    return (stage.where if line_share >= _SMALL_STAGE else function), stage.waits
 
 
 def _stage_remedy(group: list[Stage], trial: Trial, profile: Profile) -> tuple[CauseKind, str]:
+    """Returns the kind of cause that the stages are, and its remedy with {} for their place."""
     stage = group[0]
     if stage.name == GARBAGE:
         return "gc", "Call gc.freeze() once the dataset is built, to end {}."
@@ -186,6 +199,7 @@ def _stage_remedy(group: list[Stage], trial: Trial, profile: Profile) -> tuple[C
 
 
 def _wrapper(trial: Trial, profile: Profile, stage: Stage) -> Cause:
+    """Describes time that a DataLoader subclass spends in the training process."""
     seconds = stage.seconds_per_sample * (trial.batch_size or 1)
     return Cause(
         "wrapper",
@@ -198,18 +212,21 @@ def _wrapper(trial: Trial, profile: Profile, stage: Stage) -> Cause:
 
 
 def _start_and_stop(trial: Trial, profile: Profile, first: Stage | None) -> Iterator[Cause]:
+    """Describes the cost of starting and stopping the workers in each epoch.
+
+    `first` is the costliest place in a new worker's first batch.
+    """
     workers = trial.settings.num_workers
     start_s = workers * profile.fork_s + profile.boot_cpu_s + profile.boot_wait_s
-    first = (
-        first if first and first.share > 0.5 and start_s > 2 * workers * profile.fork_s else None
-    )
+    if first and (first.share <= 0.5 or start_s <= 2 * workers * profile.fork_s):
+        first = None  # it is not what makes the start slow
     at = f", mostly at {first.label}" if first else ""
     yield Cause(
         "start",
         f"The workers take {units.duration(start_s)} to start in each epoch{at}.",
         f"Do {first.label if first else 'what a new worker does first'} once, before the workers "
         "start, or keep them with persistent_workers=True.",
-        replace(profile, boot_cpu_s=0.0, boot_wait_s=0.0, fork_s=profile.fork_s * bool(first)),
+        replace(profile, boot_cpu_s=0.0, boot_wait_s=0.0, fork_s=profile.fork_s if first else 0.0),
         where=first.where if first else None,
     )
     yield Cause(
@@ -222,13 +239,16 @@ def _start_and_stop(trial: Trial, profile: Profile, first: Stage | None) -> Iter
 
 
 def _handoff(trial: Trial, profile: Profile, snapshot_every: int | None) -> Cause:
+    """Describes the cost of passing a batch on, and blames its bytes, snapshots or many objects."""
     receive_s = profile.receive_s + profile.receive_busy_s * (trial.loader_load or 0.0)
-    receive_s = max(receive_s, profile.pin_s * trial.settings.pin_memory)
+    if trial.settings.pin_memory:
+        receive_s = max(receive_s, profile.pin_s)
     finding = (
         f"Passing a batch of {units.size(round(profile.batch_bytes))} to the training process "
         f"takes {units.duration(profile.send_s)} to send and "
         f"{units.duration(receive_s)} to receive."
     )
+    # Copying the bytes explains a real part of the time to send.
     if profile.batch_bytes / _SLOWEST_COPY > profile.send_s / 20:
         remedy = "Send fewer bytes, such as uint8 for float32, and convert them on the device."
         return Cause("handoff", finding, remedy, with_fewer_bytes(profile))
@@ -245,12 +265,13 @@ def _handoff(trial: Trial, profile: Profile, snapshot_every: int | None) -> Caus
 
 
 def _straggler(rank: int, profile: Profile) -> Cause:
+    """Describes a rank whose batches always take longer than the others'."""
     behind_s = float((profile.slower_cpu_s + profile.slower_wait_s).max())
-    none = np.zeros_like(profile.slower_cpu_s)
+    no_lag = np.zeros_like(profile.slower_cpu_s)
     return Cause(
         "straggler",
         f"Rank {rank}'s batches take {units.duration(behind_s)} longer than the quickest rank's, "
         "and all wait for it.",
         f"Make rank {rank} as quick as the others: check its storage, cores and share of the data.",
-        replace(profile, slower_cpu_s=none, slower_wait_s=none),
+        replace(profile, slower_cpu_s=no_lag, slower_wait_s=no_lag),
     )

@@ -15,10 +15,10 @@ from ddp_bench.base.records.trial import Trial
 from ddp_bench.base.suppression import suppress
 
 HEAVY_PADDING = 0.15  # the share of the positions from which padding is a finding
-_NOTABLE_IMBALANCE = 0.03
+_NOTABLE_IMBALANCE = 0.03  # the share of the step from which unequal batches are a finding
 _TRAINER_POOL = 50  # the batches that Trainer's sampler sorts together, in a long enough epoch
 _OUR_POOL = 100  # and those of DistributedBucketSampler
-_POOLS_DRAWN = 20
+_POOLS_DRAWN = 20  # the pools that are simulated to predict the padding
 _OUR_SAMPLER = """\
 from ddp_bench.samplers import DistributedBucketSampler
 
@@ -55,6 +55,7 @@ def with_padding(diagnosis: Diagnosis, trial: Trial, framework: str | None = Non
 def grouped_padding(counts: TokenCounts, pool_batches: int) -> float:
     """The padding that remains if pools of so many batches are sorted by length before batching."""
     rows = counts.rows_per_batch or 1
+    # Draw lengths from the quantiles that were seen, sort each pool, and cut it into batches.
     steps = len(counts.lengths)
     shares = np.random.default_rng(0).random((_POOLS_DRAWN, pool_batches * rows))
     lengths = np.interp(shares, (np.arange(steps) + 0.5) / steps, counts.lengths)
@@ -64,6 +65,7 @@ def grouped_padding(counts: TokenCounts, pool_batches: int) -> float:
 
 
 def _grouped(trial: Trial, counts: TokenCounts, framework: str | None) -> WhatIf:
+    """Predicts the gain from putting sequences of similar length in one batch."""
     batches = counts.epoch_batches or 4 * _OUR_POOL
     code = None
     if framework == "Trainer":
@@ -80,6 +82,7 @@ def _grouped(trial: Trial, counts: TokenCounts, framework: str | None) -> WhatIf
 
 
 def _packed(trial: Trial, counts: TokenCounts, framework: str | None) -> WhatIf:
+    """Predicts the gain from packing sequences, which leaves no padding."""
     how = ", with DataCollatorWithFlattening" if framework == "Trainer" else ""
     change = f"Pack several sequences into each row{how}, if the model's attention keeps them apart"
     return _what_if(trial, counts, "pack", change, 0.0, None)
@@ -93,7 +96,10 @@ def _what_if(
     padding: float,
     code: str | None,
 ) -> WhatIf:
-    """Only the step gets shorter. The time spent waiting for data stays."""
+    """Makes the what-if for a change that leaves this much `padding`.
+
+    Only the step gets shorter. The time spent waiting for data stays.
+    """
     step_share = (1 - (trial.padding or 0.0)) / (1 - padding) * (1 - (counts.imbalance or 0.0))
     wait = trial.data_wait or 0.0
     left = f"That leaves about {units.share(padding)} padding." if kind != "pack" else ""
@@ -110,7 +116,10 @@ def _what_if(
 
 
 def _trainers_switch() -> str:
-    """The installed Transformers' own argument. Importing it to ask would take seconds."""
+    """Names the installed Transformers' argument for grouping by length.
+
+    It reads the source, because importing the library would take seconds.
+    """
     with suppress(metadata.PackageNotFoundError, OSError):
         source = metadata.distribution("transformers").locate_file("transformers/training_args.py")
         if "train_sampling_strategy" not in source.read_text():

@@ -34,11 +34,11 @@ def __getitems__(self, indices):
         return list(threads.map(self.__getitem__, indices))"""
 _MOST_THREADS = 32
 _THREAD_S = 1.5e-4  # the CPU time of starting and ending a thread
-_MOST_WORKERS = 256
+_MOST_WORKERS = 256  # no larger worker count is simulated
 
 
 def with_what_ifs(diagnosis: Diagnosis, what_ifs: Iterable[WhatIf]) -> Diagnosis:
-    """Keeps those that gain something, best first, and makes them its remedies."""
+    """Stores the what-ifs that gain something in the diagnosis, best first, as its remedies."""
     worthwhile = (what_if for what_if in what_ifs if what_if.gain >= WORTH_SAYING)
     ranked = tuple(sorted(worthwhile, key=lambda what_if: -what_if.gain))
     remedies = tuple(what_if.change for what_if in ranked)
@@ -79,12 +79,13 @@ class Predictor:
 
     @property
     def explained(self) -> float | None:
-        """The predicted time for a batch, over the measured one."""
+        """The share of a batch's measured time that the model accounts for."""
         steps = self._steps_per_s
         return steps / self._batches_per_s if steps else None
 
     def without(self, cause: Cause) -> WhatIf:
-        what_if = self._with(cause.profile, cause.remedy, cause.code, cause.resources)
+        """Predicts the gain from one cause's remedy."""
+        what_if = self._what_if(cause.profile, cause.remedy, cause.code, cause.resources)
         return what_if.model_copy(
             update={
                 "gain": min(what_if.gain, cause.most_gain),
@@ -96,17 +97,17 @@ class Predictor:
         )
 
     def what_ifs(self, breakdown: Breakdown) -> Iterator[WhatIf]:
-        """Those that remove no one cause."""
+        """Predicts the changes that are not tied to one cause: uint8 batches, and more cores."""
         costs = StageCosts(self._profile, breakdown)
         if costs.float_stages:
             change = with_uint8_note(SEND_UINT8, self._trial)
-            yield self._with(costs.sent_as_uint8(), change, _UINT8_CODE).model_copy(
+            yield self._what_if(costs.sent_as_uint8(), change, _UINT8_CODE).model_copy(
                 update={"kind": "uint8"}
             )
         yield from self._more_cores()
 
     def fetched_in_threads(self) -> WhatIf:
-        """With a batch's samples read at once, so that their waits overlap."""
+        """Predicts the gain from reading a batch's samples at once, so that their waits overlap."""
         profile = self._profile
         samples = self._trial.batch_size or 1
         threads = min(samples, _MOST_THREADS)
@@ -117,7 +118,7 @@ class Predictor:
             slower_wait_s=share * profile.slower_wait_s,
             cpu_s=profile.cpu_s + threads * _THREAD_S,
         )
-        what_if = self._with(changed, _IN_THREADS, _THREADS_CODE.format(threads=threads))
+        what_if = self._what_if(changed, _IN_THREADS, _THREADS_CODE.format(threads=threads))
         return what_if.model_copy(update={"kind": "fetch_in_threads", "cores_freed": None})
 
     @cached_property
@@ -131,8 +132,8 @@ class Predictor:
         rates = {}
         for cores in (node_cores * factor for factor in (1, 2, 4, 8)):
             larger = replace(resources, cores=cores / resources.sharing)
-            full = larger.cores * workers_per_core
-            wanted = (full - 2, full - 1, full, 1.5 * full, 2 * full)
+            filling = larger.cores * workers_per_core  # the workers that keep every core busy
+            wanted = (filling - 2, filling - 1, filling, 1.5 * filling, 2 * filling)
             counts = sorted({min(_MOST_WORKERS, max(1, math.ceil(count))) for count in wanted})
             space = Space(larger.cores, pin=settings.pin_memory)
             best = predict(profile, larger, [settings, *space.at(counts, depths=[4])]).max()
@@ -140,6 +141,7 @@ class Predictor:
         return rates
 
     def _more_cores(self) -> Iterator[WhatIf]:
+        """Predicts the gain from twice as many cores."""
         # A loader that leaves cores unused, as a stream with one shard must, needs no more.
         if self._trial.settings.num_workers >= self._resources.cores * 0.6 - 1:
             (_, now), (cores, doubled), *_ = self.rates_by_cores.items()
@@ -150,14 +152,19 @@ class Predictor:
 
     @property
     def _steps_per_s(self) -> float | None:
-        seen = self._trial.observations
-        samples = (self._trial.batch_size or 0) * self._trial.world_size
-        samples = sum(o.samples for o in seen) // sum(o.batches for o in seen) if seen else samples
+        """The measured steps a second, or None if the batch size is not known."""
+        observations = self._trial.observations
+        if observations:
+            batches = sum(seen.batches for seen in observations)
+            samples = sum(seen.samples for seen in observations) // batches
+        else:
+            samples = (self._trial.batch_size or 0) * self._trial.world_size
         return self._rate / samples if samples else None
 
-    def _with(
+    def _what_if(
         self, changed: Profile, change: str, code: str | None, resources: Resources | None = None
     ) -> WhatIf:
+        """Predicts the gain if the loader had the `changed` costs, up to the ceiling."""
         rate = predict(changed, resources or self._resources, [self._trial.settings])[0]
         freed_s = self._profile.all_cpu_s - changed.all_cpu_s
         return WhatIf(

@@ -13,6 +13,7 @@ from ddp_bench.base.records.trace import Array
 # The share of each stage that goes when images are sent as uint8. ToTensor also copies the
 # pixels out of Pillow, which stays.
 _FLOAT_STAGES = {"ToTensor": 0.75, "ToDtype": 1.0, "ConvertImageDtype": 1.0, "Normalize": 1.0}
+# The fields of a Profile that are costs of passing a batch on.
 _HANDOFF = "send_s", "receive_s", "receive_busy_s", "receive_cpu_s", "pin_s"
 _SMALLEST_HANDOFF_S = 5e-4  # what a batch of any size costs to pass on
 
@@ -33,14 +34,18 @@ class StageCosts:
         self.cpu = _shares(cpu_s)
 
     def without(self, removed: Mapping[Stage, float]) -> Profile:
-        """`removed` is the share of each stage that goes."""
-        cpu, wait = (
-            max(0.0, 1 - sum(shares.get(stage, 0.0) * part for stage, part in removed.items()))
-            for shares in (self.cpu, self.wait)
-        )
+        """Returns the profile without some stages. `removed` has the share of each that goes."""
+
+        def share_left(shares: dict[Stage, float]) -> float:
+            gone = sum(shares.get(stage, 0.0) * part for stage, part in removed.items())
+            return max(0.0, 1 - gone)
+
+        cpu = share_left(self.cpu)
+        wait = share_left(self.wait)
         profile = self._profile
         # Beyond the rank's own work, receiving is a wait for the GIL of a worker that computes.
         own_s = min(profile.receive_s, 2 * profile.receive_cpu_s)
+        # Garbage collection falls on a few batches, so its time is taken from the longest ones.
         rare = any(stage.name == GARBAGE and part for stage, part in removed.items())
         return replace(
             profile,
@@ -60,18 +65,19 @@ class StageCosts:
         return found if any(stage.name != "Normalize" for stage in found) else []
 
     def sent_as_uint8(self) -> Profile:
-        """Without those transforms, and with a quarter of the bytes to collate, send and pin."""
+        """Returns the profile without the float stages, and with a quarter of the bytes to pass
+        on."""
         parts = _FLOAT_STAGES | {COLLATING: 0.75}
         return with_fewer_bytes(self.without({s: parts.get(s.name, 0.0) for s in self.cpu}))
 
 
 def with_fewer_bytes(profile: Profile) -> Profile:
-    """With a quarter of them to send, receive and pin."""
+    """Returns the profile with a quarter of the bytes to send, receive and pin."""
     return replace(profile, **{name: _quarter(getattr(profile, name)) for name in _HANDOFF})  # type: ignore[arg-type]
 
 
 def with_one_tensor(profile: Profile) -> Profile:
-    """With the handoff of a batch that is one small tensor."""
+    """Returns the profile with the handoff of a batch that is one small tensor."""
     least = {name: min(getattr(profile, name), _SMALLEST_HANDOFF_S) for name in _HANDOFF}
     return replace(profile, **least)  # type: ignore[arg-type]
 
@@ -82,11 +88,12 @@ def _shares(seconds: dict[Stage, float]) -> dict[Stage, float]:
 
 
 def _longest_cut(seconds: Array, share: float) -> Array:
-    """With that share of the total left, and the rest taken from the longest batches."""
+    """Caps the longest batches at one level, chosen so that `share` of the total time is left."""
     levels = np.sort(np.append(seconds, 0.0))
     totals = levels.cumsum() + levels * np.arange(len(levels))[::-1]
     return np.asarray(np.minimum(seconds, np.interp(share * totals[-1], totals, levels)))
 
 
 def _quarter(handoff_s: float) -> float:
+    """Cuts to a quarter the part of a handoff that grows with the batch's size."""
     return handoff_s - 0.75 * max(0.0, handoff_s - _SMALLEST_HANDOFF_S)

@@ -1,14 +1,15 @@
-"""From sampled stacks to the stages of a `Breakdown`."""
+"""Turns sampled stacks into the stages of a `Breakdown`."""
 
 from collections.abc import Iterator
 
 from ddp_bench.base.records.run import Images, Stage
 from ddp_bench.base.records.stacks import DECODING, OTHER, READING, UNEXPLAINED, Site, StackTimes
 
-_MAKING = ("dataset", "collate")
-_MOST_STAGES = 24
-_LEAST_S = 0.1  # of samples, to divide a batch's time by
-_MOST_SCALE = 1.4  # samples that cover less of the time leave the rest unexplained
+_MAKING = ("dataset", "collate")  # the parts of a loader that make a batch
+_MOST_STAGES = 24  # the cheaper ones are added up as one
+_LEAST_S = 0.1  # with less sampled time than this, nothing is concluded
+# Sampled time is scaled up to the clock's by at most this factor. The rest is called unexplained.
+_MOST_SCALE = 1.4
 
 
 def making_stages(
@@ -20,21 +21,21 @@ def making_stages(
     `helped_s` is the CPU time of other threads and of child processes. The stacks show it as a
     wait, at the line that waits for them, and there it is counted as work.
     """
-    sampled = [
-        {site: seconds for site, seconds in found.items() if site.part in _MAKING}
-        for found in (times.cpu_s, times.wait_s)
-    ]
-    if not times.batches or sum(sum(found.values()) for found in sampled) < _LEAST_S:
+    sampled_cpu_s = {site: s for site, s in times.cpu_s.items() if site.part in _MAKING}
+    sampled_wait_s = {site: s for site, s in times.wait_s.items() if site.part in _MAKING}
+    if not times.batches or sum(sampled_cpu_s.values()) + sum(sampled_wait_s.values()) < _LEAST_S:
         return []
-    cpu, wait = (
-        _scaled(found, times.batches, exact_s)
-        for found, exact_s in zip(sampled, (cpu_s, wait_s + helped_s), strict=True)
-    )
+    cpu = _scaled(sampled_cpu_s, times.batches, cpu_s)
+    wait = _scaled(sampled_wait_s, times.batches, wait_s + helped_s)
+
+    # Move the helpers' share of each wait over to CPU time. A read that mostly waits for helpers
+    # is really a decode.
     helped_share = helped_s / (wait_s + helped_s) if helped_s else 0.0
     for site, seconds in list(wait.items()):
         work = site._replace(name=DECODING) if site.name == READING and helped_share > 0.5 else site
         cpu[work] = cpu.get(work, 0.0) + helped_share * seconds
         wait[site] -= helped_share * seconds
+    # Keep the costliest sites, and add up the rest as one stage.
     wall = {site: cpu.get(site, 0.0) + wait.get(site, 0.0) for site in cpu | wait}
     ranked = sorted(filter(wall.get, wall), key=lambda site: -wall[site])
     groups = [(site, [site]) for site in ranked[:_MOST_STAGES]]
@@ -53,8 +54,10 @@ def making_stages(
 
 
 def other_stages(times: StackTimes, samples: float) -> Iterator[Stage]:
-    """The costliest site in the sampler, in a wrapper and in a first batch, with its share of that
-    part's time."""
+    """Finds the costliest site in the sampler, in a wrapper and in a worker's first batch.
+
+    Each stage's share is of that part's time, and not of a whole batch's.
+    """
     for part in ("sampler", "wrapper", "start"):
         sites = [site for site in {**times.cpu_s, **times.wait_s} if site.part == part]
         wall = {site: times.cpu_s.get(site, 0.0) + times.wait_s.get(site, 0.0) for site in sites}
@@ -70,7 +73,10 @@ def other_stages(times: StackTimes, samples: float) -> Iterator[Stage]:
 
 
 def images_of(times: StackTimes) -> Images | None:
-    """What the decoded cache could serve of the sampled decoding. None if next to nothing."""
+    """Says how much of the sampled decoding the cache could serve, and how large the data is.
+
+    None if next to nothing was decoded.
+    """
     decodes = times.decodes
     decoding = (
         s for site, s in times.cpu_s.items() if site.name == DECODING and site.part in _MAKING
@@ -102,6 +108,7 @@ def _distinct(visits: tuple[int, ...]) -> int:
 
 
 def _scaled(sampled_s: dict[Site, float], batches: int, exact_s: float) -> dict[Site, float]:
+    """Scales the sites' sampled time for one batch so that it adds up to the clock's `exact_s`."""
     total_s = sum(sampled_s.values()) / batches
     explained_s = min(exact_s, _MOST_SCALE * total_s)
     scaled = {site: s / batches * explained_s / total_s for site, s in sampled_s.items() if s}

@@ -61,9 +61,11 @@ def estimate(
     steps = once * batches + more
 
     def over_epoch(per_step: Array) -> Array:
+        """Extends figures for each step to their sum over the whole epoch."""
         steady = np.minimum(steady_s, per_step[..., lead:].mean(axis=-1))
         return np.asarray(np.minimum(epoch_s, once * per_step.sum(axis=-1) + more * steady))
 
+    # The device's busy time, and each rank's wait for data.
     emulated = [trace.busy_s[:batches] for trace in traces if trace.busy_s is not None]
     busy_s = float(np.max(emulated, axis=0).mean()) * steps if emulated else None
     wait_s = epoch_s - over_epoch(in_step)
@@ -72,6 +74,7 @@ def estimate(
         wait_s = np.minimum(wait_s, epoch_s - busy_s)
     nvml = _mean([trace.nvml_utilization for trace in traces])
     if nvml is not None and not whole:
+        # NVML was read during the steady stretch only, so spread its busy time over the epoch.
         timed_s = float(done[-1] - (done[lead - 1] if lead else 0.0)) / (batches - lead)
         nvml = min(1.0, nvml * timed_s * steps / epoch_s)
     samples = sum(trace.samples for trace in traces)
@@ -104,6 +107,7 @@ def estimate(
 def _token_counts(
     traces: Sequence[Trace], batches: int, epoch_batches: int | None
 ) -> TokenCounts | None:
+    """Adds up the tokens and padding in the batches that were stepped on."""
     made = [t.made[t.made["batch"] < batches] for t in traces if t.made is not None]
     if not made:
         return None
@@ -112,9 +116,11 @@ def _token_counts(
 
 
 def stopping_s(trace: Trace) -> float:
-    """The time to stop the workers at an epoch's end. A run that was cut short does not show it.
-    Ending a worker takes about the CPU time of forking it, since both go by the size of the
-    process, but workers end side by side."""
+    """Estimates the time to stop the workers at an epoch's end.
+
+    A run that was cut short does not show it. Ending a worker takes about the CPU time of forking
+    it, since both go by the size of the process, but workers end side by side.
+    """
     if not trace.cut_short:
         return float(trace.ended_s - trace.stepped_s[-1])
     if trace.start_cpu_s is None or trace.made is None or not len(trace.made):
@@ -152,6 +158,7 @@ def _load(traces: Sequence[Trace], workers: int, steady_s: float) -> float | Non
 
 
 def _grouped(traces: Sequence[Trace], keys: Sequence[object]) -> list[list[Trace]]:
+    """Groups the traces that have equal keys."""
     groups: dict[object, list[Trace]] = {}
     for trace, key in zip(traces, keys, strict=True):
         groups.setdefault(key, []).append(trace)

@@ -1,4 +1,9 @@
-"""From the ranks' traces of one run to what its batches cost."""
+"""Works out what a loader's batches cost, as a `Profile`, from the ranks' traces of one run.
+
+A trace's `made` has one row for each batch, written by the process that made it. In those rows
+`cpu_s` is the making thread's CPU time, `pool_cpu_s` is that of the process's other threads, and
+`queued_s` is time spent waiting for a core.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,14 +15,17 @@ from ddp_bench.base.records.profile import Profile
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trace import Array, Trace, idle_s, waited_s
 
-_KEPT = 2000  # batches
-_LEAST_STALL_S = 0.005
-_COPIED_BYTES_PER_S = 5e8  # at the least, into fresh shared memory
+_KEPT = 2000  # only the latest batches of a rank are used
+_LEAST_STALL_S = 0.005  # a shorter delay is not called a stall
+_COPIED_BYTES_PER_S = 5e8  # the slowest likely copy into fresh shared memory
+_USUAL_QUANTILE = 0.3  # a usual batch is one of the quicker ones, which no stall has touched
 
 
 def profile_of(traces: Sequence[Trace], settings: Settings) -> Profile | None:
-    """The costs seen in one run. None if the loader bypasses its collate function, where we time
-    batches."""
+    """Returns the costs seen in one run.
+
+    None if the loader bypasses its collate function, since that is where batches are timed.
+    """
     if any(trace.made is None or not len(trace.made) for trace in traces):
         return None
     workers = settings.num_workers
@@ -26,20 +34,23 @@ def profile_of(traces: Sequence[Trace], settings: Settings) -> Profile | None:
     processes = workers * len(traces)
 
     def mean(measure: Callable[[Trace], float]) -> float:
+        """Averages a figure over the ranks."""
         return max(0.0, float(np.mean([measure(trace) for trace in traces])))
 
-    # Of a worker's other threads, one pickles batches: as much as that can explain is handoff.
+    # A worker's feeder thread pickles its batches. So the CPU time of its other threads counts as
+    # handoff, up to the most that pickling can explain.
     receive_cpu_s = mean(lambda trace: trace.receive_cpu_s / len(trace.arrived_s))
     pickling_s = 2 * receive_cpu_s + traces[0].batch_bytes / _COPIED_BYTES_PER_S if workers else 0.0
     pickling_s = min(pickling_s, float(rows["pool_cpu_s"].mean()))
 
     def serial_cpu(made: Array) -> Array:
+        """The CPU time that each batch had to wait for: its own thread's, and its helpers'."""
         helped = np.maximum(0.0, np.minimum(idle_s(made), made["pool_cpu_s"]) - pickling_s)
         return np.asarray(made["cpu_s"] - made["collate_s"] + helped)
 
     cpu, slower_cpu = _levelled([serial_cpu(made) for made in tables])
     wait, slower_wait = _levelled([waited_s(made, processes) for made in tables])
-    everything = rows["cpu_s"] + rows["pool_cpu_s"] - rows["collate_s"]
+    total_cpu_s = rows["cpu_s"] + rows["pool_cpu_s"] - rows["collate_s"]
     receive_s, receive_busy_s = _receiving(traces, workers, receive_cpu_s)
     draw_s = mean(lambda trace: trace.draws_s / len(trace.arrived_s))
     profile = Profile(
@@ -49,8 +60,8 @@ def profile_of(traces: Sequence[Trace], settings: Settings) -> Profile | None:
         slower_cpu_s=slower_cpu,
         slower_wait_s=slower_wait,
         queued_s=float(rows["queued_s"].mean()),
-        side_cpu_s=max(0.0, float((everything - serial_cpu(rows)).mean()) - pickling_s),
-        pool_share=float((rows["pool_cpu_s"].mean() - pickling_s) / max(everything.mean(), 1e-3)),
+        side_cpu_s=max(0.0, float((total_cpu_s - serial_cpu(rows)).mean()) - pickling_s),
+        pool_share=float((rows["pool_cpu_s"].mean() - pickling_s) / max(total_cpu_s.mean(), 1e-3)),
         receive_s=max(0.0, receive_s - draw_s),
         draw_s=draw_s,
         batch_bytes=traces[0].batch_bytes,
@@ -62,6 +73,7 @@ def profile_of(traces: Sequence[Trace], settings: Settings) -> Profile | None:
     )
     if not workers:
         return profile
+    # Only workers send batches, and only workers that are not persistent start in each epoch.
     between_s = mean(lambda trace: _between_s(_records(trace), workers))
     send_s = float(rows["collate_s"].mean()) + pickling_s + between_s
     profile = replace(profile, send_s=send_s, receive_cpu_s=receive_cpu_s)
@@ -79,6 +91,7 @@ def profile_of(traces: Sequence[Trace], settings: Settings) -> Profile | None:
 
 
 def _records(trace: Trace) -> Array:
+    """The trace's rows about its batches, which the caller has checked that it has."""
     assert trace.made is not None
     return trace.made
 
@@ -97,7 +110,8 @@ def _drifts(trace: Trace, made: Array) -> bool:
     parts = trace.parts[made["batch"]]
     seconds = made["end_s"] - made["start_s"] - made["queued_s"]
     quickest = [seconds[parts == part].min() for part in np.unique(parts)]
-    return len(made) >= 2 * len(quickest) and bool(max(quickest) > 1.5 * min(quickest) + 2e-3)
+    has_enough_batches = len(made) >= 2 * len(quickest)
+    return has_enough_batches and bool(max(quickest) > 1.5 * min(quickest) + 2e-3)
 
 
 def _is_throttled(made: Array, wait_s: Array, workers: int) -> bool:
@@ -105,26 +119,33 @@ def _is_throttled(made: Array, wait_s: Array, workers: int) -> bool:
 
     A rare slow sample holds up one worker. A limit holds up all of them at the same moments.
     """
-    usual_s = np.quantile(wait_s, 0.3)
+    usual_s = np.quantile(wait_s, _USUAL_QUANTILE)
     long = made[wait_s > 2 * usual_s + np.median(made["cpu_s"]) + _LEAST_STALL_S][-200:]
     if workers < 2 or len(long) < 3 * workers:
         return False
+    # For each long wait, count the long waits that were under way at its middle.
     middles = (long["start_s"] + long["end_s"])[:, None] / 2
     at_once = ((long["start_s"] < middles) & (middles < long["end_s"])).sum(axis=1)
     return bool(np.mean(at_once >= max(2, 0.75 * workers)) > 0.8)
 
 
 def _levelled(by_rank: Sequence[Array]) -> tuple[Array, Array]:
-    """Splits off what a rank always takes longer, so that one stall does not mark it as slow."""
-    usual = np.array([np.quantile(values, 0.3) for values in by_rank])
+    """Splits the batches' times into what all ranks share, and each rank's constant extra.
+
+    That way one stall does not mark a rank as slow.
+    """
+    usual = np.array([np.quantile(values, _USUAL_QUANTILE) for values in by_rank])
     slower = usual - usual.min()
     level = np.concatenate([values - extra for values, extra in zip(by_rank, slower, strict=True)])
     return np.maximum(0.0, level), slower
 
 
 def _receiving(traces: Sequence[Trace], workers: int, cpu_s: float) -> tuple[float, float]:
-    """From when both a batch and the training process were ready, until it was in hand: from an
-    idle worker, and what a busy one adds."""
+    """Measures how long a batch takes to arrive once both it and the training process are ready.
+
+    Returns that time from an idle worker, and what is added if the worker is busy with its next
+    batch, since it then holds the GIL that sending needs.
+    """
     seconds = []
     busy = []
     for trace in traces:
@@ -132,6 +153,7 @@ def _receiving(traces: Sequence[Trace], workers: int, cpu_s: float) -> tuple[flo
         made = every[(every["batch"] > 0) & (every["batch"] < len(trace.arrived_s))]
         ready = np.maximum(made["end_s"], trace.stepped_s[made["batch"] - 1])
         seconds.append(trace.arrived_s[made["batch"]] - ready)
+        # A worker was busy if it began its next batch before this one had arrived.
         working = np.zeros(len(made), bool)
         for worker in range(workers):
             own = every[every["worker"] == worker]
@@ -159,7 +181,8 @@ def _between_s(made: Array, workers: int) -> float:
         own = made[made["worker"] == worker]
         each = np.diff(own["total_cpu_s"]) / np.maximum(1, np.diff(own["batch"]) / workers)
         gaps.append(each - (own["cpu_s"] + own["pool_cpu_s"])[:-1])
-    return float(np.median(every)) if len(every := np.concatenate(gaps)) else 0.0
+    every = np.concatenate(gaps)
+    return float(np.median(every)) if len(every) else 0.0
 
 
 def _boots(trace: Trace, workers: int) -> Array:
@@ -171,9 +194,11 @@ def _boots(trace: Trace, workers: int) -> Array:
     slow = slow[slow["batch"] < workers * trace.slow_batches]
 
     def excess(cost: Callable[[Array], Array]) -> Array:
+        """How much more than usual a worker's first batches cost, in all."""
         usual_s = np.median(cost(usual))
         return np.asarray(cost(first) - usual_s + (cost(slow) - usual_s).sum() / workers)
 
+    # The time before a worker's first batch in which it neither ran nor waited for a core.
     before = first["start_s"] - first["total_cpu_s"] - first["total_queued_s"] - trace.started_s
     cpu = first["total_cpu_s"] + excess(lambda rows: rows["cpu_s"])
     wait = np.maximum(0.0, before) + excess(lambda rows: waited_s(rows, workers))

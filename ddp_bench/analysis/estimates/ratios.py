@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, variance
 
-TRIMMED_SHARE = 0.2  # of the pairs, at each end
-_WIDEST = 20.0  # in logarithms; keeps an interval from two observations finite
+TRIMMED_SHARE = 0.2  # the share of the pairs that is dropped at each end
+_WIDEST = 20.0  # the most half-width, as a logarithm; it keeps an interval from two runs finite
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A measured figure with its uncertainty.
+    """A positive measured figure with its uncertainty.
 
-    A positive figure. `error` is the standard error of its logarithm; None: unknown.
+    `error` is the standard error of the figure's logarithm, or None if that is not known.
     """
 
     value: float
@@ -21,13 +21,14 @@ class Estimate:
     degrees_of_freedom: float = 0.0
 
     def widened(self, error: float) -> "Estimate":
-        """With a further, independent error that more observations would not shrink."""
+        """Adds an independent error that more observations would not shrink."""
         if not (error and self.error):
             return self
         total = math.hypot(self.error, error)
         return Estimate(self.value, total, self.degrees_of_freedom * (total / self.error) ** 4)
 
     def half_width(self, risk: float) -> float | None:
+        """Half the width of the confidence interval, as a logarithm."""
         if self.error is None or self.degrees_of_freedom <= 0:
             return None
         from scipy.special import stdtrit  # slow to import, and `--help` never needs it
@@ -68,8 +69,6 @@ def unpaired_ratio(base: Estimate, new: Estimate) -> Estimate:
         return Estimate(ratio)
     error = math.hypot(base.error, new.error)
     spread = base.error**4 / base.degrees_of_freedom + new.error**4 / new.degrees_of_freedom
-    return Estimate(
-        ratio,
-        error,
-        error**4 / spread if spread else base.degrees_of_freedom + new.degrees_of_freedom,
-    )
+    if spread:
+        return Estimate(ratio, error, error**4 / spread)
+    return Estimate(ratio, error, base.degrees_of_freedom + new.degrees_of_freedom)

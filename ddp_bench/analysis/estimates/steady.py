@@ -17,16 +17,17 @@ from ddp_bench.base.records.trace import Array, Trace
 class _Pace(NamedTuple):
     """How fast one rank goes through its batches, and how much CPU that takes."""
 
-    alone_s: float  # for a batch, with a core always free
-    batch_cpu_s: float = 0.0  # to make a batch and step on it
-    cores: float = 0.0  # that it used for that
+    alone_s: float  # the time for a batch, with a core always free
+    batch_cpu_s: float = 0.0  # the CPU time to make a batch and step on it
+    cores: float = 0.0  # the cores that the rank and its workers really got
 
 
 def steady_batch_s(traces: Sequence[Trace], lead: int, batches: int) -> float:
-    """Of ranks that share their cores, over the steps after the first `lead`, up to `batches`.
+    """Finds the time for a batch among ranks that share their cores.
 
-    Steps, workers and ranks gain only what the others lose, so their CPU time is added up. But none
-    can go faster than it would with a core always free.
+    It looks at the steps after the first `lead`, up to `batches`. Steps, workers and ranks gain
+    only what the others lose, so their CPU time is added up. But none can go faster than it would
+    with a core always free.
     """
     paces = [_pace(trace, lead, batches) for trace in traces]
     cores = sum(pace.cores for pace in paces)

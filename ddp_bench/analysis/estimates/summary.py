@@ -1,4 +1,4 @@
-"""From a setting's observations to its figures. Samples and time are added up, never rates."""
+"""Combines a setting's observations into its figures. It adds up samples and time, never rates."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,6 +10,7 @@ from ddp_bench.base.records.trial import Observation, Percentiles, Trial
 
 
 def rate_of(observations: Sequence[Observation]) -> float:
+    """The samples a second over the observations' epochs together."""
     return sum(seen.epoch_samples for seen in observations) / sum(
         seen.epoch_s for seen in observations
     )
@@ -18,6 +19,10 @@ def rate_of(observations: Sequence[Observation]) -> float:
 def summarize(
     trial: Trial, observations: Sequence[Observation], pooled: Scatter | None = None
 ) -> Trial:
+    """Returns the trial with every figure worked out from its observations.
+
+    `pooled` is the scatter of the run's other trials, which gives an interval from few runs.
+    """
     if not observations:
         return trial
     rate = rate_of(observations)
@@ -29,6 +34,7 @@ def summarize(
     step_s = sum(seen.step_s for seen in observations) / steps
     cpu_s = sum(seen.cpu_s for seen in observations)
     bounds = interval(rate, [seen.samples_per_s for seen in observations], pooled)
+    # A loader that was still speeding up may be faster than measured, so raise the upper bound.
     if unsettled := _mean(seen.unsettled for seen in observations):
         low, high = bounds or (rate, rate)
         bounds = low, high * (1 + unsettled)
@@ -55,6 +61,7 @@ def summarize(
 
 
 def _token_figures(observations: Sequence[Observation], samples_per_s: float) -> dict[str, float]:
+    """Works out tokens/s and padding, or nothing if the batches are not token sequences."""
     counted = [(seen.token_counts, seen.samples) for seen in observations if seen.token_counts]
     if not counted:
         return {}
@@ -66,11 +73,13 @@ def _token_figures(observations: Sequence[Observation], samples_per_s: float) ->
 
 
 def _percentiles(observations: Sequence[Observation]) -> Percentiles | None:
+    """Reads the percentiles of the wait for a batch from the observations' histograms."""
     counts = sum((Counter(seen.wait_histogram) for seen in observations), Counter[int]())
     if not counts:
         return None
     bins = sorted(counts)
     shares = np.cumsum([counts[bin_] for bin_ in bins]) / counts.total()
+    # A bin is a twentieth of a decade, counted from 1 microsecond.
     p50, p90, p99 = (10 ** (bins[at] / 20) / 1e6 for at in shares.searchsorted([0.5, 0.9, 0.99]))
     return Percentiles(p50=p50, p90=p90, p99=p99)
 

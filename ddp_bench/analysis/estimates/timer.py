@@ -37,20 +37,24 @@ class StepTimer:
         return self._clock() - self.origin
 
     def arrived(self) -> float:
+        """Notes that a batch is in hand, and returns the time."""
         self._arrived.append(now := self._clock() - self.origin)
         return now
 
     def stepped(self) -> float:
+        """Notes that the step has ended, and returns the time."""
         self._stepped.append(now := self._clock() - self.origin)
         return now
 
     def add(self, readings: list[float]) -> None:
-        """Takes readings of the clock that the caller made: a step's end, an arrival, and so on."""
+        """Takes clock readings that the caller made, which alternate: a step's end, then an
+        arrival.
+        """
         self._stepped.extend([reading - self.origin for reading in readings[0::2]])
         self._arrived.extend([reading - self.origin for reading in readings[1::2]])
 
     def finished_s(self) -> tuple[float, float]:
-        """When the latest step ended, and the time in all the steps that have not been taken."""
+        """Returns when the latest step ended, and the total time in the steps still held here."""
         stepped = self._stepped[:]
         return stepped[-1] if stepped else 0.0, sum(stepped) - sum(self._arrived[: len(stepped)])
 
@@ -63,6 +67,6 @@ class StepTimer:
 
 
 def wait_histogram(waits_s: Array) -> Counter[int]:
-    """In the bins of `Observation.wait_histogram`."""
+    """Counts the waits in bins of a twentieth of a decade, from 1 microsecond."""
     bins = np.rint(20 * np.log10(np.maximum(waits_s * 1e6, 1.0))).astype(int)
     return Counter(bins.ravel().tolist())

@@ -1,4 +1,4 @@
-"""From the records of batches to their `TokenCounts`."""
+"""Sums the tokens and padding in the records of batches, as `TokenCounts`."""
 
 import math
 from collections.abc import Sequence
@@ -12,16 +12,17 @@ from ddp_bench.base.records.trace import Array
 if TYPE_CHECKING:  # a rank that is only watched adds up the sums, and is spared pydantic
     from ddp_bench.base.records.tokens import TokenCounts
 
-_QUANTILES = 64
-_LEAST_BATCHES = 4  # from which the batches' widths say how they are padded
-_MOST_UNTOLD = 0.05  # of the batches. Packed text may happen to look padded now and then.
+_QUANTILES = 64  # the sequences' lengths are stored as so many quantiles
+_LEAST_BATCHES = 4  # fewer batches say nothing of how they are padded
+# The share of batches whose padding may be unknown. Packed text looks padded now and then.
+_MOST_UNTOLD = 0.05
 
 
 class TokenSums(NamedTuple):
     """Sums over the recorded batches that were token sequences."""
 
-    batches: int = 0  # whose tokens could be told from their padding
-    untold: int = 0  # the others
+    batches: int = 0  # those whose tokens could be told from their padding
+    untold: int = 0  # those whose tokens could not
     tokens: int = 0
     positions: int = 0
 
@@ -36,6 +37,7 @@ class TokenSums(NamedTuple):
 
     @property
     def are_known(self) -> bool:
+        """Whether enough batches could be counted for the sums to be reported."""
         return self.untold < _MOST_UNTOLD * self.batches
 
     def over(self, batches: float) -> tuple[float, float]:
@@ -72,6 +74,7 @@ def token_counts(
 
 
 def _is_told(records: Array) -> Array:
+    """Marks the records whose tokens could be told from their padding."""
     return np.asarray((records["positions"] > 0) & (records["tokens"] >= 0))
 
 

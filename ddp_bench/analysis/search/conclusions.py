@@ -1,5 +1,6 @@
 """What a run's trials add up to: recommendations, scaling and strategies."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -9,13 +10,16 @@ from ddp_bench.base.records.case import PipelineName, Variant
 from ddp_bench.base.records.run import Run, Scaling, ScalingPoint, Strategy
 from ddp_bench.base.records.trial import Trial
 
-_SCALES = 0.5  # of the ideal gain from more GPUs
-_REFERENCE_BATCH = 256
+_SCALES = 0.5  # a job still scales while more GPUs give this share of their ideal gain
+_REFERENCE_BATCH = 256  # the batch size that the user's learning rate is meant for
 
 
 def conclude(run: Run) -> Run:
-    """The run with its recommendations, scaling and strategies worked out from its trials. A
-    tune's recommendations are its search's own, so they are kept."""
+    """Works out the run's recommendations, scaling and strategies from its trials.
+
+    A case is a dataset on a number of ranks, and each case gets one recommendation. Those of a
+    `tune` come from its search, so they are kept.
+    """
     cases: dict[tuple[str, int], dict[Variant, list[Trial]]] = defaultdict(
         lambda: defaultdict(list)
     )
@@ -33,25 +37,32 @@ def conclude(run: Run) -> Run:
             pick = next((trial for trial in trials if trial.settings == kept[key].settings), None)
             recommendations.append(kept[key])
         elif pick and run.command == "sweep":
-            per_node = -(-key[1] // max(1, len(run.nodes)))
+            per_node = math.ceil(key[1] / max(1, len(run.nodes)))
             rule = rule_workers(run.machine.cores, per_node)
             recommendations.append(recommendation(pick, trials, rule))
         if pick and pick.samples_per_s:
             picks[key] = pick
             pipeline_picks[pick.variant.pipeline] = pick
-            compared += [
-                trial
-                for variant, own in by_variant.items()
-                if variant.asked().keys() - {"pipeline"} and variant.pipeline in pipeline_picks
-                for trial in own
-                if trial.settings == pipeline_picks[variant.pipeline].settings
-            ]
+            compared += _strategy_trials(by_variant, pipeline_picks)
     found = {
         "recommendations": tuple(recommendations),
         "scaling": _scaling(list(picks.values())),
         "strategies": _strategies(run, compared, picks),
     }
     return run.model_copy(update=found)
+
+
+def _strategy_trials(
+    by_variant: dict[Variant, list[Trial]], pipeline_picks: dict[PipelineName | None, Trial]
+) -> list[Trial]:
+    """For each variant of the step, its trial at the settings that were picked for its pipeline."""
+    found = []
+    for variant, trials in by_variant.items():
+        varies_the_step = bool(variant.asked().keys() - {"pipeline"})
+        pick = pipeline_picks.get(variant.pipeline)
+        if varies_the_step and pick:
+            found += [trial for trial in trials if trial.settings == pick.settings]
+    return found
 
 
 def _pipeline_picks(by_variant: Iterable[list[Trial]]) -> dict[PipelineName | None, Trial]:
@@ -68,6 +79,7 @@ def _rate(trial: Trial) -> float:
 
 
 def _scaling(picks: Sequence[Trial]) -> tuple[Scaling, ...]:
+    """For each dataset, how its rate grows with the ranks, and where it stops growing."""
     found = []
     for dataset in dict.fromkeys(trial.dataset for trial in picks):
         own = sorted(
@@ -102,7 +114,7 @@ def _scaling(picks: Sequence[Trial]) -> tuple[Scaling, ...]:
 def _strategies(
     run: Run, compared: Sequence[Trial], picks: dict[tuple[str, int], Trial]
 ) -> tuple[Strategy, ...]:
-    """`compared` has each variant's trial at the recommended settings."""
+    """Compares the variants of the step. `compared` has each one's trial at the picked settings."""
     shown = {
         (trial.dataset, trial.world_size, trial.variant): trial
         for trial in compared
@@ -112,8 +124,10 @@ def _strategies(
     for (dataset, ranks, variant), trial in shown.items():
         alone = shown.get((dataset, 1, variant))
         speedup = _rate(trial) / _rate(alone) if alone else None
-        total = trial.batch_size and trial.batch_size * ranks * (variant.accumulation or 1)
-        base_rate = run.options.get("learning_rate")
+        global_batch = trial.batch_size and trial.batch_size * ranks * (variant.accumulation or 1)
+        learning_rate = None
+        if global_batch and (given := run.options.get("learning_rate")):
+            learning_rate = given * global_batch / _REFERENCE_BATCH
         found.append(
             Strategy(
                 dataset=dataset,
@@ -128,8 +142,8 @@ def _strategies(
                 all_reduce_s=trial.all_reduce_s,
                 peak_memory_bytes=trial.peak_memory_bytes,
                 gpu_memory_bytes=trial.gpu_memory_bytes,
-                global_batch_size=total,
-                learning_rate=base_rate * total / _REFERENCE_BATCH if base_rate and total else None,
+                global_batch_size=global_batch,
+                learning_rate=learning_rate,
             )
         )
     return tuple(found)

@@ -13,8 +13,11 @@ from ddp_bench.analysis.simulation.simulate import predict
 from ddp_bench.base.records.profile import Profile, Resources, pooled
 from ddp_bench.base.records.settings import Settings
 
-_AGREES = 0.85  # measured over predicted, allowing for a short run's noise
-_HYPERTHREADING = 1.15, 1.7  # the least slowdown that is not noise, and the most that it explains
+_AGREES = 0.85  # a run agrees with the model if it reaches this share of the predicted rate
+# Busy cores slow each other down. A smaller factor than the first is noise, and hyperthreading
+# cannot explain a larger one than the second.
+_LEAST_SLOWDOWN = 1.15
+_MOST_SLOWDOWN = 1.7
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,10 @@ class Result:
 
 
 class Evidence:
-    """The results so far. It keeps each prediction, since a simulation takes milliseconds."""
+    """Holds a search's results so far, and compares them with the model's predictions.
+
+    It keeps each prediction, since a simulation takes milliseconds.
+    """
 
     def __init__(self, results: Sequence[Result], resources: Resources) -> None:
         self.results = results
@@ -39,7 +45,7 @@ class Evidence:
 
     @cached_property
     def measured(self) -> dict[Settings, Result]:
-        """Each setting's runs with the step, as one."""
+        """For each setting, its runs with the step combined into one result."""
         runs: dict[Settings, list[Result]] = {}
         for result in self.results:
             if result.stepped:
@@ -51,15 +57,19 @@ class Evidence:
 
     @cached_property
     def profile(self) -> Profile | None:
-        """All runs' costs, without the waiting that more workers caused each other."""
+        """The costs of all runs pooled, without the delays that more workers caused each other."""
 
         def uncrowded(profile: Profile) -> Profile:
-            more_s = (profile.typical_wait_s - self._base.typical_wait_s) * self._crowded(profile)
+            more_s = 0.0
+            if self._crowded(profile):
+                more_s = profile.typical_wait_s - self._base.typical_wait_s
             cost = cpu_cost(profile.core_load, self.resources)
             wait_s = np.maximum(0, profile.wait_s - more_s)
             return replace(profile, wait_s=wait_s, cpu_s=profile.cpu_s / cost, core_load=0.0)
 
-        return pooled(list(map(uncrowded, self.profiles))).with_handoff() if self.profiles else None
+        if not self.profiles:
+            return None
+        return pooled([uncrowded(profile) for profile in self.profiles]).with_handoff()
 
     @cached_property
     def stalls(self) -> int:
@@ -84,6 +94,7 @@ class Evidence:
         return {settings: self._rates[headroom, settings] for settings in candidates}
 
     def at_ceiling(self, result: Result, tolerance: float = 2 * TOLERANCE) -> bool:
+        """Whether the run was about as fast as the step can go with no loader."""
         return result.rate * self.resources.step_s >= 1 - tolerance
 
     def contradicts(self, result: Result) -> bool:
@@ -93,6 +104,8 @@ class Evidence:
         if (own := result.profile) is None:
             return True
         if id(own) not in self._contradicts:
+            # The runs contradict the model if a batch's CPU time grew by more than busy cores
+            # explain, if its wait grew, or if the rate fell short. Stalls make a short run noisier.
             explained = max(1.5, cpu_cost(own.core_load, self.resources) / _AGREES)
             usual_s = max(explained * self._base.mean_cpu_s, own.making_s / 2)
             slowed = own.workers >= 4 and own.mean_cpu_s > usual_s
@@ -111,13 +124,15 @@ class Evidence:
         if self.profile is None or any(map(self.contradicts, (first, second))):
             return measured
         tried = [first.settings, second.settings, instead or second.settings]
-        rates = list(map(self.predicted(tried).__getitem__, tried))
-        predicted = rates[0] / rates[1]
+        rates = self.predicted(tried)
+        first_rate, second_rate, instead_rate = (rates[settings] for settings in tried)
+        predicted = first_rate / second_rate
         agree = _AGREES < measured / predicted < 1 / _AGREES or self.stalls or self.profile.drifts
-        return float((predicted if agree else measured) * rates[1] / rates[2])
+        return float((predicted if agree else measured) * second_rate / instead_rate)
 
     @property
     def _base(self) -> Profile:
+        """The profile of the run with the fewest workers, which crowded each other least."""
         return min(self.profiles, key=lambda profile: profile.workers)
 
     def _crowded(self, profile: Profile) -> bool:
@@ -132,10 +147,16 @@ def full_load_cost(profiles: Sequence[Profile]) -> float:
     the most of them busy. A virtual machine often hides its hyperthreads, so we measure this."""
     if not profiles or any(profile.drifts for profile in profiles):
         return 1.0
-    quiet, *_, busy = sorted([*profiles, profiles[0]], key=lambda profile: profile.core_load)
+    by_load = sorted(profiles, key=lambda profile: profile.core_load)
+    quiet = by_load[0]
+    busy = by_load[-1]
+    # Hyperthreads begin to share physical cores once half of all cores are busy.
     low, high = (min(1.0, max(0.0, 2 * profile.core_load - 1)) for profile in (quiet, busy))
-    if high - low < 0.4 or quiet.mean_cpu_s < quiet.making_s / 4:
+    loads_are_alike = high - low < 0.4
+    mostly_waits = quiet.mean_cpu_s < quiet.making_s / 4
+    if loads_are_alike or mostly_waits:
         return 1.0
     ratio = float(np.median(busy.cpu_s) / max(np.median(quiet.cpu_s), 1e-9))
-    least, most = _HYPERTHREADING
-    return min(most, 1 + (ratio - 1) / (high - low)) if ratio > least else 1.0
+    if ratio <= _LEAST_SLOWDOWN:
+        return 1.0
+    return min(_MOST_SLOWDOWN, 1 + (ratio - 1) / (high - low))

@@ -9,6 +9,7 @@ from ddp_bench.base.records.settings import Settings
 
 
 def is_default(options: Options) -> bool:
+    """Whether the user left all four settings to us."""
     axes = options.num_workers, options.prefetch_factor, options.persistent_workers
     return not any(axes) and not options.pin_memory
 
@@ -28,6 +29,10 @@ def grid(options: Options, cores: float, centre: Settings, can_pin: bool) -> lis
     def crossed(
         counts: Sequence[int], prefetch: int = 2, persistent: bool = False, pin: bool = True
     ) -> Iterator[Settings]:
+        """Crosses the counts with each listed axis.
+
+        An axis that is not listed takes the value given here.
+        """
         depths = options.prefetch_factor or (prefetch,)
         stays = options.persistent_workers or (persistent,)
         return itertools.starmap(
@@ -53,7 +58,10 @@ def grid(options: Options, cores: float, centre: Settings, can_pin: bool) -> lis
 def affordable(
     settings: list[Settings], seconds: float, cost: Callable[[Settings], float], keep: int = 4
 ) -> list[Settings]:
-    """The settings that fit in `seconds`, in their order. The first `keep` always do."""
+    """Keeps the settings, in their order, whose `cost` fits in `seconds`.
+
+    The first `keep` always do.
+    """
     chosen = []
     for place, candidate in enumerate(settings):
         if (price := cost(candidate)) <= seconds or place < keep:

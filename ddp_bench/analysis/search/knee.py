@@ -5,6 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from ddp_bench.analysis.search.pick import TOLERANCE
 
+_NEXT_STEP = 1.15  # worker counts that are closer than this ratio are not told apart
+_WIDE_GAP = 1.4  # two counts that are further apart may have the peak between them
+
 
 def next_count(
     rates: Mapping[int, float],
@@ -19,23 +22,30 @@ def next_count(
     `rates` are by worker count. `saturated` are the counts that met a limit unknown to the model,
     such as a full disk. `making_s` is a batch's time with no other under way.
     """
-    good = (1 - TOLERANCE) * max(rates.values())
+    good_rate = (1 - TOLERANCE) * max(rates.values())
     below = max((count for count in rates if count < pick), default=0)
     above = min((count for count in rates if count > pick), default=None)
-    fewest = max(1.0, good * making_s)  # Little's law
+    # By Little's law, no fewer workers can reach a good_rate rate.
+    fewest = max(1.0, good_rate * making_s)
 
     def nearest(aim: float, low: float, high: float) -> int | None:
+        """The allowed count between `low` and `high` that is nearest to `aim`."""
         inside = [count for count in allowed if low < count < high]
         return min(inside, key=lambda count: abs(math.log(count / aim)), default=None)
 
-    if pick > 1.15 * (start := max(below, fewest)):
-        aim = 1.15 * fewest if below < fewest else math.sqrt(start * pick)
+    # First look below the pick, for a cheaper count that does as well.
+    start = max(below, fewest)
+    if pick > _NEXT_STEP * start:
+        aim = _NEXT_STEP * fewest if below < fewest else math.sqrt(start * pick)
         if found := nearest(aim, below, pick):
             return found
+
+    # Then look above it, for a faster one.
     if at_ceiling:
         return None
     if above is None:
         return nearest(2 * max(pick, 1), pick, math.inf)
-    if above > 1.4 * pick and (pick not in saturated or rates[above] < (1 - TOLERANCE) * good):
-        return nearest(math.sqrt(max(pick, 1) * above), pick, above)  # the peak may lie between
+    may_rise = pick not in saturated or rates[above] < (1 - TOLERANCE) * good_rate
+    if above > _WIDE_GAP * pick and may_rise:
+        return nearest(math.sqrt(max(pick, 1) * above), pick, above)
     return None

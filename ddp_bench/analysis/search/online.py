@@ -22,15 +22,19 @@ from ddp_bench.analysis.search.online_round import Round, seconds_needed
 from ddp_bench.analysis.search.space import Space
 from ddp_bench.base.records.settings import Settings
 
-MOST_CHANGES = 5  # in a round, taking back included
-_LONGEST_TRIAL_S = 2.0  # and two readings
+MOST_CHANGES = 5  # the changes of setting in one round, those that undo a trial included
+_LONGEST_TRIAL_S = 2.0  # a trial is judged for good after this long, if it has two readings
 _RATE_CHANGE = 0.05  # a change of the rate by this share begins a new round
 _WAIT_CHANGE = 0.02  # so does this much more of the time spent waiting
 _COST_CHANGE = 0.25  # or a change of a batch's cost by this share
+_COST_NOISE_S = 2e-4  # a smaller change of a batch's cost is noise
+_NOISE_ERRORS = 3  # a change of the rate within so many standard errors is noise
+_FAR_OFF = 4  # one reading begins a round if it moved by so many times those thresholds
+_STILL_WAITING = 0.05  # a job that loses this share of its rate after a full round gets another
 _ANCHOR_READINGS = 8  # so many readings after a round say what is usual
-_MOST_CAUTION = 16.0  # the most by which those thresholds are raised after needless rounds
+_MOST_CAUTION = 16.0  # the most by which the thresholds are raised after needless rounds
 _CAUTION_HALF_LIFE_S = 120.0  # the time in which they fall halfway back
-_RETRY_AFTER_FAILURE_S = 300.0
+_RETRY_AFTER_FAILURE_S = 300.0  # how long a failure caps the search; it doubles with each one
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,8 @@ class OnlineSearch:
     """
 
     def __init__(self) -> None:
-        self.settled = False  # between rounds
-        self.best: JobReading | None = None  # of the setting that the round has kept
+        self.settled = False  # True between rounds
+        self.best: JobReading | None = None  # the reading of the setting that the round has kept
         self._round: Round | None = None
         self._readings: list[JobReading] = []  # at the present setting
         self._changes = 0  # in this round
@@ -65,14 +69,16 @@ class OnlineSearch:
         self._cap: Settings | None = None  # the most that may be asked for
         self._retry_in_s = math.inf  # until the cap is lifted
 
-        # A batch's typical time when workers were last given back, and when that was last undone.
-        self._gave_back_at = 0.0
-        self._reverted_at = 0.0
+        # A batch's typical time when the workers were last reduced, and when they were last raised
+        # again after that. Both are 0 until it happens.
+        self._batch_s_when_reduced = 0.0
+        self._batch_s_when_restored = 0.0
 
     def observe(self, reading: JobReading, space: Space) -> Decision | None:
         """Takes the job's latest reading, and returns the change to make now, if any."""
         self._retry_in_s -= reading.seconds
-        if self._retry_in_s < 0:
+        is_on_trial = self.best is not None and self.best.settings != reading.settings
+        if self._retry_in_s < 0 and (self.settled or not is_on_trial):
             self._cap = None
             self._retry_in_s = math.inf
             self._begin_round()
@@ -87,7 +93,11 @@ class OnlineSearch:
         return self._tune(merged(self._readings), _capped(space, self._cap) if self._cap else space)
 
     def failed(self, settings: Settings, fallback: Settings) -> None:
-        """The job has gone back to `fallback`. Half as many workers are tried, once."""
+        """Notes that workers failed at `settings`, and that the job has gone back to `fallback`.
+
+        After the first failure, half as many workers may be tried. After later ones, no more than
+        `fallback`. Either cap is lifted after some minutes.
+        """
         self._failures += 1
         half = settings.num_workers // 2 if self._failures == 1 else 0
         smaller = settings.model_copy(update={"num_workers": half})
@@ -106,57 +116,66 @@ class OnlineSearch:
         self._usual_batch_s = 0.0
 
     def _tune(self, now: JobReading, space: Space) -> Decision | None:
-        """One step of a round: judges the setting on trial, and then proposes the next or settles.
+        """Judges the setting on trial, if there is one, and then goes on with the round.
 
         `now` is all that has been measured at the present setting. None means that it should stay.
         """
-        verdict = ""  # why the setting on trial is taken back; empty if it is kept
         if self.best and self.best.settings != now.settings:
             final = now.seconds >= _LONGEST_TRIAL_S and len(self._readings) > 1
-            if (better := is_better(now, self.best, final)) is None:
+            better = is_better(now, self.best, final)
+            if better is None:  # it is too early to tell
                 return None
-            if better:
-                self._note_kept(now, self.best)
-            else:
-                verdict = f"{now.settings} ran at {now.rate / self.best.rate:.2f} times the rate"
+            if not better:
                 self._caution = min(_MOST_CAUTION, 2 * self._caution)
-        if not verdict:
-            self.best = now
-            if now.seconds < seconds_needed(now):
-                return None
-        assert self.best
+                rejection = f"{now.settings} ran at {now.rate / self.best.rate:.2f} times the rate"
+                return self._propose_or_settle(now, self.best, space, rejection)
+            self._note_kept(now, self.best)
+        self.best = now
+        if now.seconds < seconds_needed(now):
+            return None
+        return self._propose_or_settle(now, now, space, rejection=None)
+
+    def _propose_or_settle(
+        self, now: JobReading, best: JobReading, space: Space, rejection: str | None
+    ) -> Decision | None:
+        """Returns the next setting to try, or else ends the round on the best one.
+
+        `rejection` says why the present setting is not kept, and is None if it is.
+        """
         self._round = self._round or Round(space)
-        self._round.tell(now, self.best)
-        may_give_back = not _similar(self.best.typical_batch_s, self._reverted_at)
-        room = self._changes + 2 <= MOST_CHANGES  # for a trial, and for taking it back
-        if room and (proposal := self._round.propose(self.best, space, may_give_back)):
+        self._round.tell(now, best)
+        may_give_back = not _similar(best.typical_batch_s, self._batch_s_when_restored)
+        has_room = self._changes + 2 <= MOST_CHANGES  # for a trial, and for undoing it
+        if has_room and (proposal := self._round.propose(best, space, may_give_back)):
             settings, reason = proposal
-            return self._change(settings, f"{verdict}; {reason}" if verdict else reason)
-        if not (room or self._round.taken_back) and min(now.wait, now.headroom) > _RATE_CHANGE:
-            self._begin_round()  # every change so far has helped, and the job still waits
+            return self._change(settings, f"{rejection}; {reason}" if rejection else reason)
+        every_change_helped = not has_room and not self._round.taken_back
+        if every_change_helped and min(now.wait, now.headroom) > _STILL_WAITING:
+            self._begin_round()
             return None
         self.settled = True
         self._readings = []
-        return self._change(self.best.settings, f"taken back: {verdict}") if verdict else None
+        return self._change(best.settings, f"taken back: {rejection}") if rejection else None
 
     def _change(self, settings: Settings, reason: str) -> Decision:
-        self._changes = self._changes + 1
+        self._changes += 1
         self._readings = []
         return Decision(settings, reason)
 
     def _note_kept(self, new: JobReading, old: JobReading) -> None:
-        """Workers that were given back and then missed are not given back again."""
+        """Remembers when the workers were reduced and then needed again, so as not to swing."""
         if is_cheaper(new.settings, old.settings):
-            self._gave_back_at = new.typical_batch_s
-        elif _similar(new.typical_batch_s, self._gave_back_at):
-            self._reverted_at = new.typical_batch_s
+            self._batch_s_when_reduced = new.typical_batch_s
+        elif _similar(new.typical_batch_s, self._batch_s_when_reduced):
+            self._batch_s_when_restored = new.typical_batch_s
 
     def _watch(self, reading: JobReading) -> None:
         """Begins a round after two unusual readings in a row, or one that is far off."""
         self._caution = max(1.0, self._caution / 2 ** (reading.seconds / _CAUTION_HALF_LIFE_S))
         anchor = self._usual or self.best
         assert anchor
-        noise = 3 * math.hypot(anchor.error, min(reading.error, 3 * anchor.error))
+        error = math.hypot(anchor.error, min(reading.error, _NOISE_ERRORS * anchor.error))
+        noise = _NOISE_ERRORS * error
         # How far the job has moved, where 1 is the least that counts as unusual.
         distance = max(
             abs(math.log(reading.rate / anchor.rate)) / max(_RATE_CHANGE * self._caution, noise),
@@ -165,7 +184,7 @@ class OnlineSearch:
         self._unusual = self._unusual + 1 if distance > 1 else 0
         self._usual_batch_s = self._usual_batch_s or reading.typical_batch_s
         other_costs = reading.profile and not _similar(reading.typical_batch_s, self._usual_batch_s)
-        if self._unusual > 1 or distance > 4 or (other_costs and self._usual_batch_s):
+        if self._unusual > 1 or distance > _FAR_OFF or (other_costs and self._usual_batch_s):
             self._begin_round()
         elif not self._unusual and len(self._readings) < _ANCHOR_READINGS:
             self._readings.append(replace(reading, profile=None))
@@ -183,4 +202,5 @@ def _capped(space: Space, cap: Settings) -> Space:
 
 def _similar(batch_s: float, other_s: float) -> bool:
     """Whether two batch times are about the same. An `other_s` of 0 is unknown, and like none."""
-    return bool(other_s) and abs(batch_s - other_s) < _COST_CHANGE * max(batch_s, other_s) + 2e-4
+    allowed_s = _COST_CHANGE * max(batch_s, other_s) + _COST_NOISE_S
+    return bool(other_s) and abs(batch_s - other_s) < allowed_s

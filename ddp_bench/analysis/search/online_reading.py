@@ -10,17 +10,17 @@ from ddp_bench.analysis.search.pick import SPARE
 from ddp_bench.base.records.profile import Profile, Resources, pooled
 from ddp_bench.base.records.settings import Settings
 
-_FASTER = 1.005  # what a costlier setting must gain
-_AS_FAST = 0.99  # what a cheaper one must keep
+_FASTER = 1.005  # a costlier setting is kept if it gives this many times the rate
+_AS_FAST = 0.99  # a cheaper one is kept if it holds this share of the rate
 _SAME_WAIT = 0.005  # waits that differ by less than this share of the time are the same
 _SHORT_S = 2.0  # a shorter reading may have missed the rare slow batches
-_SURE_GAIN = 0.06  # believed however noisy the job is
+_SURE_GAIN = 0.06  # a gain of this share is believed however noisy the job is
 _OTHER_COSTS = 1.6  # if a batch's time changes by this factor, the job itself has changed
 
 
 @dataclass(frozen=True)
 class JobReading:
-    """Consecutive steps of the whole job."""
+    """The measurement of some consecutive steps of the whole job, at one setting."""
 
     settings: Settings
     batches: int  # on each rank
@@ -60,29 +60,31 @@ class JobReading:
 
     @property
     def workers_needed(self) -> int:
-        """For this rate, by Little's law, with a fifth to spare."""
+        """The workers that this rate keeps busy, by Little's law, with a fifth to spare."""
         if self.profile is None:
             return self.settings.num_workers
         return max(1, math.ceil(SPARE * self.rate * self.profile.making_s))
 
     @property
     def cpu_share(self) -> float:
-        """Of a busy worker's time. For the rest it waits, as for storage."""
+        """The share of a busy worker's time on the CPU. For the rest it waits, as for storage."""
         if (profile := self.profile) is None:
             return 0.0
         return min(1.0, (profile.mean_cpu_s + profile.send_s) / max(profile.making_s, 1e-9))
 
 
 def merged(readings: Sequence[JobReading]) -> JobReading:
-    """Several readings at one setting as one."""
+    """Combines several readings at one setting into one."""
     last = readings[-1]
     lengths = [reading.seconds for reading in readings]
     if len(readings) == 1:
         return last
     batches = [reading.batches for reading in readings]
     batch_s = np.divide(lengths, batches)
+    # The error is the larger of what each reading claims and what their scatter shows.
     within = math.hypot(*(reading.error * reading.seconds for reading in readings)) / sum(lengths)
     between = float(batch_s.std(ddof=1) / batch_s.mean()) / math.sqrt(len(readings))
+    # Only profiles that cover the same number of ranks can be pooled.
     ranks = last.profile and len(last.profile.slower_cpu_s)
     profiles = [r.profile for r in readings if r.profile and len(r.profile.slower_cpu_s) == ranks]
     step = {
@@ -109,6 +111,7 @@ def is_other_job(new: JobReading, old: JobReading) -> bool:
     """Whether a batch's cost has changed by more than the change of workers could explain."""
     if not (new.profile and old.profile):
         return False
+    # Adding 2 ms keeps the noise of very quick batches from counting as a change.
     ratio = (new.typical_batch_s + 2e-3) / (old.typical_batch_s + 2e-3)
     crowding = max(1, new.settings.num_workers) / max(1, old.settings.num_workers)
     return not min(1, crowding) / _OTHER_COSTS < ratio < max(1, crowding) * _OTHER_COSTS

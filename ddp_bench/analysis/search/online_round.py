@@ -16,12 +16,12 @@ from ddp_bench.analysis.search.space import Space, best_guess, predicted_rates
 from ddp_bench.analysis.search.tune import Search
 from ddp_bench.base.records.settings import Settings
 
-_LOSS = 0.01  # of the rate: less is left alone
+_LOSS = 0.01  # a job that loses a smaller share of its rate is left alone
 _STARVED = 0.3  # a job that waits for this share of its time is starved
 _QUICK_BATCH_S = 3e-3  # handing over such a batch costs about as much as making it
 _HINDERED = 0.05  # a step this much slower than it could be may be the workers' doing
 _SPARE_WAITING = 0.5  # a worker that waits uses no core, so plan for half as much waiting again
-_GIVE_BACK = 0.75  # of the workers: giving back fewer is not worth a change
+_GIVE_BACK = 0.75  # workers are given back only if at most this share of them would remain
 _PREDICTED_LOSS = 0.97  # fewer workers are tried if they are predicted to keep so much of the rate
 _PREDICTED_GAIN = 1.03  # a smaller predicted gain is not worth a trial
 _WORTH_ADVISING = 1.1  # nor is a smaller one worth an edit of the script
@@ -36,7 +36,7 @@ def seconds_needed(reading: JobReading) -> float:
 
 
 class Round:
-    """The trials since the job last changed."""
+    """The trials since the job last changed. It proposes each next one."""
 
     def __init__(self, space: Space) -> None:
         self._search = Search(space, live=True)
@@ -77,8 +77,11 @@ class Round:
         return None
 
     def _pick(self, best: JobReading, space: Space, surplus: bool) -> Settings | None:
-        """A starved job, or one with idle workers, goes straight to the model's setting. Its first
-        readings are too rough to contradict the model, which would send the search in steps."""
+        """Chooses the setting that looks best. `surplus` says that the job has idle workers.
+
+        A starved job, or one with idle workers, goes straight to the model's setting. Its first
+        readings are too rough to contradict the model, which would send the search in steps.
+        """
         if best.profile and (surplus or _is_starved(best)) and not self._model_missed:
             guess = best_guess(space, best.profile.with_handoff(), best.resources)
             if guess and is_cheaper(guess, best.settings) == surplus and guess != best.settings:
@@ -89,6 +92,8 @@ class Round:
     def _is_worth_trying(
         self, best: JobReading, pick: Settings, gain: float | None, may_give_back: bool
     ) -> bool:
+        """A costlier setting is tried if the job waits; a cheaper one, if it saves or gains
+        enough."""
         now = best.settings
         if not is_cheaper(pick, now):
             return _is_waiting(best)
@@ -138,8 +143,11 @@ def _is_slowed(reading: JobReading) -> bool:
 
 
 def _with_spare_workers(pick: Settings | None, best: JobReading, space: Space) -> Settings | None:
-    """The model's pick is the fewest workers that keep up, and one too few costs far more than one
-    too many. A pick that thins out workers which are all busy is meant to relieve their storage."""
+    """Adds spare workers to the model's pick, where they mostly wait and so cost no cores.
+
+    The pick is the fewest workers that keep up, and one too few costs far more than one too many. A
+    pick that thins out workers which are all busy is meant to relieve their storage, and stays.
+    """
     if not (pick and pick.num_workers and best.profile):
         return pick
     if pick.num_workers < best.settings.num_workers <= best.workers_needed:
@@ -153,8 +161,10 @@ def _with_spare_workers(pick: Settings | None, best: JobReading, space: Space) -
 
 
 def _larger(best: JobReading, space: Space) -> list[Settings]:
-    """For a wait that the model does not explain: more workers if they are busy, else a deeper
-    queue."""
+    """Lists larger settings to try for a wait that the model does not explain.
+
+    More workers come first if the present ones are busy, and a deeper queue if batches are uneven.
+    """
     now = best.settings
     depth = now.prefetch_factor or 2
     wanted = now.num_workers * max(1.2, 1 / max(0.5, 1 - best.wait))
@@ -164,8 +174,14 @@ def _larger(best: JobReading, space: Space) -> list[Settings]:
     uneven = best.stall_s > 0.1 / best.rate or best.resources.fetch_batches > 1
     spare = best.workers_needed < now.num_workers
     fills_the_cores = now.num_workers * best.cpu_share > 0.9 * space.cores
-    wider = wider if 2 * best.workers_needed > now.num_workers and not fills_the_cores else []
-    options = wider if not spare else deeper + wider if uneven else wider + deeper
+    if fills_the_cores or 2 * best.workers_needed <= now.num_workers:
+        wider = []
+    if not spare:
+        options = wider
+    elif uneven:
+        options = deeper + wider
+    else:
+        options = wider + deeper
     return [each for each in options if each.queued_batches > now.queued_batches]
 
 

@@ -9,7 +9,7 @@ from ddp_bench.base.records.trial import Trial
 
 TOLERANCE = 0.02  # a rate this far below the best counts as just as good
 SPARE = 1.2  # the loader's capacity over the step's need, where the step is the limit
-_BASELINE_LEAD = 1.05  # that a setting the user did not list needs, to be recommended
+_BASELINE_LEAD = 1.05  # a setting that the user did not list must be so much faster to be picked
 _NOISY = 1.5  # an interval's upper end over the rate, from which the rate says little
 _UNREPEATED = 1.2  # the same ratio, assumed for a rate that has no interval
 
@@ -40,7 +40,7 @@ def cheapest(rates: Mapping[Settings, float]) -> Settings | None:
 
 
 def choose(trials: Sequence[Trial]) -> Trial | None:
-    """The trial to recommend, of those of one case."""
+    """Picks the trial to recommend among those of one dataset and number of ranks."""
     worked = {t.settings: t for t in trials if t.status == "ok" and t.samples_per_s}
     rates = {settings: _credible_rate(trial) for settings, trial in worked.items()}
     listed = max((rates[s] for s, trial in worked.items() if trial.role == "candidate"), default=0)
@@ -53,12 +53,14 @@ def choose(trials: Sequence[Trial]) -> Trial | None:
         if (twin := _restarting(settings)) in rates and _starts_quickly(worked[twin]):
             del rates[settings]  # whatever it gained over its twin was noise
     good = [worked[settings] for settings in near_best(rates)]
+    # Where the step is the limit, prefer a loader that has time to spare.
     if any(trial.bottleneck == "step" for trial in good):
         good = [trial for trial in good if (trial.loader_load or 0.0) * SPARE <= 1] or good
     return min(good, key=lambda trial: trial.settings.cost, default=None)
 
 
 def recommendation(pick: Trial, trials: Sequence[Trial], rule: int) -> Recommendation:
+    """Makes the recommendation for a pick, with its gains over PyTorch's default and the `rule`."""
     worked = {t.settings: t for t in trials if t.status == "ok" and t.samples_per_s}
     return Recommendation(
         dataset=pick.dataset,
@@ -85,6 +87,7 @@ def _gain(pick: Trial, other: Trial | None) -> float | None:
 
 
 def _spread(trial: Trial) -> float | None:
+    """The upper end of the trial's interval over its rate, or None without an interval."""
     return (
         trial.interval[1] / trial.samples_per_s if trial.interval and trial.samples_per_s else None
     )
@@ -97,6 +100,7 @@ def _credible_rate(trial: Trial) -> float:
 
 
 def _restarting(settings: Settings) -> Settings:
+    """The same settings without persistent workers."""
     return settings.model_copy(update={"persistent_workers": False})
 
 

@@ -11,8 +11,9 @@ from ddp_bench.analysis.search.pick import TOLERANCE
 from ddp_bench.analysis.stats import Scatter
 from ddp_bench.base.records.settings import Settings
 
-MOST_OBSERVATIONS = 5
-_ASSUMED_SCATTER = 0.06  # of a log rate, until some setting has been repeated
+MOST_OBSERVATIONS = 5  # of one setting
+_ASSUMED_SCATTER = 0.06  # the standard deviation of a log rate, until some setting is repeated
+_NEAR = 0.2  # only settings whose log rate is this near the best's say how noisy the best is
 
 
 def turns(
@@ -40,8 +41,11 @@ def _contenders(rates: Mapping[Settings, Sequence[float]]) -> list[Settings]:
         return []
     means = {settings: math.log(fmean(values)) for settings, values in seen.items()}
     best = max(means, key=means.__getitem__)
-    near = Scatter.pooled(v for settings, v in seen.items() if means[best] - means[settings] < 0.2)
+    near = Scatter.pooled(
+        values for settings, values in seen.items() if means[best] - means[settings] < _NEAR
+    )
     spread = math.sqrt(near.variance) if near.degrees else _ASSUMED_SCATTER
+    # Go from the cheapest setting up. Once one is surely good enough, no costlier one matters.
     doubtful = set()
     for settings in sorted(seen, key=lambda settings: settings.cost):
         lead = means[settings] - means[best] + TOLERANCE
@@ -50,5 +54,6 @@ def _contenders(rates: Mapping[Settings, Sequence[float]]) -> list[Settings]:
             break
         if settings != best and lead > -error:
             doubtful.add(settings)
-    unsettled = doubtful or len(seen[best]) < 2
-    return [settings for settings in seen if unsettled and settings in {*doubtful, best}]
+    if not doubtful and len(seen[best]) >= 2:
+        return []
+    return [settings for settings in seen if settings == best or settings in doubtful]

@@ -31,7 +31,8 @@ class Space:
         return bool(self.fixed.get("pin_memory", self.pin))
 
     def workers(self) -> list[int]:
-        """Every count up to 8, and then steps of about an eighth."""
+        """The worker counts to choose from: every one up to 8, and then steps of about an
+        eighth."""
         if "num_workers" in self.fixed:
             return [self.fixed["num_workers"]]
         most = (
@@ -42,7 +43,8 @@ class Space:
         ladder = {round(8 * 1.125**step) for step in range(45)}
         counts = {*range(9), *ladder, max(1, int(self.cores)), most}
         needs_workers = self.fixed.get("prefetch_factor") or self.fixed.get("persistent_workers")
-        return sorted(count for count in counts if bool(needs_workers) <= count <= most)
+        least = 1 if needs_workers else 0
+        return sorted(count for count in counts if least <= count <= most)
 
     def at(self, counts: Sequence[int], depths: Sequence[int] = _PREFETCH) -> list[Settings]:
         """The allowed settings at these worker counts, cheapest first. A prefetch of 1 is offered
@@ -52,19 +54,20 @@ class Space:
         persistence = (
             [fixed["persistent_workers"]] if "persistent_workers" in fixed else [False, True]
         )
+        # Each list of depths is tried only if nothing in the list before it is allowed.
+        depth_lists = [[fixed["prefetch_factor"]]] if "prefetch_factor" in fixed else [depths, [1]]
         found = []
         for count, persistent in itertools.product(counts, persistence):
-            for options in (
-                ([fixed["prefetch_factor"]],) if "prefetch_factor" in fixed else (depths, [1])
-            ):
-                fitting = [Settings.of(count, depth, persistent, pin) for depth in options]
-                if fitting := list(filter(self.allows, fitting)):
-                    found += fitting
+            for depth_list in depth_lists:
+                options = [Settings.of(count, depth, persistent, pin) for depth in depth_list]
+                if allowed := [option for option in options if self.allows(option)]:
+                    found += allowed
                     break
         return sorted(set(found), key=lambda settings: settings.cost)
 
     def candidates(self, profile: Profile, resources: Resources) -> list[Settings]:
-        """Leaves out what cannot help: workers far past the need, and depth with no stalls."""
+        """The settings worth simulating: no workers far past the need, and no depth without
+        stalls."""
         floor_s = max(
             resources.step_s, profile.all_cpu_s / resources.cores, profile.receive_s, 1e-5
         )
@@ -81,6 +84,7 @@ class Space:
 def predicted_rates(
     profile: Profile, resources: Resources, candidates: Sequence[Settings]
 ) -> dict[Settings, float]:
+    """The model's batches a second for each candidate."""
     return dict(zip(candidates, predict(profile, resources, candidates).tolist(), strict=True))
 
 

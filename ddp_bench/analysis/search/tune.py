@@ -1,4 +1,8 @@
-"""The search for the best setting: predict, then confirm. docs/tuning.md has the reasoning.
+"""Searches for the best setting: it predicts them all, and then confirms the few best.
+
+First it asks for a run without workers, and then for a *probe* with workers, which give the costs
+of a batch. The queue model then picks a setting, and that is run with its *rivals*. If a run
+contradicts the model, the search goes on by measurement alone, in `knee.py`.
 
 It knows nothing of processes or clocks. Whoever drives it asks for a setting, measures that, and
 tells the result.
@@ -15,13 +19,13 @@ from ddp_bench.analysis.simulation.contention import contention
 from ddp_bench.base.records.profile import Resources
 from ddp_bench.base.records.settings import Settings
 
-_MOST_TRIALS = 8
-_MOST_FAILURES = 3
-_MOST_PROBES = 3
-_FEW_STALLS = 6  # too few to tell how often they come
-_NOT_WORTH_SENDING_S = 2e-4  # taking a batch from a worker costs more than making this one
-_NOISE = 0.04  # between two short runs
-_RIVAL = 0.75  # of the pick's predicted rate: the model may be that wrong about a crowded step
+_MOST_TRIALS = 8  # in a whole search
+_MOST_FAILURES = 3  # after so many failures with workers, no more workers are tried
+_MOST_PROBES = 3  # the runs that may be spent on meeting rare stalls
+_FEW_STALLS = 6  # fewer stalls than this do not tell how often they come
+_NOT_WORTH_SENDING_S = 2e-4  # taking a batch from a worker costs more than making one this quick
+_NOISE = 0.04  # the share by which two short runs differ by chance
+_RIVAL = 0.75  # a rival is run if it is predicted to reach this share of the pick's rate
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,7 @@ class Search:
         return Outcome(pick, confirmed=pick in seen.measured)
 
     def _evidence(self, resources: Resources) -> Evidence:
+        """The results so far as `Evidence`, which is kept until they or the resources change."""
         if self._seen is None or self._seen[0] != resources:
             self._seen = resources, Evidence(self._results, resources)
         return self._seen[1]
@@ -111,6 +116,7 @@ class Search:
         return settings in seen.measured or settings in self._failed
 
     def _pick(self, seen: Evidence) -> Settings | None:
+        """The best setting by what is known so far, whether or not it has been run."""
         if self._zero_is_enough(seen):
             return self._no_workers
         if not seen.results or self._model_failed(seen):
@@ -122,6 +128,7 @@ class Search:
         return cheapest({settings: seen.measured[settings].rate for settings in (pick, *rivals)})
 
     def _next_candidate(self, seen: Evidence) -> Settings | None:
+        """The next setting to confirm, or None if all that matter have been tried."""
         if self._model_failed(seen):
             workers = self._next_count(seen)
             wanted = [cheapest(self._rates_at(seen, workers))] if workers else []
@@ -139,13 +146,15 @@ class Search:
         return seen.measured.get(self._no_workers) if allowed else None
 
     def _zero_is_enough(self, seen: Evidence) -> bool:
+        """Whether no workers are needed: batches are trivial, or the step is already at its
+        best."""
         if not (zero := self._zero(seen)):
             return False
         quick = zero.profile and zero.profile.making_s < _NOT_WORTH_SENDING_S
         return bool(quick or seen.at_ceiling(zero, TOLERANCE))
 
     def _probe(self, seen: Evidence) -> Proposal | None:
-        """Workers at full speed, to learn what they cost and to meet rare stalls."""
+        """Proposes a run of workers at full speed, to learn their costs and to meet rare stalls."""
         space = self._space
         resources = seen.resources
         profile = seen.profile
@@ -153,14 +162,18 @@ class Search:
         probes = [result for result in seen.results if result.settings.num_workers]
         if self._live or not counts or any(failed.num_workers for failed in self._failed):
             return None
+        # Where workers start slowly, time the start of the fewest first. That run is not a probe.
         if self._slow_start and not probes:
             return Proposal(min(space.at(counts[:1], [2]) or [Settings.of(1)], key=_cost), False)
-        if probes := probes[self._slow_start :]:
-            repeats = (
-                len({result.settings for result in probes}) == 1 and len(probes) < _MOST_PROBES
-            )
-            again = repeats and 0 < seen.stalls < _FEW_STALLS
-            return Proposal(probes[0].settings, probes[0].stepped) if again else None
+        if self._slow_start:
+            probes = probes[1:]
+        if probes:
+            # A probe is repeated only if it met stalls, and too few to tell how often they come.
+            settings = {result.settings for result in probes}
+            may_repeat = len(settings) == 1 and len(probes) < _MOST_PROBES
+            if may_repeat and 0 < seen.stalls < _FEW_STALLS:
+                return Proposal(probes[0].settings, probes[0].stepped)
+            return None
         wanted = space.cores
         stepped = True
         if profile and (guess := self._predicted(seen, workers_only=True)):
@@ -170,6 +183,7 @@ class Search:
                 saturating = space.cores * profile.making_s / max(profile.all_cpu_s, 1e-9)
                 wanted = max(wanted, min(2 * wanted, math.ceil(saturating)))
         options = space.at([n for n in counts if n <= wanted] or counts[:1], [2 if stepped else 4])
+        # Take the most workers, which persist only if they are slow to start.
         options.sort(key=lambda s: (s.num_workers, s.persistent_workers == self._slow_start))
         probed = [result.settings for result in seen.results]
         return Proposal(options[-1], stepped) if options and options[-1] not in probed else None
@@ -187,6 +201,7 @@ class Search:
         rates = seen.predicted(candidates, headroom=True)
         if (best := cheapest(rates)) is None:
             return zero.settings if zero else None
+        # A setting that has been run, and is hardly costlier or slower, saves another run.
         alike = (
             tried
             for tried in seen.measured
@@ -222,7 +237,8 @@ class Search:
         if others := list(filter(self._space.allows, others)):
             nearest = min(others, key=lambda other: abs(other.num_workers - pick.num_workers))
             rates = seen.predicted([pick, nearest])
-            rivals += [nearest] if rates[nearest] >= _RIVAL * rates[pick] else []
+            if rates[nearest] >= _RIVAL * rates[pick]:
+                rivals.append(nearest)
         return rivals
 
     def _rates_at(self, seen: Evidence, workers: int) -> dict[Settings, float]:
@@ -251,12 +267,14 @@ class Search:
         )
 
     def _measured_best(self, seen: Evidence) -> Settings | None:
+        """The best of the settings that have been run, going by their measured rates alone."""
         runs = [run for run in seen.measured.values() if self._space.allows(run.settings)]
         return _cheapest_measured(
             seen, [run for run in runs if run.settings.num_workers or self._zero(seen)]
         )
 
     def _is_as_good(self, seen: Evidence, given: Settings, pick: Settings) -> bool:
+        """Whether the user's `given` setting was measured to be as fast as the pick."""
         theirs = seen.measured.get(given)
         ours = seen.measured.get(pick)
         if not (theirs and ours and self._space.allows(given)):
@@ -265,12 +283,17 @@ class Search:
 
 
 def _cheapest_measured(seen: Evidence, runs: list[Result]) -> Settings | None:
-    """Workers that already hold each other up cannot be too few, so if such a run fell a little
-    short of the best, that was noise."""
+    """The cheapest run that is as good as the best.
+
+    A run whose workers already hold each other up cannot have too few of them. So if it fell a
+    little short of the best, that was noise, and it gets an allowance.
+    """
     best = max((run.rate for run in runs), default=0.0)
-    return cheapest(
-        {run.settings: min(best, run.rate * (1 + _NOISE * seen.contradicts(run))) for run in runs}
-    )
+    rates = {}
+    for run in runs:
+        allowance = _NOISE if seen.contradicts(run) else 0.0
+        rates[run.settings] = min(best, run.rate * (1 + allowance))
+    return cheapest(rates)
 
 
 def _cost(settings: Settings) -> tuple[int, int, bool, bool]:

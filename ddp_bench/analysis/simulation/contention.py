@@ -25,17 +25,19 @@ class Contention:
 
 
 def contention(profile: Profile, resources: Resources, settings: Settings) -> Contention:
+    """Works out a batch's costs at one setting, given how busy that setting keeps the cores."""
     workers = settings.num_workers
     step_s = resources.step_s
     pinned = settings.pin_memory and profile.pin_s > 0 and workers > 0
     host_share = resources.step_cpu_s / step_s if step_s else 0.0
     worker_cores = _worker_cores(profile, resources, max(workers, 1))
-    load = (
-        worker_cores + host_share if workers else max(worker_cores, host_share)
-    ) / resources.cores
+    # Without workers, the loader and the step take turns on one core.
+    busy_cores = worker_cores + host_share if workers else max(worker_cores, host_share)
+    load = busy_cores / resources.cores
     hyperthreading = cpu_cost(load, resources) / cpu_cost(profile.core_load, resources)
 
-    threads = max(host_share, min(1.0, host_share / _NEEDS_A_CORE)) + pinned
+    # The rank needs a core for its step, and another for its pin thread.
+    threads = max(host_share, min(1.0, host_share / _NEEDS_A_CORE)) + (1 if pinned else 0)
     lacking = (worker_cores + threads - resources.cores) * resources.sharing
     crowding = min(1.0, max(0.0, lacking)) if workers and host_share else 0.0
     step_cost = cpu_cost(load, resources) / cpu_cost(host_share / resources.cores, resources)
@@ -74,6 +76,8 @@ def _queueing(profile: Profile, resources: Resources, workers: int) -> float:
     cores = resources.cores * resources.sharing
     if jobs <= cores or cpu_s <= 0:
         return 1.0
+    # For each number of workers that want a core at once, find its chance. The slowdown is the mean
+    # number that want one, over the mean number that have one.
     wanting = np.arange(1, jobs + 1)
     running = np.minimum(wanting, cores)
     odds = np.cumsum(np.log((jobs - wanting + 1) * cpu_s / (running * max(wait_s, 1e-9))))

@@ -15,9 +15,9 @@ from ddp_bench.base.records.profile import Profile, Resources
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trace import Array
 
-_LANES = 16  # ranks times repeats, simulated side by side
-_BATCHES = 240  # at least
-_BURSTS = 4  # at least
+_LANES = 16  # ranks times repeats, which are simulated side by side
+_BATCHES = 240  # the fewest batches that are simulated
+_BURSTS = 4  # and the fewest from each worker
 
 
 def predict(profile: Profile, resources: Resources, candidates: Sequence[Settings]) -> Array:
@@ -30,6 +30,7 @@ def batch_seconds(profile: Profile, resources: Resources, candidates: Sequence[S
     seconds = np.empty(len(candidates))
     workers = np.array([settings.num_workers for settings in candidates])
     seconds[workers == 0] = _in_process(profile, resources) if 0 in workers else 0.0
+    # Candidates are simulated in groups of similar size, since few workers need few batches.
     sizes = np.ceil(np.log(np.maximum(workers * _BURSTS / _BATCHES, 1)) / np.log(4))
     for size in np.unique(sizes[workers > 0]):  # few workers need no long simulation
         places = np.flatnonzero((sizes == size) & (workers > 0))
@@ -55,6 +56,7 @@ def _draw(profile: Profile, batches: int) -> tuple[Array, Array]:
 
 
 def _in_process(profile: Profile, resources: Resources) -> float:
+    """The time for a batch with no workers, where making it and stepping take turns."""
     cpu, wait = _draw(profile, _BATCHES)
     costs = contention(profile, resources, Settings())
     making_s = (cpu * costs.worker_slowdown + wait).max(axis=2).mean()
@@ -66,8 +68,10 @@ def _in_process(profile: Profile, resources: Resources) -> float:
 
 
 def _with_workers(profile: Profile, resources: Resources, candidates: Sequence[Settings]) -> Array:
+    """The time for a batch, over a whole epoch, for candidates that all have workers."""
     # More workers get no more out of a limit that they all share.
-    if most := profile.workers if profile.throttled else resources.active_workers:
+    most = profile.workers if profile.throttled else resources.active_workers
+    if most:
         candidates = [
             c.model_copy(update={"num_workers": min(c.num_workers, most)}) for c in candidates
         ]
@@ -85,6 +89,7 @@ def _with_workers(profile: Profile, resources: Resources, candidates: Sequence[S
     places = [columns[key] for key in keys]
     ends = _step_ends(profile, list(distinct.values()), costs, batches, fetched)[:, places]
 
+    # The steady time is measured over the last two thirds of the run, in whole bursts.
     unit = np.minimum(workers if fetched == 1 else np.full_like(workers, fetched), batches)
     window = np.maximum(1, 2 * batches // 3 // unit) * unit
     if profile.drifts:
@@ -94,6 +99,7 @@ def _with_workers(profile: Profile, resources: Resources, candidates: Sequence[S
     steady: Array = np.maximum(floor, (ends[-1] - opened) / window)
     if length is None:
         return steady
+    # A whole epoch is its start, the simulated batches, and the rest at the steady time.
     boot = profile.boot_cpu_s * np.maximum(1, workers / resources.cores) + profile.boot_wait_s
     restarts = np.array([not settings.persistent_workers for settings in candidates])
     start = restarts * (workers * (profile.fork_s + profile.stop_s) + boot) + profile.sampler_s
@@ -108,7 +114,11 @@ def _step_ends(
     batches: int,
     fetched: int,
 ) -> Array:
-    """When each step ends, by batch and candidate. Row 0 is the start of the epoch."""
+    """Simulates the queues, and returns when each step ends, by batch and candidate.
+
+    Row 0 is the start of the epoch. The loop takes `fetched` batches at a time, and then steps on
+    each. `made` holds when each batch is ready, by batch, candidate, repeat and rank.
+    """
     workers = np.array([settings.num_workers for settings in candidates])
     ahead = np.array([settings.queued_batches for settings in candidates])
     if profile.drifts:  # a deep queue would span much of this short epoch, and little of a real one
@@ -134,7 +144,7 @@ def _step_ends(
     last = (numbers - workers) * len(each) + each
     new_cost = (numbers - 1) % batches * len(each) + each
 
-    busy_s = (receive_s > 0) * profile.receive_busy_s
+    busy_s = np.where(receive_s > 0, profile.receive_busy_s, 0.0)
     done = np.zeros(made[: batches + 1].shape[:3])
     for at in range(1, batches + 1):
         ready = np.maximum(made[at], done[at - 1, :, :, None])

@@ -7,7 +7,7 @@ _BLOCK = bytes(8192)  # long enough for hashlib to release the GIL, as decoders 
 
 
 def spend_cpu(seconds: float) -> None:
-    """Counts CPU time, not wall time, so it takes longer when it has to share a core."""
+    """Works for so many seconds of CPU time, which takes longer on a core that is shared."""
     until = time.thread_time() + seconds
     while seconds > 0 and time.thread_time() < until:
         hashlib.md5(_BLOCK, usedforsecurity=False)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from ddp_bench.base.suppression import suppress_in_script
 
+# The numbers of two system calls on this machine: futex, and rt_sigtimedwait.
 _FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
 _SIGNAL_WAIT = {"x86_64": "128", "aarch64": "137", "ppc64le": "176"}.get(platform.machine())
-_FUTEX_PRIVATE = 128
+_FUTEX_PRIVATE = 128  # the flag of a lock that no other process can see
 
 
 def waits_for_own_threads(pid: int, ignore: int | None = None, timed: bool = False) -> bool:
@@ -18,6 +19,8 @@ def waits_for_own_threads(pid: int, ignore: int | None = None, timed: bool = Fal
     """
     with suppress_in_script(OSError):  # it has ended, or the kernel does not say
         threads = [name for name in os.listdir(f"/proc/{pid}/task") if int(name) != ignore]
+        # Each line is the number of the thread's system call, and its arguments. A futex's second
+        # is its operation, and its fourth its timeout.
         calls = [Path(f"/proc/{pid}/task/{name}/syscall").read_text().split() for name in threads]
         return all(
             call[0] == _FUTEX

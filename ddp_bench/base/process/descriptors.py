@@ -35,7 +35,8 @@ def dump(pickler: pickle.Pickler, thing: Any) -> list[int]:
 
 def loads(data: Any, descriptors: Sequence[int]) -> Any:
     """Loads what `dump` pickled. It takes over the descriptors, and closes those not needed."""
-    _receiving.descriptors = unclaimed = dict(enumerate(descriptors))
+    unclaimed = dict(enumerate(descriptors))
+    _receiving.descriptors = unclaimed
     try:
         return pickle.loads(data)
     finally:

@@ -14,8 +14,9 @@ from ddp_bench.base.errors import UserError
 from ddp_bench.base.suppression import suppress
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
-_ANSWER_S = 5.0
-# It waits 0.1 s for the signal, since Slurm signals a job's processes one after another.
+_ANSWER_S = 5.0  # the time that the witness has to answer
+# The program of `_Witness`. It waits 0.1 s for a signal, since Slurm signals a job's processes one
+# after another.
 _WITNESS = """
 import os, signal
 while asked := os.read(0, 1):
@@ -83,6 +84,8 @@ class _Forwarder:
         self._child.put(child)
 
     def _forward(self) -> None:
+        """The thread's loop: it passes on each caught signal that the command has not had
+        itself."""
         if (child := self._child.get()) is None:
             return
         # It is younger than the command, so the command has had any signal that it has had.
@@ -118,7 +121,8 @@ class _Witness:
         if (process := self._process) and process.stdin and process.stdout:
             with suppress(OSError):
                 process.stdin.write(bytes([number]))
-                (answers := select.poll()).register(process.stdout, select.POLLIN)
+                answers = select.poll()
+                answers.register(process.stdout, select.POLLIN)
                 if answers.poll(_ANSWER_S * 1000):
                     return process.stdout.read(1) == b"y"
             self.close()

@@ -35,7 +35,10 @@ def start(meanwhile: Callable[[], None]) -> None:
 
 
 def _fork_once() -> None:
-    """A whole `Process` would import the main module again, where the server could not."""
+    """Has the server fork one process, and kills it. That returns once the server is ready.
+
+    A whole `Process` would import the main module again, where the server could not.
+    """
     with suppress(Exception):  # the first worker will meet the same error
         status, task = forkserver.connect_to_new_process([])
         with open(status, "rb"), open(task, "wb"):

@@ -56,6 +56,7 @@ class Frozen:
 
 
 def _load(received: list[Any]) -> Any:
+    """In the new process: loads the pickle from the first descriptor, and gives it the others."""
     pickled, *referred_to = (each.detach() for each in received)
     with open(pickled, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         return descriptors.loads(data, referred_to)

@@ -1,19 +1,20 @@
-"""A counter that shows a rank's progress, and the rank's Python stacks for when it stops."""
+"""Shows that a rank is making progress, and gets its Python stacks when it has stopped."""
 
 import faulthandler
 import mmap
 import os
 import time
-from collections.abc import Iterable
 from enum import IntEnum
 from pathlib import Path
 
 import psutil
 
-from ddp_bench.base.signals import STACK_DUMP
+from ddp_bench.base.signals import STACK_DUMP, is_handled
 from ddp_bench.base.suppression import suppress
 
-STACKS_VARIABLE = "DDP_BENCH_STACKS"
+STACKS_VARIABLE = "DDP_BENCH_STACKS"  # it names the file that stacks are dumped to
+_CELLS_BYTES = 16  # two 64-bit numbers: the count of ticks, and the phase
+_DUMP_POLLS = 25  # how often a dump is looked for, every 20 ms
 
 
 class Phase(IntEnum):
@@ -33,11 +34,11 @@ class Heartbeat:
 
     def __init__(self, path: Path | None = None) -> None:
         if path is None:
-            memory = mmap.mmap(-1, 16)
+            memory = mmap.mmap(-1, _CELLS_BYTES)
         else:
             with path.open("a+b") as file:
-                file.truncate(16)
-                memory = mmap.mmap(file.fileno(), 16)
+                file.truncate(_CELLS_BYTES)
+                memory = mmap.mmap(file.fileno(), _CELLS_BYTES)
         self._cells = memoryview(memory).cast("q")
 
     def tick(self, phase: Phase = Phase.SETTING_UP) -> None:
@@ -61,19 +62,25 @@ def enable_stack_dumps() -> None:
 
 
 def stacks_of(pid: int, name: str, path: Path, most_s: float = 10.0) -> str:
-    """The Python stacks of a rank and of its workers, as far as the time allows."""
+    """The Python stacks of the rank `pid` and of its workers, as far as `most_s` allows.
+
+    `name` is what to call the rank, and `path` is the file that they dump to.
+    """
     deadline = time.monotonic() + most_s
     try:
         descendants = psutil.Process(pid).children(recursive=True)
     except psutil.Error:
         return f"{name}: gone"
-    workers = (process for process in descendants if not _is_helper(process, pid))
-    processes: Iterable[tuple[str, int]] = [
-        (name, pid),
-        *((f"{name}, worker process {n}", worker.pid) for n, worker in enumerate(workers)),
-    ]
-    asked = (process for process in processes if time.monotonic() < deadline)
-    return "\n".join(f"--- {label} ---\n{stack_of(process, path)}" for label, process in asked)
+    workers = [process for process in descendants if not _is_helper(process, pid)]
+    pids = {name: pid}
+    for number, worker in enumerate(workers):
+        pids[f"{name}, worker process {number}"] = worker.pid
+    parts = []
+    for label, process_id in pids.items():
+        if time.monotonic() >= deadline:
+            break
+        parts.append(f"--- {label} ---\n{stack_of(process_id, path)}")
+    return "\n".join(parts)
 
 
 def _is_helper(process: psutil.Process, rank: int) -> bool:
@@ -86,16 +93,26 @@ def _is_helper(process: psutil.Process, rank: int) -> bool:
 
 
 def stack_of(pid: int, path: Path) -> str:
-    """Given a thread's id, the signal goes to that thread and interrupts no other."""
+    """Has a process dump its stacks to the file at `path`, and returns what it wrote.
+
+    `pid` may also be the id of one of its threads, which is then the only one interrupted.
+    """
     with suppress(OSError):
-        caught = Path(f"/proc/{pid}/status").read_text().split("SigCgt:")[1].split()[0]
-        if int(caught, 16) >> (STACK_DUMP - 1) & 1:  # or else the signal would end it
-            before = size = path.stat().st_size
+        if is_handled(STACK_DUMP, pid):  # or else the signal would end it
+            start = path.stat().st_size
             os.kill(pid, STACK_DUMP)
-            for _ in range(25):
-                time.sleep(0.02)
-                last = size
-                size = path.stat().st_size
-                if before < last == size:  # it has written, and has finished
-                    return path.read_bytes()[before:].decode(errors="replace")
+            if _wait_for_dump(path, start):
+                return path.read_bytes()[start:].decode(errors="replace")
     return "no stack: the process did not answer\n"
+
+
+def _wait_for_dump(path: Path, start: int) -> bool:
+    """Waits until the file has grown beyond `start` bytes and then stopped. False if it did not."""
+    size = start
+    for _ in range(_DUMP_POLLS):
+        time.sleep(0.02)
+        earlier_size = size
+        size = path.stat().st_size
+        if size > start and size == earlier_size:
+            return True
+    return False

@@ -35,7 +35,8 @@ def exchange_folder() -> Path:
 
 
 def why_no_loader(folder: Path) -> str:
-    """After a command in which no DataLoader was seen: the likely cause, and what to do."""
+    """Explains a command in which no DataLoader was seen: the likely cause, and what to do."""
+    # Each process that imported torch left a note, which is empty unless we failed in it.
     notes = [path.read_text() for path in folder.glob("*.torch")]
     if failure := next(filter(None, notes), None):
         return f"{failure}. Install ddp-bench in the Python that runs the training."

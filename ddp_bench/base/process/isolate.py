@@ -25,7 +25,7 @@ from ddp_bench.base.suppression import suppress_in_script
 T = TypeVar("T")
 
 _RETRIES = 2  # for a child that does not start
-_START_S = 0.5  # the most time to spend on that
+_START_S = 0.5  # how long a child may take to confirm that it has started
 
 
 class Child:
@@ -46,11 +46,14 @@ class Child:
         self._fork(main, confirm=False)  # perhaps it is only slow
 
     def _has_started(self) -> bool:
+        """Waits for the empty message with which the child confirms its start."""
         with suppress_in_script(EOFError, OSError):
             return self.channel.poll(_START_S) and self.channel.recv_bytes() == b""
         return False
 
     def _fork(self, main: Callable[[Any], None], confirm: bool = True) -> None:
+        """Forks the child. It gets one end of a pipe, the lifeline, and dies when ours is
+        closed."""
         self.channel, theirs = Pipe()
         read_end, self._lifeline = os.pipe()
         for stream in (sys.stdout, sys.stderr):  # or the child would print it all again
@@ -69,6 +72,7 @@ class Child:
     def _run_child(
         self, main: Callable[[Any], None], channel: Any, lifeline: int, confirm: bool
     ) -> NoReturn:
+        """The whole life of the child. It never returns into the parent's code."""
         try:
             ignore_script_signals()
             self.channel.close()
@@ -84,6 +88,7 @@ class Child:
             os._exit(1)
 
     def close(self) -> None:
+        """Kills the child and its process group."""
         process_tree.kill(self.pid)
         process_tree.reap(self.pid)
         self.channel.close()

@@ -1,16 +1,33 @@
-"""The positions of the files that a process can read. A fork shares them with its parent."""
+"""Finds out whether reading a dataset moves the position of a file that was already open.
+
+A fork shares its open files' positions with its parent, so workers that read such a file would move
+each other's place in it.
+"""
 
 import os
 import stat
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ddp_bench.base.suppression import suppress_in_script
 
-Positions = dict[tuple[int, str], tuple[int, int]]  # position and size, by descriptor and path
+# The position and size of each open file, by its descriptor and path.
+Positions = dict[tuple[int, str], tuple[int, int]]
+
+
+class _OpenFile(NamedTuple):
+    """A regular file that this process has open for reading."""
+
+    descriptor: int
+    path: str
+    flags: int
+    position: int
+    size: int
 
 
 def read_positions() -> Positions:
-    return {(fd, path): place for fd, path, _, place in _readable_files()}
+    """Where each readable file of this process stands now."""
+    return {(file.descriptor, file.path): (file.position, file.size) for file in _readable_files()}
 
 
 def moved_since(before: Positions) -> str | None:
@@ -26,17 +43,17 @@ def moved_since(before: Positions) -> str | None:
 
 def unshare_positions() -> None:
     """In a fork: opens each file afresh, so that reading does not move the parent's position."""
-    for descriptor, _, flags, (position, _) in list(_readable_files()):
+    for file in list(_readable_files()):
         with suppress_in_script(OSError):
-            kept = flags & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT)
-            own = os.open(f"/proc/self/fd/{descriptor}", kept)
-            os.lseek(own, position, os.SEEK_SET)
-            os.dup2(own, descriptor, os.get_inheritable(descriptor))
+            flags = file.flags & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT)
+            own = os.open(f"/proc/self/fd/{file.descriptor}", flags)
+            os.lseek(own, file.position, os.SEEK_SET)
+            os.dup2(own, file.descriptor, os.get_inheritable(file.descriptor))
             os.close(own)
 
 
-def _readable_files() -> Iterator[tuple[int, str, int, tuple[int, int]]]:
-    """The descriptor, path, flags, position and size of each, deleted temporary files too."""
+def _readable_files() -> Iterator[_OpenFile]:
+    """The files that are open for reading, deleted ones too, apart from stdout and stderr."""
     import fcntl  # not on Windows, where nothing is forked
 
     output = {os.path.realpath(f"/proc/self/fd/{descriptor}") for descriptor in (1, 2)}
@@ -47,9 +64,5 @@ def _readable_files() -> Iterator[tuple[int, str, int, tuple[int, int]]]:
             status = os.fstat(descriptor)
             readable = stat.S_ISREG(status.st_mode) and flags & os.O_ACCMODE != os.O_WRONLY
             if readable and path not in output and not path.startswith(("/proc/", "/sys/")):
-                yield (
-                    descriptor,
-                    path,
-                    flags,
-                    (os.lseek(descriptor, 0, os.SEEK_CUR), status.st_size),
-                )
+                position = os.lseek(descriptor, 0, os.SEEK_CUR)
+                yield _OpenFile(descriptor, path, flags, position, status.st_size)

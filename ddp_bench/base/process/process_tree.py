@@ -12,14 +12,17 @@ from typing import Any
 from ddp_bench.base import _compat
 from ddp_bench.base.suppression import suppress
 
-_SET_PARENT_DEATH_SIGNAL = 1
+_SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
 _SOCKET_FOLDER_BYTES = 80  # a socket's whole path has 108 at most
 
 
 def die_with(lifeline: int) -> None:
-    """Makes this process the leader of a group that ends when the pipe's other end is closed,
-    as it is by `kill -9` of the parent. The kernel sends the signal, so it works even in a
-    process that hangs with the GIL held."""
+    """Makes this process the leader of a process group that dies with its parent.
+
+    `lifeline` is the reading end of a pipe whose other end only the parent holds, so that even
+    `kill -9` of the parent closes it. The kernel then sends SIGKILL to the group, which works even
+    if this process hangs with the GIL held.
+    """
     with suppress(PermissionError):
         os.setpgid(0, 0)
     os.set_inheritable(lifeline, False)
@@ -44,8 +47,11 @@ def die_with_parent() -> None:
 
 
 class KillForksOnExit:
-    """Until it is closed, each process that this one forks dies with it. For a rank of `torchrun`,
-    whose process group is not ours to end. A worker's own check misses it while a read hangs."""
+    """Until it is closed, each process that this one forks dies when this one does.
+
+    It is for a rank of `torchrun`, whose process group is not ours to end. A DataLoader worker
+    checks for its parent's death by itself, but not while it hangs in a read.
+    """
 
     def __init__(self) -> None:
         self._prctl: Any = ctypes.CDLL(None).prctl
@@ -67,7 +73,10 @@ def keep_temporaries_in(folder: Path) -> None:
 
 
 def exit_code(pid: int) -> int | None:
-    """Leaves the child unreaped, so that its id cannot pass to a stranger before `reap`."""
+    """A child's exit code, or None while it runs. A negative code is the signal that ended it.
+
+    The child is left unreaped, so that its id cannot pass to another process before `reap`.
+    """
     try:
         found = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:

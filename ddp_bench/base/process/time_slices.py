@@ -5,7 +5,7 @@ import os
 import platform
 import struct
 
-_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # the system call's number
 _SCHED_ATTR = struct.Struct("IIQiI3Q")  # Linux's `struct sched_attr`
 _KEEP_POLICY = 8  # SCHED_FLAG_KEEP_POLICY
 _SLICE_NS = 100_000  # the shortest time slice that the kernel grants

@@ -16,8 +16,9 @@ EMULATED_SAMPLES_PER_S = {"v100": 1200.0, "a100": 2470.0, "h100": 2790.0}
 
 
 class Variant(Record):
-    """The choices that change the training itself, such as precision. None: that flag was not
-    given.
+    """The choices that change the training itself, such as precision.
+
+    A field is None where its flag was not given.
     """
 
     precision: Precision | None = None

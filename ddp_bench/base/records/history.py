@@ -43,8 +43,8 @@ class CacheUse(Record):
         size = f"{units.size(self.used_bytes)} of {units.size(self.size_bytes)}"
         return (
             f"The decoded cache holds {self.images:,} images, frames or recordings in {size}"
-            f"{' (full)' * self.full}. It served {units.share(self.hit_rate)} of the decodes, "
-            "counting the first epoch."
+            f"{' (full)' if self.full else ''}. It served {units.share(self.hit_rate)} of the "
+            "decodes, counting the first epoch."
         )
 
 

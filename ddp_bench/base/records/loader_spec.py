@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ddp_bench.base.records.settings import Settings
 
-# Keys in `vars(loader)`, so that they survive pickling.
+# The names of two attributes that we put on a loader. They are keys in `vars(loader)`, so that they
+# survive pickling.
 OUR_COPY = "_ddp_bench_copy"  # we made this loader, so it is neither watched nor tuned
-MARK = "_ddp_bench_adaptive"  # what `adaptive` was told
+MARK = "_ddp_bench_adaptive"  # the arguments that `adaptive` was called with
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,7 @@ def parse_options(given: Mapping[str, Any], config: str | Path | None = None) ->
 
 
 def _merge(given: Mapping[str, Any], stored: Mapping[str, Any], config: object) -> Options:
+    """Parses the flags, and adds the config file's values for those that were not given."""
     _check_names(given, "", list(_PARSERS))
     _check_names(stored, f" in {config}", [*_PARSERS, "out"])
     values = {key: _PARSERS[key](value, flag_name(key)) for key, value in _non_empty(given).items()}
@@ -106,6 +107,7 @@ def _merge(given: Mapping[str, Any], stored: Mapping[str, Any], config: object) 
 
 
 def _non_empty(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out None, empty text and empty lists, which all mean "not given"."""
     return {
         key: value
         for key, value in values.items()
@@ -114,6 +116,7 @@ def _non_empty(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_names(values: Mapping[str, Any], where: str, known: list[str]) -> None:
+    """Refuses an unknown key. `where` names the config file, and is empty for flags."""
     for key in values:
         if where and key in ("json", "resume", "config"):
             raise UserError(f"{key!r}{where} is a flag only: pass {flag_name(key)} instead.")
@@ -132,8 +135,9 @@ def _check_together(values: dict[str, Any]) -> None:
             f"The grid has {size:,} combinations and the limit is {parsing.MAX_COMBINATIONS:,}: "
             "list fewer values, or use tune."
         )
+    total = values.get("global_batch_size", 0)
     for ranks in values.get("gpus", ()):
-        if (total := values.get("global_batch_size", 0)) % ranks:
+        if total % ranks:
             raise UserError(
                 f"--global-batch-size {total} does not divide among {ranks} GPUs: "
                 "use a multiple of every count in --gpus."
@@ -175,6 +179,7 @@ def _duration(value: Any, name: str) -> float:
 
 
 def _hook(value: str, name: str) -> str:
+    """Parses a value of `--comm-hook`: a built-in hook's name, or `file.py:hook`."""
     if ":" in value:
         return parsing.parse_path(value, name)
     return _choice(("none", "fp16", "bf16", "file.py:hook"), off="none")(value, name)

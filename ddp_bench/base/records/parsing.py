@@ -18,6 +18,7 @@ from ddp_bench.base.errors import UserError
 MAX_COMBINATIONS = 2000  # of a grid; a larger one would take days
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
+# The seconds in each unit of time.
 _SECONDS = {
     unit: seconds
     for units, seconds in {
@@ -29,7 +30,7 @@ _SECONDS = {
     }.items()
     for unit in units.split()
 }
-# A bare letter is binary, as Docker and Slurm read it.
+# The bytes in each unit of size. A bare letter is binary, as Docker and Slurm read it.
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
@@ -75,6 +76,7 @@ def parse_share(value: object, name: str = "A share") -> float:
 
 
 def parse_positive(value: object, name: str) -> float:
+    """A finite number above zero."""
     text = _folded(value)
     if not re.fullmatch(_NUMBER, text) or not 0 < float(text) < math.inf:
         raise refusal(name, value, "write a number above 0")
@@ -103,16 +105,19 @@ def parse_ints(
 
 
 def parse_bool(value: object, name: str = "A switch") -> bool:
+    """True or false, also from words such as `yes`, `on` and `0`."""
     if _folded(value) not in _BOOLS:
         raise refusal(name, value, "write true or false")
     return _BOOLS[_folded(value)]
 
 
 def parse_bools(value: object, name: str = "A list") -> tuple[bool, ...]:
+    """A list of booleans, in the order given and without repeats."""
     return tuple(dict.fromkeys(parse_bool(word, name) for word in split_words(value, name)))
 
 
 def parse_choice(value: object, name: str, choices: Iterable[str]) -> str:
+    """One of `choices`, in any letter case."""
     choices = list(choices)
     if _folded(value) not in choices:
         raise refusal(name, value, nearest(_folded(value), choices))
@@ -189,4 +194,5 @@ def _too_many(name: str) -> UserError:
 
 
 def _folded(value: object) -> str:
+    """The value as text, in lower case and without spaces around it."""
     return str(value).strip().lower()

@@ -8,6 +8,10 @@ import numpy as np
 
 from ddp_bench.base.records.trace import Array
 
+_SMALL_HANDOFF_S = 0.0005  # to send or to receive a batch of a few small tensors
+_USUAL_QUANTILE = 0.3  # a usual batch's time; below the median, since stalls may be frequent
+_SHORTEST_STALL_S = 0.001
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -29,36 +33,47 @@ class Resources:
 class Profile:
     """The measured costs of a loader, in seconds for one batch unless said otherwise."""
 
-    workers: int  # with which it was measured
-    cpu_s: Array  # of each batch seen, as the quickest rank would have made it
-    wait_s: Array  # neither running nor waiting for a core
-    slower_cpu_s: Array  # what each rank takes on top
+    workers: int  # the `num_workers` with which it was measured
+    # A worker's time to make each batch that was seen, as the quickest rank would have made it.
+    cpu_s: Array
+    wait_s: Array  # neither running nor waiting for a core, as when it waits for storage
+    # The time that each rank takes on top of the quickest one's.
+    slower_cpu_s: Array
     slower_wait_s: Array
-    queued_s: float = 0.0  # waiting for a core, which is no part of the costs above
-    side_cpu_s: float = 0.0  # in other threads
-    pool_share: float = 0.0  # of the making's CPU time, spent in thread pools
-    send_s: float = 0.0  # the worker's CPU, to put it in shared memory and pass it on
-    receive_s: float = 0.0  # in the training process, between two steps
-    receive_busy_s: float = 0.0  # on top, from a worker that is busy: it needs the GIL to answer
-    receive_cpu_s: float = 0.0
+    queued_s: float = 0.0  # a worker's wait for a core, which is no part of the costs above
+    side_cpu_s: float = 0.0  # the CPU time of a worker's other threads
+    pool_share: float = 0.0  # the share of a batch's CPU time that is spent in thread pools
+
+    # Handing a batch from a worker to the training process.
+    send_s: float = 0.0  # the worker's CPU time, to put it in shared memory and pass it on
+    receive_s: float = 0.0  # the training process's time to take it, between two steps
+    receive_busy_s: float = 0.0  # added if the worker is busy, since it needs its GIL to answer
+    receive_cpu_s: float = 0.0  # the CPU time of taking it
     pin_s: float = 0.0  # the pin thread's CPU time, to receive it and copy it to pinned memory
     batch_bytes: float = 0.0
-    draw_s: float = 0.0  # in the sampler, which runs in the training process
-    sampler_s: float = 0.0  # once an epoch
-    fork_s: float = 0.0  # these four: once an epoch for each worker, unless they persist
+
+    # The sampler, which runs in the training process.
+    draw_s: float = 0.0  # drawing one batch's indices
+    sampler_s: float = 0.0  # starting the sampler, once an epoch
+
+    # Starting and stopping one worker, which happens once an epoch unless the workers persist.
+    fork_s: float = 0.0
     boot_cpu_s: float = 0.0
     boot_wait_s: float = 0.0
     stop_s: float = 0.0
+
     core_load: float = 0.0  # the share of the cores that was busy while it was measured
     drifts: bool = False  # the cost differs between parts of the epoch
     throttled: bool = False  # its long waits come from a limit that all workers share
 
     @property
     def mean_cpu_s(self) -> float:
+        """The CPU time to make a batch, as a mean over the batches and the ranks."""
         return float(self.cpu_s.mean() + self.slower_cpu_s.mean())
 
     @property
     def typical_wait_s(self) -> float:
+        """The median time that a batch waits, as for storage, on the average rank."""
         return float(np.median(self.wait_s) + self.slower_wait_s.mean())
 
     @property
@@ -80,7 +95,8 @@ class Profile:
         """
         if self.workers:
             return self
-        return replace(self, workers=1, send_s=5e-4, receive_s=5e-4, receive_cpu_s=5e-4)
+        cost_s = _SMALL_HANDOFF_S
+        return replace(self, workers=1, send_s=cost_s, receive_s=cost_s, receive_cpu_s=cost_s)
 
     def without_storage(self) -> "Profile":
         """A copy in which batches wait for nothing but their stalls.
@@ -97,9 +113,9 @@ class Profile:
         """A copy with no stalls, which are batches that take over twice the usual time."""
         if self.drifts or self.throttled:
             return self
-        usual_cpu = np.quantile(self.cpu_s, 0.3)
-        usual_wait = np.quantile(self.wait_s, 0.3)
-        excess = max(usual_cpu + usual_wait, 1e-3)
+        usual_cpu = np.quantile(self.cpu_s, _USUAL_QUANTILE)
+        usual_wait = np.quantile(self.wait_s, _USUAL_QUANTILE)
+        excess = max(usual_cpu + usual_wait, _SHORTEST_STALL_S)
         return replace(
             self,
             cpu_s=np.where(self.cpu_s > usual_cpu + excess, usual_cpu, self.cpu_s),
@@ -109,10 +125,12 @@ class Profile:
 
 def pooled(profiles: Sequence[Profile]) -> Profile:
     """Merges the profiles of several runs. Each cost comes from the runs that could show it."""
+    # A run without workers shows no handoff and no start, so it counts only if it is alone.
     main = [profile for profile in profiles if profile.workers] or list(profiles)
     pinned = [profile for profile in main if profile.pin_s]
     unpinned = [profile for profile in main if not profile.pin_s]
     started = [profile for profile in main if profile.fork_s]
+    # The runs that each cost is averaged over. Any other cost comes from `main`.
     sources = {
         "pin_s": pinned,
         **dict.fromkeys(("receive_s", "receive_busy_s"), unpinned),

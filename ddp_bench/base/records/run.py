@@ -28,6 +28,7 @@ FindingKind = Literal[
 ]  # fmt: skip
 
 # What a what-if changes. The last four are image pipelines, by their names in `--pipeline`.
+# The last four kinds are image pipelines, by their names in `--pipeline`.
 WhatIfKind = Literal[
     "remove_cause", "settings", "more_cores", "decoded_cache", "reuse_memory", "fetch_in_threads",
     "group_by_length", "pack",

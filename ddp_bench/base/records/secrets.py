@@ -18,10 +18,11 @@ _NAME = (
     r"[\w.+-]*(?:token|key|key[_-]?id|passw(?:or)?d|passphrase|secrets?|credentials?|cookies?"
     r"|authorization|signature|headers|connection[_-]?string|(?<![a-z])(?:auth|sig|sas|pat|pass))"
 )
+# A value is quoted (perhaps with escaped quotes), in brackets two deep at most, or one word.
 _QUOTED = r"""\\"(?:(?!\\").)*\\"|"(?:\\.|[^"\\])*"|'[^']*'"""
 _BRACKETED = r"[{\[(](?:[^{}\[\]()]|[{\[(][^{}\[\]()]*[}\])])*[}\])]"
 _VALUE = rf"{_QUOTED}|{_BRACKETED}|(?:(?:bearer|basic|token) +)?[^\s,}}\]'\"]+"
-_START = r"(?<![\w.+-])"
+_START = r"(?<![\w.+-])"  # the start of a name
 
 # In each of these, the group `secret` is what gets masked.
 _IN_TEXT = [
@@ -29,9 +30,12 @@ _IN_TEXT = [
     for pattern in (
         r"://(?P<secret>[^/\s:]*:\S*|[^/\s]*)@",  # a URL's user and password
         r"\?(?P<secret>[\w.-]+=[^\s'\"]*)",  # a URL's query
+        # A header as curl takes it: quoted, and then unquoted.
         rf"""{_START}(?-i:-H|--header)[ =]*(['"])[\w-]+: *(?P<secret>.*?)\1""",
         rf"{_START}(?-i:-H|--header)[ =]*[\w-]+:(?P<secret>\S+)",
+        # A user and password as curl takes them.
         rf"{_START}(?:-u|--(?:proxy-)?user)[ =]*(?P<secret>{_QUOTED}|[^\s:'\"]+:\S*)",
+        # `name=value` or `name: value`, and then `--name value`.
         rf"""{_START}{_NAME}(?:\\?['"])? *[=:] *(?P<secret>{_VALUE})""",
         rf"{_START}-{_NAME} +(?!--)(?P<secret>{_VALUE})",
         r"\bbearer +(?P<secret>[\w.~+/=-]+)",
@@ -73,6 +77,7 @@ def masked_text(text: str) -> str:
 
 
 def _within(text: str, seen: set[str]) -> str:
+    """Masks each secret that the text's structure shows, and adds them to `seen`."""
     for pattern in _IN_TEXT:
         text = pattern.sub(lambda match: _mask(match, seen), text)
     return text

@@ -46,6 +46,7 @@ class Settings(Record):
         return self.num_workers <= other.num_workers and self.queued_batches <= other.queued_batches
 
     def keys(self) -> tuple[str, ...]:
+        """With `__getitem__`, this lets `**settings` unpack the four arguments."""
         return TUNABLE
 
     def __getitem__(self, name: str) -> Any:
@@ -61,8 +62,10 @@ def with_fixed(settings: Settings, fixed: Mapping[str, Any]) -> Settings:
     """The settings with the fixed arguments put in, and with a worker where those need one."""
     values = {**settings, **fixed}
     needs_workers = fixed.get("prefetch_factor") or fixed.get("persistent_workers")
+    if needs_workers and "num_workers" not in fixed:
+        values["num_workers"] = max(values["num_workers"], 1)
     return Settings.of(
-        fixed.get("num_workers", max(values["num_workers"], int(bool(needs_workers)))),
+        values["num_workers"],
         values["prefetch_factor"],
         values["persistent_workers"],
         values["pin_memory"],

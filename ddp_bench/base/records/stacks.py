@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 # `start` is a process's first batch, and `wrapper` a loader's own code around torch's iterator.
 Part = Literal["dataset", "collate", "sampler", "wrapper", "start"]
 
+# The names of the stages that are known whatever the user's code is.
 READING = "reading"
 DECODING = "decoding"
 COLLATING = "collating"
@@ -14,8 +15,8 @@ GARBAGE = "garbage collection"
 OTHER = "other"
 UNEXPLAINED = "unexplained"
 
-_BRIEF_SITES = 12
-_MOST_VIDEOS = 4096
+_BRIEF_SITES = 12  # the sites that `StackTimes.brief` keeps
+_MOST_VIDEOS = 4096  # that are told apart, which bounds the memory
 
 
 class Site(NamedTuple):
@@ -50,17 +51,20 @@ class Decodes:
     latest_video: int | None = None
 
     def note(self, seconds: float, found: Cacheable) -> None:
+        """Counts one stack sample, which stands for `seconds` and found this item being decoded."""
         self.seconds += seconds
         if found.video is not None:
             if found.video != self.latest_video:
                 self._add_video(found.video, found.decoded_bytes, visits=1)
             self.latest_video = found.video
         elif found.decoded_bytes:
-            self.weight += (weight := seconds / found.decoded_bytes)
+            weight = seconds / found.decoded_bytes
+            self.weight += weight
             self.weighted_decoded_bytes += weight * found.decoded_bytes
             self.weighted_encoded_bytes += weight * found.encoded_bytes
 
     def add(self, other: "Decodes") -> None:
+        """Adds another process's sums to these."""
         self.seconds += other.seconds
         self.weight += other.weight
         self.weighted_decoded_bytes += other.weighted_decoded_bytes
@@ -70,12 +74,14 @@ class Decodes:
 
     def _add_video(self, video: int, decoded_bytes: int, visits: int) -> None:
         if video in self.videos or len(self.videos) < _MOST_VIDEOS:
-            self.videos[video] = decoded_bytes, visits + self.videos.get(video, (0, 0))[1]
+            _, earlier_visits = self.videos.get(video, (0, 0))
+            self.videos[video] = decoded_bytes, earlier_visits + visits
 
 
 @dataclass
 class StackTimes:
-    """Seconds by site, as estimated from samples, over `batches` batches."""
+    """The seconds that a loader spent at each `Site` over `batches` batches, estimated by
+    sampling."""
 
     cpu_s: dict[Site, float] = field(default_factory=lambda: defaultdict(float))
     wait_s: dict[Site, float] = field(default_factory=lambda: defaultdict(float))
@@ -86,6 +92,7 @@ class StackTimes:
     decodes: Decodes = field(default_factory=Decodes)
 
     def add(self, other: "StackTimes") -> None:
+        """Adds another process's or period's times to these."""
         for own, more in ((self.cpu_s, other.cpu_s), (self.wait_s, other.wait_s)):
             for site, seconds in list(more.items()):
                 own[site] += seconds
@@ -119,7 +126,7 @@ class LoaderStacks(NamedTuple):
 
 
 class Stuck(NamedTuple):
-    """A process that has been at one batch for some seconds, in its own words."""
+    """A process that has been working on one batch for some seconds, and where it is."""
 
     pid: int
     worker: int | None  # None: the rank itself

@@ -24,6 +24,7 @@ def is_synthetic(name: str) -> bool:
 
 
 def parse_recipe(name: str) -> Recipe:
+    """Parses `synthetic:key=value,key=value`. Options that are left out keep their defaults."""
     given = {}
     for part in filter(str.strip, name.partition(":")[2].split(",")):
         key, _, text = (word.strip() for word in part.partition("="))
@@ -41,10 +42,20 @@ def parse_recipe(name: str) -> Recipe:
 
 
 def _value(key: str, text: str) -> float | tuple[int, ...]:
+    """Parses one option's value. Raises ValueError if it is not of the option's form."""
     if key in ("cpu", "wait", "stall"):
-        return 0.0 if re.fullmatch(r"0+(\.0*)?\s*(us|ms|s)?", text) else parse_seconds(text)
-    numbers = tuple(int(word) for word in re.split("-" if key == "length" else "[x×]", text))
-    wanted = {"shape": len(numbers), "length": 2}.get(key, 1)
-    if len(numbers) != wanted or min(numbers) < 1 or (key == "length" and numbers[0] > numbers[1]):
+        return parse_seconds(text)
+    if key == "shape":
+        return tuple(_positive(word) for word in re.split("[x×]", text))
+    if key == "length":
+        shortest, longest = (_positive(word) for word in text.split("-"))
+        if shortest > longest:
+            raise ValueError(text)
+        return shortest, longest
+    return _positive(text)
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
         raise ValueError(text)
-    return numbers if key in ("shape", "length") else numbers[0]
+    return int(text)

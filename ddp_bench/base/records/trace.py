@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Array = np.ndarray[Any, Any]
 SpeedUp = Literal["reuse", "cache"]  # as under `run --tune`; the second adds a full decoded cache
 
-SAMPLED_ROWS = 8
+SAMPLED_ROWS = 8  # the rows of a batch of token sequences whose lengths are recorded
 
 # One row for each batch made, written by the process that made it.
 BATCH_RECORD = np.dtype(
@@ -61,14 +61,14 @@ def waited_s(made: Array, processes: int) -> Array:
 
 @dataclass(frozen=True)
 class Window:
-    """A request to the ranks for one measurement.
+    """A request to the ranks for one fresh run of a loader.
 
-    Asks for one fresh run of a loader: a whole epoch, or the start of one and a steady part.
+    The run is a whole epoch, or else the start of one followed by a steady part.
     """
 
     settings: Settings
     batches: int  # the steps to take, unless the epoch ends first
-    lead: int = 0  # of those, the ones before the steady part
+    lead: int = 0  # how many of those steps come before the steady part
     whole: bool = False  # a real epoch, from the sampler's own start to its end
     position: int = 0  # batches read by earlier runs, which are not read again
     stepped: bool = True  # False: only drain the loader
@@ -92,9 +92,9 @@ class Memory:
 class Trace:
     """What one rank measured in one run. Times are in seconds from the start of the epoch."""
 
-    started_s: float  # iter() returned
-    arrived_s: Array
-    stepped_s: Array
+    started_s: float  # when iter() returned
+    arrived_s: Array  # when each batch arrived
+    stepped_s: Array  # when each step ended
     ended_s: float  # the last step is done, and in a whole epoch the workers have stopped
     receive_cpu_s: float  # of the rank's main thread, outside the step and iter()
     step_cpu_s: float  # of the main thread, in all steps

@@ -17,6 +17,8 @@ def folders(controller: str) -> tuple[Path, ...]:
         groups.update(dict.fromkeys(names.split(","), PurePosixPath(group)))
 
     name = controller if controller in groups else ""
+    if name not in groups:
+        return ()
     found = []
     for line in read(PROC_SELF / "mountinfo").splitlines():
         fields = line.split()
@@ -24,7 +26,8 @@ def folders(controller: str) -> tuple[Path, ...]:
         mount = Path(fields[4])
         kind = fields[-3]
         options = fields[-1].split(",")
-        if name in groups and (kind == "cgroup" and name in options if name else kind == "cgroup2"):
+        is_ours = (kind == "cgroup" and name in options) if name else kind == "cgroup2"
+        if is_ours:
             # A container's mount starts at its own group, whatever path the host knows it by.
             inside = groups[name].is_relative_to(root) and ".." not in groups[name].parts
             below = groups[name].relative_to(root) if inside else PurePosixPath()
@@ -39,6 +42,7 @@ def number(*paths: Path) -> int | None:
 
 
 def read(path: Path) -> str:
+    """The file's text, or the empty string if it cannot be read."""
     with suppress_in_script(OSError):
         return path.read_text(errors="replace")
     return ""

@@ -21,6 +21,7 @@ def cuda_uuids() -> list[str] | None:
 
 
 def _write_uuids() -> None:
+    """Prints each visible GPU's UUID. A call of CUDA's driver returns 0 if it succeeds."""
     cuda = ctypes.CDLL("libcuda.so.1")
     count = ctypes.c_int()
     device = ctypes.c_int()

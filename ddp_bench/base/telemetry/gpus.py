@@ -60,6 +60,7 @@ def _describe(device: _Device) -> Gpu:
 
 
 def _visible() -> list[_Device]:
+    """The devices that CUDA would show, in its order."""
     indices = range(ask(pynvml.nvmlDeviceGetCount) or 0)
     cards = _devices([ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in indices])
     chosen = _choose(cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
@@ -74,6 +75,7 @@ def _visible() -> list[_Device]:
 
 
 def _devices(handles: list[Any], whole: bool = True) -> list[_Device]:
+    """Describes the devices with these NVML handles. `whole` is False for MIG instances."""
     return [
         _Device(
             handle,
@@ -87,6 +89,7 @@ def _devices(handles: list[Any], whole: bool = True) -> list[_Device]:
 
 
 def _instances(card: Any) -> tuple[_Device, ...] | None:
+    """The card's MIG instances, or None if it is not in MIG mode."""
     mode = ask(pynvml.nvmlDeviceGetMigMode, card)
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
         return None
@@ -96,7 +99,11 @@ def _instances(card: Any) -> tuple[_Device, ...] | None:
 
 
 def _choose(cards: list[_Device], listed: str | None) -> list[_Device]:
-    """CUDA's rules: the list ends at the first entry that names nothing, and a repeat voids it."""
+    """The cards that a value of CUDA_VISIBLE_DEVICES selects.
+
+    As in CUDA, the list ends at the first entry that names no card, and a repeated card makes it
+    empty.
+    """
     if listed is None:
         return cards
     chosen: list[_Device] = []
@@ -111,6 +118,8 @@ def _choose(cards: list[_Device], listed: str | None) -> list[_Device]:
 
 
 def _named(cards: list[_Device], entry: str) -> list[_Device]:
+    """The cards that one entry of CUDA_VISIBLE_DEVICES names, by index or by the start of a
+    UUID."""
     if index := re.match(r"\d+", entry):
         return cards[int(index[0]) :][:1]
     if entry.startswith("MIG-GPU-"):  # the older form, MIG-GPU-<card>/<instance>/<instance>
@@ -143,8 +152,10 @@ def _other_use(device: _Device) -> str | None:
 
 
 def _is_service(process: Any) -> bool:
-    """An MPS server or a desktop's daemon, which NVML lists even on an idle GPU. In a container it
-    has no name, and is known by its size."""
+    """Whether it is an MPS server or a desktop's daemon, which NVML lists even on an idle GPU.
+
+    In a container such a process has no name, and is known by its small size.
+    """
     if 0 < (process.usedGpuMemory or 0) < _SERVICE_BYTES:
         return True
     name = ask(pynvml.nvmlSystemGetProcessName, process.pid) or ""

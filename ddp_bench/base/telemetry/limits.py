@@ -13,6 +13,7 @@ from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.base.telemetry import cgroups
 
 _SHM = Path("/dev/shm")
+# The lines of `memory.stat` that count the page cache.
 _RECLAIMABLE = re.compile(r"^(total_)?(?:in)?active_file (\d+)$", re.MULTILINE)
 
 
@@ -23,8 +24,11 @@ def usable_cores() -> float:
 
 
 def cpu_quotas() -> tuple[tuple[str, float], ...]:
-    """Each limit on CPU time that binds this process: an id that the node's other processes under
-    the same limit share, and the cores that it allows them all."""
+    """The limits on CPU time that bind this process.
+
+    Each is a pair: an id, which all of the node's processes under that limit have in common, and
+    the cores that it allows them together.
+    """
     quotas = {"slurm": _slurm_cores()} | {
         f"cgroup {folder.stat().st_ino}": cores  # containers see one group under several paths
         for folder in cgroups.folders("cpu")
@@ -52,6 +56,7 @@ def shm_size() -> int:
 
 
 def shm_available() -> int:
+    """The bytes that are free in /dev/shm."""
     with suppress_in_script(OSError):
         return shutil.disk_usage(_SHM).free
     return memory_available()
@@ -70,6 +75,7 @@ def shm_spare() -> int:
 
 
 def _quota_cores(folder: Path) -> float | None:
+    """The cores that a cgroup's CPU quota amounts to, or None if it has no quota."""
     both = cgroups.read(folder / "cpu.max") or " ".join(
         cgroups.read(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
     )
@@ -80,7 +86,10 @@ def _quota_cores(folder: Path) -> float | None:
 
 
 def _memory_limits(total_bytes: int) -> Iterator[tuple[Path, int]]:
-    """Above `memory.high` a job is not killed, but it is throttled almost to a stop."""
+    """Each cgroup's memory limit that is below `total_bytes`, with the group's folder.
+
+    `memory.high` counts too: above it a job is not killed, but it is throttled almost to a stop.
+    """
     for folder in cgroups.folders("memory"):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             limit = cgroups.number(folder / name)
@@ -89,6 +98,7 @@ def _memory_limits(total_bytes: int) -> Iterator[tuple[Path, int]]:
 
 
 def _used_bytes(folder: Path) -> int:
+    """The memory that a cgroup uses, without the page cache."""
     used = cgroups.number(folder / "memory.current", folder / "memory.usage_in_bytes") or 0
     cached = _RECLAIMABLE.findall(cgroups.read(folder / "memory.stat"))
     # Version 1 lists each figure twice: for the group alone, and as total_* with its children.
@@ -97,14 +107,14 @@ def _used_bytes(folder: Path) -> int:
 
 
 def _slurm_cores() -> int | None:
-    """For all of the job's tasks on this node."""
+    """The cores that Slurm has allotted to all of the job's tasks on this node, if it says."""
     tasks = slurm_tasks_on_node() or 1
     allowed = [_slurm("CPUS_ON_NODE"), _slurm("CPUS_PER_TASK") * tasks]
     return min(filter(None, allowed), default=None)
 
 
 def _slurm_bytes() -> int:
-    """0 without a limit, as Slurm itself has it."""
+    """The memory that Slurm has allotted on this node. It is 0 if there is no limit."""
     cores = _slurm("CPUS_ON_NODE") or _slurm("CPUS_PER_TASK")
     return (_slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * cores) * 2**20
 

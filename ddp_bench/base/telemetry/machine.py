@@ -13,11 +13,13 @@ from ddp_bench.base.telemetry.gpus import visible_gpus
 from ddp_bench.base.telemetry.nvml import driver_version
 
 _PACKAGES = ("ddp_bench", "torch", "torchvision", "numpy", "pillow")
+# The environment variables that can change a loader's speed. Only these are stored.
 _KNOWN = re.compile(
     r"(NCCL|TORCH_NCCL|GLOO|OMP|GOMP|KMP|MKL|OPENBLAS|NUMEXPR|MALLOC)_\w+"
     r"|CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|DEVICE_MAX_CONNECTIONS|LAUNCH_BLOCKING|MODULE_LOADING)"
     r"|PYTORCH_(CUDA_)?ALLOC_CONF|TOKENIZERS_PARALLELISM|TORCH_DISTRIBUTED_DEBUG"
 )
+# Of those, a variable is still left out if its name or its value could identify someone.
 _PRIVATE_NAME = re.compile(
     r"(?<!^)TOKEN|SECRET|PASS|KEY|AUTH|CRED|USER|HOST|ADDR|IFNAME|HCA|FILE|PATH|DIR$|_ID$|URL"
 )
@@ -26,6 +28,7 @@ _PRIVATE_VALUE = re.compile(r"[/\\@]|GPU-|MIG-|::|(\w+:){3}|\.[A-Za-z]|\d+\.\d+\
 
 
 def this_machine() -> Machine:
+    """This node's hardware, as far as the job may use it."""
     return Machine(
         cpu=_cpu_name(),
         cores=limits.usable_cores(),
@@ -36,6 +39,7 @@ def this_machine() -> Machine:
 
 
 def this_software() -> Software:
+    """The installed versions, and the environment variables that matter to a loader's speed."""
     versions = {"python": platform.python_version(), "kernel": platform.release()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):

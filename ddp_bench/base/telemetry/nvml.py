@@ -23,8 +23,11 @@ def session() -> Iterator[bool]:
 
 
 def ask(query: Callable[..., Any], *arguments: Any) -> Any:
-    """An NVML query's answer, or None. MIG, containers and old drivers each refuse some queries,
-    and the binding has errors of its own: under WSL2 a card's name may not be UTF-8."""
+    """An NVML query's answer, or None if it fails.
+
+    MIG, containers and old drivers each refuse some queries. The binding also has errors of its
+    own: under WSL2 a card's name may not be UTF-8.
+    """
     try:
         answer = query(*arguments)
     except Exception:

@@ -15,7 +15,10 @@ class SchedulerSeconds(NamedTuple):
 
 
 def scheduler_seconds(native_id: int | None = None) -> SchedulerSeconds:
-    """Of this thread by default. Zeros if the thread has ended, or the kernel does not count."""
+    """The times of one thread, by default this one.
+
+    They are zero if the thread has ended, or if the kernel does not count them.
+    """
     path = f"/proc/self/task/{native_id or threading.get_native_id()}/schedstat"
     with suppress_in_script(OSError), open(path, "rb", buffering=0) as file:
         return SchedulerSeconds(*(int(field) / 1e9 for field in file.read().split()[:2]))

@@ -17,6 +17,7 @@ def cores_per_rank(places: Sequence[RankInfo]) -> tuple[float, int]:
         by_host.setdefault(place.host, []).append(place)
 
     def shares(place: RankInfo) -> Iterator[tuple[float, int]]:
+        """For each limit on this rank's cores: its share of them, and how many ranks share them."""
         on_node = by_host[place.host]
         sharing = sum(bool(other.affinity & place.affinity) for other in on_node)
         yield place.cores / sharing, sharing

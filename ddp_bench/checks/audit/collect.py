@@ -30,17 +30,20 @@ from ddp_bench.loader.safety.probe import probe
 
 T = TypeVar("T")
 
-MAX_READS = 12  # child processes, one after another
-_MOST_SAMPLES = 100_000  # that are read of a stream
+MAX_READS = 12  # the most child processes that one audit of a rank starts, one after another
+_MOST_SAMPLES = 100_000  # the most that are read of a stream
 _MOST_S = 10.0  # the longest that a stream is read
-_GLIMPSE = Limit(samples=256, seconds=1.0)
-_FIRST_BATCHES = Limit(samples=0, seconds=0.0)
+_GLIMPSE = Limit(samples=256, seconds=1.0)  # a short read of a stream's beginning
+_FIRST_BATCHES = Limit(samples=0, seconds=0.0)  # one batch from each worker
+# The checks that each kind of read serves. They go under "not checked" if that read fails.
 _SAMPLE_KINDS: tuple[Kind, ...] = ("same_augmentation", "nondeterministic", "imbalance")
 _SPLIT_KINDS: tuple[Kind, ...] = ("overlap", "padding", "missing", "uneven_steps")
 _STREAM_KINDS: tuple[Kind, ...] = ("same_order", "worker_duplicates", "idle_workers")
 _ALL_STREAM_KINDS = (*_SPLIT_KINDS, *_STREAM_KINDS, *_SAMPLE_KINDS)
 _UNREADABLE = "the data could not be read."
-_DATA_PARALLEL = re.compile("dp|data|replica|shard", re.IGNORECASE)  # in a device mesh's names
+# What people call the dimensions of a device mesh. A dimension's process group takes its name.
+_DATA_PARALLEL = re.compile("dp|data|replica|shard", re.IGNORECASE)
+_MODEL_PARALLEL = re.compile("mesh_(tp|pp|cp|sp|mp|tensor|pipe|context|model)", re.IGNORECASE)
 _FORK_ERROR = re.compile(r"\bfork|CUDA")
 
 
@@ -83,7 +86,8 @@ class EvidenceCollector:
             out_of_order=loader.num_workers > 1 and not getattr(loader, "in_order", True),
         )
         try:
-            evidence = (self._stream if loaders.is_stream(loader) else self._indexed)(evidence)
+            add_reads = self._stream if loaders.is_stream(loader) else self._indexed
+            evidence = add_reads(evidence)
         except JobFailure as failure:  # of the sampler, or part of the way through a stream
             if not loaders.is_stream(loader) or not self._job_failure(self._limit):
                 return replace(evidence, failure=failure.reason)
@@ -106,7 +110,10 @@ class EvidenceCollector:
         return gather(self.with_share(mine)) if needs_shares(ranks) else ranks
 
     def with_share(self, evidence: RankEvidence) -> RankEvidence:
-        """The second round, for map-style datasets that differ between the ranks."""
+        """Adds this rank's samples.
+
+        It is a second round, for datasets that differ between ranks.
+        """
         assert evidence.draws is not None
         read = partial(read_samples.read_share, draws=evidence.draws, seconds=self._limit.seconds)
         share = self._attempt(read, "overlap")
@@ -183,8 +190,10 @@ class EvidenceCollector:
         return False
 
     def _job_failure(self, limit: Limit) -> str | None:
-        """How reading batches as the job does fails. It counts against the job, unless the cause
-        is a fork that the job does not make."""
+        """Reads batches as the job does, and returns the reason if that fails.
+
+        The failure counts against the job, unless its cause is a fork that the job does not make.
+        """
         try:
             self._run(partial(read_batches, samples=limit.samples, seconds=limit.seconds))
         except JobFailure as failure:
@@ -203,7 +212,7 @@ class EvidenceCollector:
     def _attempt(
         self, read: Callable[[Loader], T], *kinds: Kind, seed: int | None = None
     ) -> T | None:
-        """If the read fails, `kinds` go under "not checked"."""
+        """Makes one read. If it fails, this returns None and `kinds` go under "not checked"."""
         try:
             return self._run(read, seed)
         except JobFailure as failure:
@@ -231,6 +240,15 @@ class EvidenceCollector:
 
 
 def _model_groups() -> tuple[tuple[int, ...], ...]:
-    """The ranks of each process group of this rank that is not named for data parallelism."""
+    """The ranks of each process group of this rank that may share one copy of the model.
+
+    Every job has groups of all its ranks, so such a group counts only if its name says so.
+    """
     groups = _compat.process_groups()
-    return tuple(ranks for name, ranks in groups if not _DATA_PARALLEL.search(name))
+    world_size = max((len(ranks) for _, ranks in groups), default=0)
+    return tuple(
+        ranks
+        for name, ranks in groups
+        if not _DATA_PARALLEL.search(name)
+        and (len(ranks) < world_size or _MODEL_PARALLEL.match(name))
+    )

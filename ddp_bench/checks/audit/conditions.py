@@ -34,6 +34,7 @@ def set_epoch_targets(loader: Loader) -> list[Any]:
 
 
 def start_epoch(loader: Loader, epoch: int) -> None:
+    """Calls `set_epoch` as a training script would."""
     for target in set_epoch_targets(loader):
         target.set_epoch(epoch)
 
@@ -103,13 +104,14 @@ def _start_method(loader: Loader) -> str:
 
 
 def _is_sampler(name: str, value: Any) -> bool:
+    """Whether a sampler's attribute looks like another sampler that it wraps."""
     if isinstance(value, Sampler):
         return True
     if not isinstance(value, Iterable) or isinstance(value, Dataset):
         return False
-    return name.endswith("sampler") or bool(
-        _attributes(value) and not hasattr(value, "__getitem__")
-    )
+    if name.endswith("sampler"):
+        return True
+    return bool(_attributes(value)) and not hasattr(value, "__getitem__")
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
@@ -118,6 +120,7 @@ def _attributes(owner: Any) -> dict[str, Any]:
 
 
 def _own_copy(value: Any, context: Any) -> Any:
+    """A new shared counter with the same value, or None if the value is no shared counter."""
     if isinstance(value, Synchronized):
         return context.Value(type(value.get_obj()), value.get_obj().value)
     if _compat.is_raw_value(value):

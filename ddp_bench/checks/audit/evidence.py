@@ -9,17 +9,18 @@ from numpy.typing import NDArray
 from ddp_bench.base.records.audit import AuditFinding, Kind, Unchecked
 
 Ints = NDArray[np.int64]
-Verdicts = Iterator[AuditFinding | Unchecked]
+Verdicts = Iterator[AuditFinding | Unchecked]  # what a check yields
 GeneratorStates = dict[int, dict[str, bytes]]  # by worker: the generators that it draws from
 
-LOCAL = "the local generator "  # begins the name of one that is a variable inside `__iter__`
+# This begins the name of a generator that is a local variable inside `__iter__`.
+LOCAL = "the local generator "
 
 
 @dataclass(frozen=True)
 class Draws:
     """The indices that a map-style loader's sampler gives."""
 
-    indices: Ints  # of epoch 0; digests, where the keys are not integers
+    indices: Ints  # those of epoch 0, or digests where the keys are not integers
     batch_sizes: Ints
     complete: bool  # False: the sampler did not end
     positional: bool  # the indices count from 0 up to the dataset's length
@@ -45,7 +46,7 @@ class Rereads:
     """
 
     keys: tuple[int, ...] | None  # None: they are not positions in the dataset
-    free: Ints
+    free: Ints  # read as the job would
     seeded: Ints  # with the global generators reset before every read
     frozen: Ints  # with every generator reset, the dataset's own too
     seeds_itself: bool  # reading a sample creates or seeds a generator
@@ -56,11 +57,11 @@ class Pass:
     """One run of the loader, or of its beginning."""
 
     fields: Ints  # [sample, field]
-    step_bytes: tuple[float, ...] = ()
-    step_s: tuple[float, ...] = ()
-    workers: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # that made each sample
+    step_bytes: tuple[float, ...] = ()  # each batch's size
+    step_s: tuple[float, ...] = ()  # and the time to read it
+    workers: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # each sample's worker
     rows: "Pass | None" = None  # where a stream yields whole batches: the samples in them
-    complete: bool = False
+    complete: bool = False  # it reached the epoch's end
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,9 @@ class Keys:
 class Stream:
     """An iterable dataset as the job would read it, and under changed conditions."""
 
-    natural: Pass
-    dropped: int  # samples, by drop_last
-    floating: frozenset[int]  # fields
+    natural: Pass  # as the job would read it
+    dropped: int  # the samples that drop_last left out
+    floating: frozenset[int]  # the fields that hold floating-point numbers
     generators: GeneratorStates
     declared_size: int | None
     shuffle: bool
@@ -88,7 +89,7 @@ class Stream:
     next_epoch: Pass | None = None  # its beginning, from another seed
     frozen: tuple[Pass, Pass] | None = None  # twice, with every generator reset after each sample
     epoch_generators: tuple[GeneratorStates, GeneratorStates] | None = None  # of epochs 0 and 1
-    one_worker_size: int | None = None
+    one_worker_size: int | None = None  # the samples in an epoch when one worker reads it all
 
     @property
     def workers(self) -> Ints:
@@ -120,6 +121,7 @@ class RankEvidence:
 
     @property
     def steps(self) -> int | None:
+        """The batches in this rank's epoch, or None if that was not read to its end."""
         if self.draws and self.draws.complete:
             return len(self.draws.batch_sizes)
         if self.stream and self.stream.complete:
@@ -128,6 +130,7 @@ class RankEvidence:
 
 
 def unchecked(reason: str, *kinds: Kind) -> list[Unchecked]:
+    """Says that these kinds of check could not be made, and why."""
     return [Unchecked(kind=kind, reason=reason) for kind in kinds]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from ddp_bench.checks.audit.evidence import Ints
 from ddp_bench.loader.inspection.digest import digest
 
-MAX_FIELDS = 16
+MAX_FIELDS = 16  # a sample's further fields are taken together as the last one
 _MAX_ROWS = 512  # a longer first dimension is more likely a sequence than a batch
 
 
@@ -27,18 +27,18 @@ def rows_of(item: Any) -> list[list[int]]:
     if isinstance(item, list) and len(columns) == 1 and len(item) <= _MAX_ROWS:
         return [fingerprint(sample) for sample in item]
     lengths = [_length(column) for column in columns]
-    if not (length := next(filter(None, lengths), 0)) or length > _MAX_ROWS:
+    length = next(filter(None, lengths), 0)
+    if not length or length > _MAX_ROWS:
         return []
-    if any(
-        hasattr(c, "shape") and n not in (0, length) for c, n in zip(columns, lengths, strict=True)
-    ):
-        return []
+    for column, size in zip(columns, lengths, strict=True):
+        if hasattr(column, "shape") and size not in (0, length):
+            return []  # arrays of unequal lengths are no batch
     batched = [column for column, size in zip(columns, lengths, strict=True) if size == length]
     return [[short_digest(value) for value in row] for row in zip(*batched, strict=True)]
 
 
 def samples_in(item: Any) -> int:
-    """The length that all its fields have, if it is a batch that the dataset made. Otherwise 1."""
+    """Counts the samples in an item: its fields' common length if it is a batch, or else 1."""
     lengths = set(map(_length, fields_of(item)))
     return max(*lengths, 1) if len(lengths) == 1 else 1
 
@@ -52,6 +52,7 @@ def fingerprint(sample: Any) -> list[int]:
 
 
 def as_table(fingerprints: Sequence[list[int]]) -> Ints:
+    """Stacks fingerprints into an array of [sample, field], and pads short ones with zeros."""
     width = max(map(len, fingerprints), default=1)
     rows = [row + [0] * (width - len(row)) for row in fingerprints]
     return np.array(rows, dtype=np.int64).reshape(len(rows), width)

@@ -19,25 +19,28 @@ FROZEN_SEED = 7_919_003  # one that no user's code starts from
 
 
 def dataset_generators(dataset: Any) -> dict[str, Any]:
-    """Those that the dataset refers to, by name."""
+    """The random generators that the dataset refers to, by name."""
     return dict(own_generators(reachable([("dataset", dataset)])))
 
 
 def local_generators() -> dict[str, Any]:
-    """Those in the variables of a running Python generator, such as a stream's `__iter__`."""
+    """The random generators in the variables of a running `__iter__`, or any Python generator."""
     found: dict[str, Any] = {}
     for running in gc.get_objects():  # few: a fork freezes those that it inherits
-        if type(running) is types.GeneratorType and running.gi_frame is not None:
-            for name, value in running.gi_frame.f_locals.items():
-                for part in filter(is_generator, [value, *attributes(value).values()]):
-                    if all(part is not known for known in found.values()):
-                        label = f"{LOCAL}{name} in {running.__qualname__}"
-                        found[label + "'" * sum(key.startswith(label) for key in found)] = part
+        if type(running) is not types.GeneratorType or running.gi_frame is None:
+            continue
+        for name, value in running.gi_frame.f_locals.items():
+            for part in filter(is_generator, [value, *attributes(value).values()]):
+                if all(part is not known for known in found.values()):
+                    label = f"{LOCAL}{name} in {running.__qualname__}"
+                    while label in found:
+                        label += "'"
+                    found[label] = part
     return found
 
 
 def states_of(generators: dict[str, Any]) -> dict[str, bytes]:
-    """A digest of each one's state, and of the global generators'."""
+    """A digest of the state of each of these generators, and of the three global ones."""
     return {
         "torch's global generator": digest(torch.get_rng_state()),
         "NumPy's global generator": digest(np.random.get_state()),
@@ -47,8 +50,11 @@ def states_of(generators: dict[str, Any]) -> dict[str, bytes]:
 
 
 def freeze(generators: Iterable[Any], seed: int = FROZEN_SEED) -> None:
-    """Resets them and the global generators. Done before every sample, it turns a random
-    augmentation into a fixed one, so that two reads of a sample are equal."""
+    """Resets these generators and the global ones.
+
+    Done before every sample, that turns a random augmentation into a fixed one, so that two reads
+    of a sample are equal.
+    """
     seed_global_generators(seed)
     for generator in generators:
         if isinstance(generator, np.random.Generator):

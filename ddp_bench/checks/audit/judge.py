@@ -17,6 +17,7 @@ from ddp_bench.checks.audit.judge_streams import judge_streams
 
 
 def judge(ranks: Sequence[RankEvidence], dataset: str | None = None) -> Audit:
+    """Runs every check on the ranks' evidence. Raises if some rank's loader could not be run."""
     world_size = len(ranks)
     notes = []
     if ranks[0].single_reader:
@@ -25,14 +26,15 @@ def judge(ranks: Sequence[RankEvidence], dataset: str | None = None) -> Audit:
     for number, rank in enumerate(ranks):
         if rank.failure:
             raise JobFailure(f"The loader could not be read on rank {number}: {rank.failure}")
-    steps = (None,) * world_size if notes else tuple(rank.steps for rank in ranks)
+    steps = (None,) * world_size if ranks[0].single_reader else tuple(rank.steps for rank in ranks)
     if groups := _groups_that_share_batches(ranks):
         ranks = [ranks[group[0]] for group in groups]
         notes.append(
-            f"The ranks form {len(groups)} model-parallel groups of {len(groups[0])}, whose "
-            "members get the same batches. Each group was checked as one rank."
+            f"The ranks form {units.count(len(groups), 'model-parallel group')} of "
+            f"{len(groups[0])}, whose members get the same batches. Each group was checked as one "
+            "rank."
         )
-    verdicts = list(dict.fromkeys(_verdicts(ranks)))
+    verdicts = list(dict.fromkeys(_verdicts(ranks, is_grouped=bool(groups))))
     findings = [verdict for verdict in verdicts if isinstance(verdict, AuditFinding)]
     found = {finding.kind for finding in findings if finding.severity == "error"}
     return Audit(
@@ -56,7 +58,7 @@ def _groups_that_share_batches(ranks: Sequence[RankEvidence]) -> list[tuple[int,
     alike = [
         group
         for group in candidates
-        if 1 < len(group) < len(ranks)
+        if len(group) > 1
         and max(group) < len(ranks)
         and all(_read_the_same(ranks[group[0]], ranks[other]) for other in group[1:])
     ]
@@ -68,6 +70,7 @@ def _groups_that_share_batches(ranks: Sequence[RankEvidence]) -> list[tuple[int,
 
 
 def _read_the_same(one: RankEvidence, other: RankEvidence) -> bool:
+    """Whether two ranks get the same samples in the same order."""
     if one.draws and other.draws:
         return np.array_equal(one.draws.indices, other.draws.indices)
     if one.seeded and other.seeded:
@@ -75,11 +78,12 @@ def _read_the_same(one: RankEvidence, other: RankEvidence) -> bool:
     return False
 
 
-def _verdicts(ranks: Sequence[RankEvidence]) -> Verdicts:
+def _verdicts(ranks: Sequence[RankEvidence], is_grouped: bool) -> Verdicts:
+    """Yields the findings of all the checks, and the checks that could not be made."""
     for rank in ranks:
         yield from rank.unchecked
     yield from _unreadable(ranks)
-    if len(ranks) == 1:
+    if len(ranks) == 1 and not is_grouped:
         reason = "there is one rank; audit with as many as the job will have."
         if ranks[0].single_reader:
             reason = "Accelerate's own split of rank 0's batches was not run."
@@ -97,6 +101,7 @@ def _verdicts(ranks: Sequence[RankEvidence]) -> Verdicts:
 
 
 def _unreadable(ranks: Sequence[RankEvidence]) -> Verdicts:
+    """Finds ranks on which reading batches fails, or gives none."""
     failed = {number: rank.unreadable for number, rank in enumerate(ranks) if rank.unreadable}
     if not failed and all(rank.steps == 0 for rank in ranks):
         failed = dict.fromkeys(range(len(ranks)), "the epoch ends before its first batch")
@@ -113,10 +118,11 @@ def _unreadable(ranks: Sequence[RankEvidence]) -> Verdicts:
 
 
 def _uneven_steps(ranks: Sequence[RankEvidence]) -> Verdicts:
+    """Finds ranks whose epochs have different numbers of batches."""
     ended = {number: rank.steps for number, rank in enumerate(ranks) if rank.steps is not None}
     # A stream that was cut short has at least the steps that were read.
     read = [len(r.stream.natural.step_bytes) if r.stream else r.steps or 0 for r in ranks]
-    if len(ended) < len(ranks) > 1:
+    if len(ranks) > 1 and len(ended) < len(ranks):
         yield from unchecked("the epoch was not read to its end.", "uneven_steps")
     if not ended or min(ended.values()) == max(read):
         return
@@ -138,6 +144,7 @@ def _uneven_steps(ranks: Sequence[RankEvidence]) -> Verdicts:
 
 
 def _stale_epoch(ranks: Sequence[RankEvidence]) -> Verdicts:
+    """Finds a dataset whose `set_epoch` does not reach its persistent workers."""
     if stale := [rank for rank in ranks if rank.stale_epoch]:
         workers = sum(rank.num_workers for rank in stale)
         yield AuditFinding(

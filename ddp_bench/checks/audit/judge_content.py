@@ -41,7 +41,11 @@ def needs_shares(ranks: Sequence[RankEvidence]) -> bool:
 
 
 def judge_shares(ranks: Sequence[RankEvidence], sampler_splits: bool) -> Verdicts:
-    """`sampler_splits`: each rank takes only part of its indices, as if the datasets were equal."""
+    """Looks for samples that several ranks have, by their content.
+
+    `sampler_splits` says that each rank takes only a part of its indices, as if the datasets were
+    equal.
+    """
     reason = "each rank has a dataset of its own, so their indices cannot be compared."
     yield from unchecked(reason, "missing", "padding")
     shares = [rank.share for rank in ranks if rank.share]
@@ -52,10 +56,17 @@ def judge_shares(ranks: Sequence[RankEvidence], sampler_splits: bool) -> Verdict
         yield from unchecked(reason, "overlap")
         return
     steady, agreeing = _compare_fields(rereads)
-    telling = [field for field in steady if field not in agreeing]  # the rest may hold the index
+    # Only a field that differs between the ranks can tell. The others may just hold the index.
+    telling = [field for field in steady if field not in agreeing]
     complete = all(share.complete for share in shares)
-    repeats = find_repeats([identities(share.fields[:, telling]) for share in shares], True)
+    repeats = find_repeats(
+        [identities(share.fields[:, telling]) for share in shares], complete=True
+    )
     read = sum(len(share.fields) for share in shares)
+    if sampler_splits:
+        is_suspicious = repeats is None and bool(telling)
+    else:
+        is_suspicious = _varies(rereads[0], agreeing)
     if repeats and repeats.beyond_chance:
         yield AuditFinding(
             kind="overlap",
@@ -68,7 +79,7 @@ def judge_shares(ranks: Sequence[RankEvidence], sampler_splits: bool) -> Verdict
             ),
             remedy=SAME_ORDER,
         )
-    elif (repeats is None and telling) if sampler_splits else _varies(rereads[0], agreeing):
+    elif is_suspicious:
         reason = (
             f"field {(telling or [0])[0]} of one index differs between the ranks, and their "
             "samples could not be matched; that is right only if each has its own shard."

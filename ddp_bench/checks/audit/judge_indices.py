@@ -24,6 +24,7 @@ EXACT = "Harmless in training. To evaluate, use ddp_bench.samplers.DistributedEx
 
 
 def judge_indices(ranks: Sequence[RankEvidence]) -> Verdicts:
+    """Checks the order of the ranks' indices, and that each sample goes to exactly one rank."""
     draws = [rank.draws for rank in ranks if rank.draws]
     yield from _same_order(draws)
     first = draws[0]
@@ -53,6 +54,7 @@ def judge_indices(ranks: Sequence[RankEvidence]) -> Verdicts:
 
 
 def _underlying(draw: Draws, subset: Ints) -> Draws:
+    """The draws as indices into the dataset below a Subset."""
     later = None if draw.next_epoch is None else subset[draw.next_epoch]
     return replace(draw, indices=subset[draw.indices], next_epoch=later)
 
@@ -65,6 +67,7 @@ def _sampler_splits(draws: list[Draws]) -> bool:
 
 
 def _split(draws: list[Draws], wanted: Ints | None) -> Verdicts:
+    """Finds repeated and missing indices. `wanted` are those that an epoch should cover."""
     first = draws[0]
     complete = all(draw.complete for draw in draws)
     shares = [draw.indices for draw in draws]
@@ -74,6 +77,8 @@ def _split(draws: list[Draws], wanted: Ints | None) -> Verdicts:
     repeats = int(counts.sum()) - len(ids)
     own_repeats = sum(len(share) - len(np.unique(share)) for share in shares)
     absent = ids[:0] if wanted is None else np.setdiff1d(wanted, ids, assume_unique=True)
+    # Repeats are only padding if the shares are even, nothing else is missing, and there are no
+    # more of them than evening out takes.
     rounding = len(draws) * (first.unit if first.drop_last else 1)
     padded = (
         not first.resamples
@@ -120,13 +125,18 @@ def _fills_units(shares: list[Ints], unit: int, repeats: int) -> bool:
 
 
 def _readers(index: int, shares: list[Ints], draw: Draws) -> str:
+    """An example for a finding: the ranks that read one index."""
     ranks = [str(n) for n, share in enumerate(shares) for _ in np.flatnonzero(share == index)]
     sample = f"index {index}" if draw.positional else "one key"
-    return f"{sample} is read by ranks {', '.join(ranks[:8])}{' and more' * (len(ranks) > 8)}"
+    more = " and more" if len(ranks) > 8 else ""
+    return f"{sample} is read by ranks {', '.join(ranks[:8])}{more}"
 
 
 def _same_draws(shares: list[Ints]) -> Verdicts:
-    """Independent draws collide now and then, but never all the way."""
+    """Finds ranks that draw with replacement from one seed.
+
+    Independent draws collide now and then, but never all the way.
+    """
     starts: dict[bytes, int] = {}
     for rank, share in enumerate(shares):
         twin = starts.setdefault(share[:64].tobytes(), rank)
@@ -146,6 +156,10 @@ def _same_draws(shares: list[Ints]) -> Verdicts:
 def _missing(
     draws: list[Draws], absent: Ints, size: int, rounding: int, overlaps: bool
 ) -> AuditFinding:
+    """The finding for samples that reach no rank.
+
+    It is only a warning where that looks intended.
+    """
     later = np.concatenate([d.indices if d.next_epoch is None else d.next_epoch for d in draws])
     rotates = bool(np.isin(absent, later).any())
     even = len({len(draw.indices) for draw in draws}) == 1
@@ -175,6 +189,7 @@ def _missing(
 
 
 def _same_order(draws: list[Draws]) -> Verdicts:
+    """Finds a shuffled order that is the same in every epoch."""
     first = draws[0]
     if first.shuffle is False or any(draw.next_epoch is not None for draw in draws):
         return
@@ -182,6 +197,7 @@ def _same_order(draws: list[Draws]) -> Verdicts:
         yield from unchecked("the sampler does not say whether it shuffles.", "same_order")
         return
     rises = [np.diff(draw.indices) for draw in draws]
+    # Count how often the indices change direction. An order in sequence hardly ever does.
     turns = [min((rise < 0).sum(), (rise > 0).sum()) for rise in rises]
     if max(turns) < 2:  # in sequence, give or take the padding: it is not meant to be shuffled
         return

@@ -9,7 +9,7 @@ import numpy as np
 from ddp_bench.checks.audit.evidence import Keys
 from ddp_bench.checks.audit.repeats import alike
 
-MIN_SHARDS = 4  # two readers may draw fewer alike by chance
+MIN_SHARDS = 4  # with fewer shards, two readers may draw alike by chance
 RESAMPLES = "the stream may draw with replacement, so that repeats may be meant."
 
 
@@ -23,18 +23,23 @@ class SharedKeys:
 
 
 def shared_keys(readers: Sequence[Sequence[Keys]]) -> SharedKeys | None:
-    """A reader is a rank's workers, or one worker. None: the keys do not settle it."""
+    """Counts the keys that went to more than one reader. None if the keys do not settle it.
+
+    A reader is all of a rank's workers, or one worker.
+    """
     workers = [keys for reader in readers for keys in reader]
     none = np.zeros(0, np.int64)
     sets = [np.unique(np.concatenate([none, *(keys.ids for keys in each)])) for each in readers]
     values, counts = np.unique(np.concatenate(sets), return_counts=True)
-    if not (count := int(counts.sum()) - len(values)):
+    count = int(counts.sum()) - len(values)
+    if not count:
         return SharedKeys(0)
     # A later stage may have dropped a sample whose key was read, as a split by rank does.
     undelivered = sum(len(keys.ids) - keys.delivered for keys in workers)
     # Draws with replacement repeat within a reader about as often as between two.
     own = sum(len(keys.ids) - len(np.unique(keys.ids)) for keys in workers)
-    first, second, *_ = (n for n, each in enumerate(sets) if values[counts.argmax()] in each)
+    most_shared = values[counts.argmax()]
+    first, second, *_ = (reader for reader, own_keys in enumerate(sets) if most_shared in own_keys)
     pair: tuple[int, int] | None = first, second
     if any(keys.may_resample for keys in workers) or 4 * len(workers) * own > count:
         pair = _in_lockstep(readers)

@@ -15,10 +15,10 @@ SEED_APART = (
     "Add the rank to the global seed. Make a dataset's own generator in each worker, from "
     "torch.initial_seed()."
 )
-MIN_VARIED = 3  # samples; fewer could vary alike in two workers by chance
-MIN_STEPS = 3  # with fewer, the ranks' batches are not compared
+MIN_VARIED = 3  # fewer samples than this could vary alike in two workers by chance
+MIN_STEPS = 3  # with fewer steps, the ranks' batches are not compared
 MANY_STEPS = 8  # with fewer, an imbalance must be larger to count
-MIN_GAP_S = 0.004  # a batch's; less is lost in the scheduler's noise
+MIN_GAP_S = 0.004  # a smaller difference in a batch's time is lost in the scheduler's noise
 
 Place = tuple[int, int]  # a rank, and a worker of it
 
@@ -32,6 +32,7 @@ def judge_samples(ranks: Sequence[RankEvidence]) -> Verdicts:
 
 
 def name_places(ranks: Sequence[RankEvidence], *places: Place) -> str:
+    """Names workers for a finding's example, as in "worker 0 of rank 1 and worker 1 of rank 1"."""
     return " and ".join(
         f"worker {worker} of rank {rank}" if ranks[rank].num_workers else f"rank {rank}"
         for rank, worker in places
@@ -39,6 +40,7 @@ def name_places(ranks: Sequence[RankEvidence], *places: Place) -> str:
 
 
 def repeats_each_epoch(ranks: Sequence[RankEvidence], places: Sequence[Place]) -> AuditFinding:
+    """The finding for workers that draw the same random numbers in every epoch."""
     return AuditFinding(
         kind="same_augmentation",
         severity="error",
@@ -54,7 +56,9 @@ def repeats_each_epoch(ranks: Sequence[RankEvidence], places: Sequence[Place]) -
 def _random_reads(ranks: Sequence[RankEvidence]) -> Iterator[tuple[Place, Ints]]:
     """The reads of each field that varies between reads of a sample: [epoch, sample, read]."""
     for number, rank in enumerate(ranks):
-        for table in (rank.rereads.free, rank.rereads.seeded) if rank.rereads else ():
+        if not rank.rereads:
+            continue
+        for table in (rank.rereads.free, rank.rereads.seeded):
             for worker, field in np.ndindex(table.shape[1], table.shape[-1]):
                 reads = table[:, worker, :, :, field]
                 if (reads[0] != reads[0, :, :1]).any(axis=1).sum() >= MIN_VARIED:
@@ -62,6 +66,7 @@ def _random_reads(ranks: Sequence[RankEvidence]) -> Iterator[tuple[Place, Ints]]
 
 
 def _same_each_epoch(ranks: Sequence[RankEvidence]) -> Verdicts:
+    """Finds workers whose augmentations are the same in epochs 0 and 1."""
     stuck = {place for place, reads in _random_reads(ranks) if np.array_equal(*reads)}
     if stuck:
         yield repeats_each_epoch(ranks, sorted(stuck))
@@ -75,6 +80,7 @@ def _same_each_epoch(ranks: Sequence[RankEvidence]) -> Verdicts:
 
 
 def _same_augmentation(ranks: Sequence[RankEvidence]) -> Verdicts:
+    """Finds workers whose augmentations are the same as another worker's."""
     alike: dict[bytes, set[Place]] = {}
     for place, reads in _random_reads(ranks):
         alike.setdefault(reads[0].tobytes(), set()).add(place)
@@ -92,6 +98,7 @@ def _same_augmentation(ranks: Sequence[RankEvidence]) -> Verdicts:
 
 
 def _nondeterministic(ranks: Sequence[RankEvidence]) -> Verdicts:
+    """Finds samples, or an order of batches, that differ between two runs with one seed."""
     runs = {number: rank.seeded for number, rank in enumerate(ranks) if rank.seeded}
     changed = {number: differing(a.fields, b.fields) for number, (a, b) in runs.items()}
     if count := sum(map(len, changed.values())):
@@ -118,6 +125,7 @@ def _nondeterministic(ranks: Sequence[RankEvidence]) -> Verdicts:
 
 
 def _imbalance(ranks: Sequence[RankEvidence]) -> Verdicts:
+    """Finds a rank whose batches are nearly always larger, or slower to read, than the others'."""
     runs = [rank.seeded for rank in ranks if rank.seeded]
     sizes = [first.step_bytes for first, _ in runs]
     # Noise only adds time, so the quicker of two runs is the more accurate.

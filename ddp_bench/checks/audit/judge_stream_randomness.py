@@ -1,5 +1,8 @@
-"""A stream's shuffling and augmentation. A shuffle may rightly share a seed, so equal random
-draws are an error only where they are known to alter the samples."""
+"""Judges a stream's shuffling and augmentation.
+
+A shuffle may rightly share a seed, so equal random draws are an error only where they are known to
+alter the samples.
+"""
 
 from collections.abc import Sequence
 
@@ -17,11 +20,12 @@ from ddp_bench.checks.audit.evidence import (
 from ddp_bench.checks.audit.judge_samples import SEED_APART, Place, name_places, repeats_each_epoch
 from ddp_bench.checks.audit.repeats import identities
 
-COMPARED = 8  # samples of each worker
+COMPARED = 8  # the samples of each worker that are compared
 ALL_STATES = "the same state in every generator that they use"
 
 
 def same_order(ranks: Sequence[RankEvidence], streams: list[Stream]) -> Verdicts:
+    """Finds a stream that has `set_epoch`, and still begins every epoch alike."""
     count = 0
     for rank, stream in zip(ranks, streams, strict=True):
         if not (stream.has_set_epoch and rank.seeded and stream.next_epoch):
@@ -48,12 +52,19 @@ def same_order(ranks: Sequence[RankEvidence], streams: list[Stream]) -> Verdicts
 def same_draws(
     ranks: Sequence[RankEvidence], streams: list[Stream], repeated: bool, augmented: bool
 ) -> Verdicts:
-    """`repeated`: whole samples are known to repeat, which explains equal fields."""
+    """Finds workers that draw the same random numbers as another.
+
+    `augmented` says that the draws are known to alter the samples. `repeated` says that whole
+    samples are known to repeat, which already explains equal fields.
+    """
+    # Group the workers by each sign of their randomness: its description, and its value.
     alike: dict[tuple[str, bytes], list[Place]] = {}
     for number, stream in enumerate(streams):
         for worker, states in stream.generators.items():
             # If all of a worker's generators match another's, so does the one that augments.
-            signs = [(ALL_STATES, b"".join(sorted(states.values())))] * bool(augmented and states)
+            signs = []
+            if augmented and states:
+                signs.append((ALL_STATES, b"".join(sorted(states.values()))))
             kept = (name for name in states if not name.startswith(LOCAL))  # often a shuffle buffer
             signs += [(f"the same state of {name}", states[name]) for name in kept]
             for field in () if repeated else sorted(stream.floating):
@@ -85,7 +96,7 @@ def same_draws(
 
 
 def same_draws_each_epoch(ranks: Sequence[RankEvidence], streams: list[Stream]) -> Verdicts:
-    """For a stream that is known to augment its samples."""
+    """Finds workers whose generators start alike in every epoch, in a stream that augments."""
     places = []
     for number, stream in enumerate(streams):
         first, second = stream.epoch_generators or ({}, {})

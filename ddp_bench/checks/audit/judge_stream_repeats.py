@@ -47,7 +47,7 @@ def worker_duplicates(streams: list[Stream], views: list[View]) -> Verdicts:
                 yield from unchecked(shared.doubt, "worker_duplicates")
             elif shared.count:
                 first, second = busy[list(shared.pair)]
-                count = count + shared.count
+                count += shared.count
                 certain = certain or shared.count >= len(busy)
                 example = example or f"workers {first} and {second} of rank {rank} read one key"
             continue
@@ -61,11 +61,11 @@ def worker_duplicates(streams: list[Stream], views: list[View]) -> Verdicts:
             repeats = _lockstep(parts, distinct_too=True)
         if repeats:
             first, second = busy[list(repeats.pair)]
-            count = count + repeats.count
+            count += repeats.count
             certain = certain or repeats.certain
             example = example or f"workers {first} and {second} of rank {rank} yield equal samples"
         elif alone and len(items[0]) == alone and alike(items):
-            count = count + len(stream.workers) - alone
+            count += len(stream.workers) - alone
             certain = True
             example = example or f"each worker of rank {rank} yields what a lone one does"
         elif not in_the_data and not _shown_apart(parts, stream.complete):
@@ -98,7 +98,7 @@ def overlap(ranks: Sequence[RankEvidence], streams: list[Stream], views: list[Vi
 def _overlap_by_content(
     ranks: Sequence[RankEvidence], streams: list[Stream], views: list[View]
 ) -> Verdicts:
-    """For samples without keys. It goes from the strongest evidence to the weakest."""
+    """Looks for an overlap among samples without keys, from the strongest evidence down."""
     complete = all(stream.complete for stream in streams)
     parts = [(view, view.ids) for view in views]
     seeded = [identities(rank.seeded[0].fields) for rank in ranks if rank.seeded]
@@ -190,9 +190,7 @@ def _shared_field(streams: list[Stream]) -> int | None:
     """A field that tells a rank's samples apart, and of which two ranks have the same values."""
     first, second = (samples.fields for samples in samples_of(streams)[:2])
     for field in range(min(first.shape[1], second.shape[1])):
-        if (
-            is_identifying(first[:, field])
-            and np.isin(first[:, field], second[:, field]).mean() > 0.9
-        ):
+        ours = first[:, field]
+        if is_identifying(ours) and np.isin(ours, second[:, field]).mean() > 0.9:
             return field
     return None

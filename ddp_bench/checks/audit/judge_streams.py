@@ -13,6 +13,7 @@ from ddp_bench.checks.audit.stream_views import View, is_augmented, views_of
 
 
 def judge_streams(ranks: Sequence[RankEvidence]) -> Verdicts:
+    """Runs every check of a stream on the ranks' evidence."""
     streams = [rank.stream for rank in ranks if rank.stream]
     views = views_of(streams)
     verdicts = list(worker_duplicates(streams, views))
@@ -37,13 +38,14 @@ def judge_streams(ranks: Sequence[RankEvidence]) -> Verdicts:
 
 
 def _first_worker_only(view: View) -> View:
-    """Duplicates between workers would make a rank's samples look too much alike."""
+    """Keeps only worker 0's samples, since duplicates between workers would hide those of ranks."""
     pairs = zip(view.ids, view.workers, strict=True)
     ids = [ids[workers == 0] for ids, workers in pairs]
     return replace(view, ids=ids, workers=[np.zeros_like(part) for part in ids])
 
 
 def _missing(streams: list[Stream]) -> Verdicts:
+    """Finds samples that reach no rank, by the stream's length or by what a lone worker reads."""
     read = sum(len(stream.workers) for stream in streams)
     declared = {stream.declared_size or 0 for stream in streams}
     # A stream's length may be that of the whole or of a rank's share: only the lesser is certain.
@@ -72,6 +74,7 @@ def _missing(streams: list[Stream]) -> Verdicts:
 
 
 def _idle_workers(ranks: Sequence[RankEvidence], streams: list[Stream]) -> Verdicts:
+    """Finds workers that the stream gives nothing to read."""
     idle = [
         (number, worker)
         for number, (rank, stream) in enumerate(zip(ranks, streams, strict=True))

@@ -12,9 +12,9 @@ from ddp_bench.checks.audit.evidence import Draws, Ints
 from ddp_bench.checks.audit.fingerprints import short_digest
 from ddp_bench.samplers import DistributedExactSampler
 
-EPOCHS_TRIED = 4
+EPOCHS_TRIED = 4  # the epochs that are drawn in search of another order
 EPOCHS_TRIED_IF_SHORT = 32  # a short order can come round again by chance
-MIN_DRAWS = 100_000
+MIN_DRAWS = 100_000  # a sampler is endless if it gives so many more than twice the dataset
 
 
 def size_of(sized: Any) -> int | None:
@@ -36,10 +36,12 @@ def key_batches(loader: DataLoader[Any]) -> Iterator[list[Any]]:
 
 
 def read_draws(loader: DataLoader[Any]) -> Draws:
+    """Draws a few epochs of indices, and notes what the samplers' attributes say of them."""
     samplers = samplers_of(loader)
     size = size_of(loader.dataset)
 
     def declared(*names: str) -> list[Any]:
+        """The values of these attributes, on any of the samplers that have them."""
         return [getattr(s, name) for s in samplers for name in names if hasattr(s, name)]
 
     indices, batch_sizes, complete = _epoch(loader, 0)
@@ -73,7 +75,7 @@ def read_draws(loader: DataLoader[Any]) -> Draws:
 
 
 def _epoch(loader: DataLoader[Any], epoch: int) -> tuple[Ints, Ints, bool]:
-    """The indices, the size of each batch, and whether that was all."""
+    """Draws one epoch. Returns its indices, each batch's size, and whether the sampler ended."""
     start_epoch(loader, epoch)
     size = size_of(loader.dataset) or 0
     declared_length = size_of(samplers_of(loader)[0])
@@ -88,9 +90,8 @@ def _epoch(loader: DataLoader[Any], epoch: int) -> tuple[Ints, Ints, bool]:
         if max(len(keys), len(sizes)) > 2 * size + MIN_DRAWS and not within_length:
             complete = False
             break
-    if (
-        not complete and declared_length and declared_length < len(sizes)
-    ):  # it goes on into the next epoch
+    # An endless sampler that declares a length has only gone on into its next epoch.
+    if not complete and declared_length and declared_length < len(sizes):
         sizes = sizes[:declared_length]
         complete = True
         del keys[sum(sizes) :]
@@ -102,6 +103,7 @@ def _epoch(loader: DataLoader[Any], epoch: int) -> tuple[Ints, Ints, bool]:
 
 
 def _subset(dataset: Any) -> Ints | None:
+    """A Subset's indices into the dataset at the bottom, or None for any other dataset."""
     if not isinstance(dataset, Subset):
         return None
     indices = np.asarray(dataset.indices)

@@ -46,6 +46,10 @@ def follow_pipelines() -> None:
     invoke = kind.invoke
 
     def followed(pipeline: Any, stage: Any, *inputs: Any, **options: Any) -> Iterator[Any]:
+        """Stands in for `DataPipeline.invoke`.
+
+        A stage with no inputs is the source of the shards.
+        """
         if not inputs:
             _log.passes[pipeline] += 1
             listed = isinstance(stage, Sized | kind)
@@ -76,8 +80,11 @@ def take_keys(samples: list[Any]) -> BatchKeys:
 
 
 def _logged(items: Iterable[Any], number: int) -> Iterator[Any]:
-    """Logs each item's key in place of those that earlier stages logged while it was made, since
-    this stage may have dropped those samples, or may still hold them."""
+    """Passes a stage's items on, and logs each one's key.
+
+    That replaces the keys which earlier stages logged while the item was made, since this stage may
+    have dropped those samples, or may still hold them.
+    """
     mark = len(_log.keys)
     keyed = False
     for item in items:

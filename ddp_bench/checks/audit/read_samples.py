@@ -49,8 +49,11 @@ class _Reader:
 
 
 def read_repeatedly(loader: Loader, draws: Draws) -> Rereads:
-    """Has every worker of every rank read the same samples several times, in two epochs. Repeated
-    reads differ if there is augmentation, and two workers' match if they draw the same numbers."""
+    """Has every worker of every rank read the same samples several times, in two epochs.
+
+    Repeated reads differ if there is augmentation, and two workers' reads match if they draw the
+    same numbers.
+    """
     start_epoch(loader, 0)
     size = draws.dataset_size if draws.positional else None
     if size:
@@ -64,12 +67,14 @@ def read_repeatedly(loader: Loader, draws: Draws) -> Rereads:
     start_epoch(loader, 1)
     answers += list(in_workers)
     table = as_table([row for rows, _ in answers for row in rows])
+    # The axes are epoch, worker, condition, sample, read and field.
     tables = table.reshape(2, max(workers, 1), 3, len(keys), REREADS, -1)
     free, seeded, frozen = (tables[:, :, condition] for condition in range(3))
     return Rereads(tuple(keys) if size else None, free, seeded, frozen, answers[0][1])
 
 
 def _reread(keys: list[Any], read: _Reader) -> tuple[list[list[int]], bool]:
+    """In a worker: reads the samples under each of the three conditions of `Rereads`."""
     generators = dataset_generators(read.dataset.get()).values()
     rows = []
     seeds_itself = _seeds_a_generator(partial(read, keys[0]))
@@ -97,7 +102,7 @@ def _seeds_a_generator(read: Callable[[], Any]) -> bool:
 
 
 def read_steps(loader: Loader, steps: int) -> Pass:
-    """A few samples from each of a few of the first `steps` steps, scaled up to their batches."""
+    """Reads a few samples from a few of the first `steps` steps, to estimate each batch's cost."""
     start_epoch(loader, 0)
     stride = max(steps // STEPS, 1)
     batches = [b for b in islice(key_batches(loader), 0, min(steps, stride * STEPS), stride) if b]
@@ -109,7 +114,7 @@ def _time_steps(batches: list[list[Any]], read: _Reader) -> Pass:
     step_bytes = []
     step_s = []
     for batch in batches:
-        keys = batch[:: -(-len(batch) // SAMPLES_A_STEP)]
+        keys = batch[:: math.ceil(len(batch) / SAMPLES_A_STEP)]
         started = time.perf_counter()
         samples = [read(key) for key in keys]
         step_s.append((time.perf_counter() - started) * len(batch) / len(keys))
@@ -119,8 +124,11 @@ def _time_steps(batches: list[list[Any]], read: _Reader) -> Pass:
 
 
 def read_share(loader: Loader, draws: Draws, seconds: float) -> Pass:
-    """The rank's samples of epoch 0, without augmentation. Of a large dataset it reads enough for
-    two ranks that shuffle it independently to have dozens of samples in common."""
+    """Reads the rank's samples of epoch 0, without augmentation.
+
+    Of a large dataset it reads only enough for two ranks that shuffle it independently to have
+    dozens of samples in common.
+    """
     start_epoch(loader, 0)
     wanted = max(1000, 8 * math.isqrt(draws.dataset_size or 0))
     keys = draws.indices[:wanted].tolist()
@@ -141,6 +149,7 @@ def _read_frozen(keys: list[Any], seconds: float, read: _Reader) -> Pass:
 
 
 def _yields_lists(loader: Loader) -> bool:
+    """Whether the sampler gives lists of keys, which the dataset then takes whole."""
     first = next(iter(samplers_of(loader)[0]))
     return isinstance(first, list | range) or getattr(first, "ndim", 0) > 0
 
@@ -151,8 +160,11 @@ def _in_one_worker(loader: Loader, key: Any, task: Callable[[_Reader], Pass]) ->
 
 
 def _task_loader(loader: Loader, workers: int, key: Any, task: Callable[[_Reader], Any]) -> Loader:
-    """A loader whose epoch runs `task` once in each worker, as its collate function. By then the
-    worker is seeded and has read one sample, so whatever the dataset sets up lazily is there."""
+    """Makes a loader whose epoch runs `task` once in each worker, as its collate function.
+
+    By then the worker is seeded and has read one sample, so whatever the dataset sets up lazily is
+    there.
+    """
     read = _Reader(loader)
     turns = max(workers, 1)
     if read.batched:

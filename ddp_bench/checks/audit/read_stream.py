@@ -30,7 +30,7 @@ from ddp_bench.checks.audit.read_indices import size_of
 from ddp_bench.loader.inspection.batches import batch_bytes
 from ddp_bench.loader.inspection.loaders import Loader, altered
 
-WATCHED_BATCHES = 3  # of each worker, after which its generators are inspected
+WATCHED_BATCHES = 3  # a worker's generators are inspected after each of its first so many batches
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,11 @@ class _Batch:
 
 
 class _DescribingCollate:
-    """A collate function that returns a `_Batch` in place of the batch."""
+    """A collate function that returns a `_Batch` in place of the batch.
+
+    With `frozen` it resets the generators after each sample; see `read_frozen`. With `watch_all` it
+    inspects them after every batch.
+    """
 
     def __init__(
         self,
@@ -84,7 +88,8 @@ class _DescribingCollate:
         samples = fetched if self._batched else [fetched]
         info = get_worker_info()
         self._batches += 1
-        if early := self._watch_all or self._batches <= WATCHED_BATCHES:
+        early = self._watch_all or self._batches <= WATCHED_BATCHES
+        if early:
             own = generators.dataset_generators(self._dataset.get())
             local = generators.local_generators().items()
             known = set(map(id, own.values()))
@@ -109,6 +114,7 @@ class _DescribingCollate:
 
 
 def read_stream(loader: Loader, workers: int, limit: Limit, epoch: int = 0) -> Stream:
+    """Reads one epoch of the stream as the job would, with this many workers, up to the limit."""
     start_epoch(loader, epoch)
     read_keys.follow_pipelines()
     loader = altered(loader, worker_init_fn=partial(read_keys.init_worker, loader.worker_init_fn))
@@ -158,7 +164,10 @@ def read_epoch_generators(loader: Loader) -> tuple[GeneratorStates, GeneratorSta
 
 
 def _read(reader: Iterable[_Batch], workers: int, limit: Limit) -> tuple[list[_Batch], bool]:
-    """The batches, and whether the stream ended."""
+    """Reads up to the limit, and at least a batch for each worker.
+
+    Also says if the stream ended.
+    """
     batches: list[_Batch] = []
     count = 0
     deadline = None
@@ -172,6 +181,7 @@ def _read(reader: Iterable[_Batch], workers: int, limit: Limit) -> tuple[list[_B
 
 
 def _as_pass(batches: list[_Batch], complete: bool, step_bytes: tuple[float, ...] = ()) -> Pass:
+    """Joins the batches' fingerprints into a `Pass`, with their rows if every batch has some."""
     workers = np.array([batch.worker for batch in batches], dtype=np.int64)
 
     def joined(parts: list[list[list[int]]], rows: Pass | None = None) -> Pass:
@@ -184,6 +194,7 @@ def _as_pass(batches: list[_Batch], complete: bool, step_bytes: tuple[float, ...
 
 
 def _keys_by_worker(batches: list[_Batch], complete: bool) -> dict[int, Keys] | None:
+    """The sample keys that each worker read, or None if some samples have none."""
     found = {}
     for worker in sorted({batch.worker for batch in batches}):
         own = [batch for batch in batches if batch.worker == worker]
@@ -200,14 +211,17 @@ def _keys_by_worker(batches: list[_Batch], complete: bool) -> dict[int, Keys] | 
 
 
 def _drawn_from(batches: list[_Batch]) -> GeneratorStates:
-    """The generators that moved with every batch. One that shuffles the shards moves only once,
-    and is meant to be the same everywhere."""
+    """For each worker, the generators that moved with every batch.
+
+    One that shuffles the shards moves only once, and is meant to be the same everywhere.
+    """
     found = {}
     for worker in {batch.worker for batch in batches}:
         states = [batch.generators for batch in batches if batch.worker == worker][:WATCHED_BATCHES]
+        after_second_batch = states[1] if len(states) > 1 else {}
         found[worker] = {
             name: state
-            for name, state in (states[1] if len(states) > 1 else {}).items()
+            for name, state in after_second_batch.items()
             if len({each.get(name) for each in states}) == len(states)
         }
     return found

@@ -48,9 +48,11 @@ def is_identifying(values: Ints) -> bool:
 
 
 def find_lockstep(streams: Sequence[Ints], distinct_too: bool) -> Repeats | None:
-    """Streams that are equal all along, in an irregular order: they draw with replacement from one
-    seed. Sorted or cyclic labels are equal all along too, and are not counted. With `distinct_too`,
-    streams of distinct values count as well."""
+    """Finds two streams that are equal all along, in an irregular order.
+
+    Such streams draw with replacement from one seed. Sorted or cyclic labels are equal all along
+    too, and are not counted. With `distinct_too`, streams of distinct values count as well.
+    """
     first_with: dict[bytes, int] = {}
     for number, stream in enumerate(streams):
         twin = first_with.setdefault(stream[:MIN_LOCKSTEP].tobytes(), number)
@@ -63,7 +65,14 @@ def find_lockstep(streams: Sequence[Ints], distinct_too: bool) -> Repeats | None
         changes = len(np.unique(steps[steps[:, 0] != steps[:, 1]], axis=0))
         if changes >= distinct + 4 or (distinct_too and is_identifying(stream)):
             count = sum(len(other) for other in streams if alike([stream, other])) - len(stream)
-            return Repeats(count, distinct, len(stream) - distinct, True, True, (twin, number))
+            return Repeats(
+                count=count,
+                distinct=distinct,
+                own=len(stream) - distinct,
+                beyond_chance=True,
+                certain=True,
+                pair=(twin, number),
+            )
     return None
 
 
@@ -85,8 +94,11 @@ def find_repeats(streams: Sequence[Ints], complete: bool) -> Repeats | None:
     # Were equal values scattered at random, each other stream would share about as many with a
     # stream as that has within itself.
     pairs = int((counts * (counts - 1) // 2).sum())
-    chance = (sum(len(s) > 0 for s in sets) - 1) * (2 * own + min(CHANCE_PAIRS, total / 4))
-    holders = [n for n, s in enumerate(sets) if count and values[counts.argmax()] in s] or [0, 0]
+    other_streams = sum(len(own_ids) > 0 for own_ids in sets) - 1
+    chance = other_streams * (2 * own + min(CHANCE_PAIRS, total / 4))
+    holders = [0, 0]  # the streams that have the most shared value
+    if count:
+        holders = [n for n, own_ids in enumerate(sets) if values[counts.argmax()] in own_ids]
     # Endless streams that each reshuffle all the data are a way of sampling, and start apart.
     starts = [stream[:MIN_DISTINCT].tobytes() for stream in streams if len(stream)]
     return Repeats(

@@ -26,7 +26,7 @@ class View:
     """An id for every sample that the ranks read, by one way of recognising samples."""
 
     ids: list[Ints]  # by rank
-    workers: list[Ints]  # that made each
+    workers: list[Ints]  # the worker that made each sample
     whole: bool  # every field counts towards the id
     repeatable: bool  # a sample gets the same id whenever and wherever it is read
     frozen: bool = False  # it was read with the generators reset, which may change the sampling
@@ -41,10 +41,9 @@ def views_of(streams: Sequence[Stream]) -> list[View]:
         if frozen and _augmented_columns(natural, frozen[0]):
             found += [replace(view, frozen=True) for view in _views(*frozen, None)]
         # A batch's id depends on the grouping, and a frozen row's on its place in the batch.
-        views += [
-            replace(view, repeatable=False) if (view.frozen if level else batches) else view
-            for view in found
-        ]
+        for view in found:
+            is_unsteady = view.frozen if level else batches
+            views.append(replace(view, repeatable=False) if is_unsteady else view)
     return views
 
 
@@ -57,7 +56,8 @@ def is_augmented(streams: Sequence[Stream]) -> bool:
 
 def samples_of(streams: Sequence[Stream]) -> list[Pass]:
     """Each rank's natural read, row by row if the dataset makes its own batches."""
-    return list(_levels(streams))[-1 if _yields_batches(streams) else 0][0]
+    natural, _, _ = list(_levels(streams))[-1 if _yields_batches(streams) else 0]
+    return natural
 
 
 def _yields_batches(streams: Sequence[Stream]) -> bool:

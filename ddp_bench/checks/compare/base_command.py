@@ -11,7 +11,7 @@ from ddp_bench.trials.ranks.command_spec import Command
 
 
 def in_tree(command: Command, tree: SourceTree) -> Command:
-    """Its folder, its imports and its absolute paths into the repository all lead to `tree`."""
+    """The command with its folder, imports and absolute paths all leading into `tree`."""
     cwd = tree.moved(Path.cwd())
     cwd.mkdir(parents=True, exist_ok=True)
     return replace(
@@ -25,7 +25,8 @@ def in_tree(command: Command, tree: SourceTree) -> Command:
 
 
 def _moved_word(word: str, tree: SourceTree) -> str:
-    """Also inside `--config=/path` and `sh -c "python /path"`."""
+    """Moves a path in one word of the command, also in `--config=/path` or `sh -c "python
+    /path"`."""
     if tree.folder == tree.repository:
         return word
     prefix, equals, path = word.rpartition("=")
@@ -35,7 +36,7 @@ def _moved_word(word: str, tree: SourceTree) -> str:
 
 
 def _moved_loader(name: str, tree: SourceTree) -> str:
-    """`--loader` counts the working tree's lines, which may have shifted since the base."""
+    """Finds `--loader`'s line in this version. It counts the working tree's lines, which shift."""
     site, mark, ordinal = name.partition("#")
     file, _, line = site.rpartition(":")
     for path in source_files(tree.repository, os.path.basename(file)):

@@ -12,14 +12,15 @@ from pathlib import Path
 from ddp_bench.base.errors import UserError
 from ddp_bench.base.suppression import suppress
 
-# Each of these would write into .git, run the user's hooks or leave files out.
+# These git settings are overridden, since each would write into .git, run the user's hooks or leave
+# files out.
 _SWITCHED_OFF = (
     "splitIndex=false",
     "fsmonitor=false",
     "sparseCheckout=false",
     "hooksPath=/dev/null",
 )
-_MOST_SIBLINGS = 1000
+_MOST_SIBLINGS = 1000  # the most of the repository's neighbouring files that are linked in
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Checkout:
 
 @contextmanager
 def check_out(ref: str, inside: Path) -> Iterator[Checkout]:
-    """`ref` of the repository that holds the folder `inside`, with its untracked data linked in."""
+    """Writes out the commit `ref` of the repository around `inside`, with untracked data linked
+    in."""
     try:
         repository = Path(_git(inside, "rev-parse", "--show-toplevel").rstrip("\n")).resolve()
     except UserError as error:
@@ -59,6 +61,7 @@ def source_files(repository: Path, name: str) -> list[Path]:
 
 
 def _resolve(repository: Path, ref: str) -> str:
+    """The full hash of the commit that `ref` names."""
     for name in (ref, f"origin/{ref}"):  # a CI job's clone has only the latter
         with suppress(UserError):
             found = _git(
@@ -72,7 +75,10 @@ def _resolve(repository: Path, ref: str) -> str:
 
 
 def _export(repository: Path, commit: str, folder: Path, index: Path) -> None:
-    # Not `git worktree`, which registers itself, nor `git archive`, which obeys export-ignore.
+    """Writes a commit's files and its submodules' to `folder`, through a temporary index.
+
+    `git worktree` would register itself in .git, and `git archive` would obey export-ignore.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     _git(repository, "read-tree", commit, index=index)
     _git(repository, "checkout-index", "--all", f"--prefix={folder}/", index=index)
@@ -88,7 +94,7 @@ def _export(repository: Path, commit: str, folder: Path, index: Path) -> None:
 
 
 def _untracked(repository: Path) -> Iterator[str]:
-    """Untracked data and build products. Uncommitted source belongs to the new version only."""
+    """Lists untracked data and build products. Uncommitted source belongs to the new version."""
     listing = ("ls-files", "-z", "--others", "--directory", "--exclude-standard")
     for name in filter(None, _git(repository, *listing).split("\0")):
         if not name.endswith(".py") and not any((repository / name).glob("*.py")):
@@ -110,6 +116,7 @@ def _link(target: Path, link: Path, within: Path) -> None:
 
 
 def _git(folder: Path, *arguments: str, index: Path | None = None) -> str:
+    """Runs git in the folder, and returns its output. A failure is a UserError."""
     env = {**os.environ, "GIT_OPTIONAL_LOCKS": "0"}
     if index:
         env["GIT_INDEX_FILE"] = str(index)

@@ -24,7 +24,7 @@ from ddp_bench.loader.inspection.factories import check_reference
 from ddp_bench.trials.engine.cases import prepare_dataset
 from ddp_bench.trials.ranks.command_spec import Command
 
-CASE_BUDGET_S = 50.0
+CASE_BUDGET_S = 50.0  # the default time for each pipeline and number of ranks
 
 CasesAndNotes = tuple[list[CaseComparison], list[str]]
 
@@ -41,6 +41,7 @@ class _VersionPair:
 def against_each_other(
     base: str, new: str, options: Options, margin: float, listener: Listener | None
 ) -> CasesAndNotes:
+    """Compares two pipelines that are named as `--dataset` names them."""
     before, after = (Version(prepare_dataset(name), options) for name in (base, new))
     return _run([_VersionPair(new, before, after)], options, margin, listener)
 
@@ -52,6 +53,7 @@ def against_commit(
     margin: float,
     listener: Listener | None,
 ) -> CasesAndNotes:
+    """Compares each factory or command in the working tree with itself at the commit `ref`."""
     files = [_file(source) if isinstance(source, str) else None for source in sources]
     with check_out(ref, files[0].parent if files[0] else Path.cwd()) as checkout:
         old = SourceTree(checkout.repository, checkout.folder, PACKAGE_FOLDER.parent)
@@ -76,6 +78,7 @@ def _version(source: str | Command, options: Options, tree: SourceTree) -> Versi
 
 
 def _file(reference: str) -> Path | None:
+    """The file that a `file.py:name` reference is in, or None for `module:name`."""
     source, _ = check_reference(reference)
     return Path(source).resolve() if source.endswith(".py") else None
 
@@ -88,7 +91,10 @@ def _moved(reference: str, tree: SourceTree) -> str:
 def _run(
     pairs: Sequence[_VersionPair], options: Options, margin: float, listener: Listener | None
 ) -> CasesAndNotes:
-    """The budget is for measuring only: launching and warming up do not use it."""
+    """Compares each pair at each number of ranks.
+
+    The budget is for measuring only: launching and warming up do not use it.
+    """
     planned = list(itertools.product(pairs, options.gpus or (1,)))
     left_s = options.budget or CASE_BUDGET_S * len(planned)
     cases: list[CaseComparison] = []
@@ -147,6 +153,7 @@ def _launched(base: Version, ranks: int) -> Iterator[VersionRunner]:
 
 
 def _notes(label: str, base: VersionRunner, new: VersionRunner) -> Iterator[str]:
+    """Says what was measured, and how the two versions' loaders differ."""
     if new.taken and base.taken:
         then = f" ({base.taken.name} in the base)" if base.taken.name != new.taken.name else ""
         yield (

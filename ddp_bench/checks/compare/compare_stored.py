@@ -14,13 +14,17 @@ _DRIFT_NOTE = "These were measured at different times, so any drift of the machi
 
 
 def is_stored(name: str) -> bool:
+    """Whether an argument of `compare` names stored results, and not a pipeline to run."""
     return name.endswith(".json") or (Path(name) / "run.json").is_file()
 
 
 def compare_files(
     base_name: str, new_name: str, margin: float
 ) -> tuple[list[CaseComparison], list[str]]:
-    """The cases, and notes."""
+    """Compares each case that both files have, and names those that one lacks.
+
+    Also returns notes.
+    """
     base = read_results(base_name)
     new = read_results(new_name)
     if base.kind != new.kind:
@@ -35,11 +39,13 @@ def compare_files(
     matched = [(case, match) for case, match in matched if not (case.skipped and match.skipped)]
     cases = [_compare(*pair, base, new, margin, RISK / len(matched)) for pair in matched]
     covered = [case.workload for case, _ in matched]
+    # A case that only one side has makes the result incomparable, unless it was never needed.
     for mine, theirs, lacking in ((base, new, "new"), (new, base, "base")):
         for case in mine.cases:
             excused = case.skipped or (case.optional and case.workload in covered)
             if not excused and not _matching(case, theirs):
                 cases.append(_incomparable(case.name, _why_missing(case, theirs, lacking)))
+    # Drop the duplicates that looking from both sides has made.
     cases = list({(case.name, case.reason, case.changes): case for case in cases}.values())
     return cases or [_incomparable("all", "they hold no measured case")], notes
 
@@ -50,6 +56,8 @@ def _matching(case: StoredCase, others: StoredResults) -> StoredCase | None:
 
 
 def _why_missing(case: StoredCase, others: StoredResults, lacking: str) -> str:
+    """Explains why a case has no match, by how it differs from the nearest one."""
+
     def distance(other: StoredCase) -> tuple[int, bool]:
         apart = sum(other.workload.get(key) != value for key, value in case.workload.items())
         return apart, other.name != case.name
@@ -71,6 +79,7 @@ def _compare(
     margin: float,
     risk: float,
 ) -> CaseComparison:
+    """Judges one case on each figure that both sides have."""
     if before.figures and after.failure and not after.skipped:
         reason = f"the new version did not run: {after.failure}"
         return CaseComparison(name=after.name, verdict="regressed", reason=reason)
@@ -89,7 +98,7 @@ def _compare(
 
 
 def _estimate(case: StoredCase, metric: Metric, results: StoredResults) -> Estimate:
-    """A trial has few observations, so its noise is pooled with that of the run's other trials."""
+    """A figure with its error. A trial has few observations, so it borrows the others' scatter."""
     figure = case.figures[metric]
     pooled_cases = results.cases if "dataset" in case.workload else (case,)
     known = [
@@ -105,6 +114,7 @@ def _estimate(case: StoredCase, metric: Metric, results: StoredResults) -> Estim
 
 
 def _differences(base: Mapping[str, str], new: Mapping[str, str]) -> str:
+    """Lists the values that differ, as text. It is empty if none does."""
     return "; ".join(
         f"{key} {base.get(key, 'unknown')} against {new.get(key, 'unknown')}"
         for key in {**base, **new}

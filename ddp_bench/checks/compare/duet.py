@@ -22,9 +22,9 @@ T = TypeVar("T")
 
 # Two launches of one program differ by about this share, for all of their rounds alike.
 LAUNCH_ERROR = 0.003
-_ROUND_S = 0.4  # of one version's own time
+_ROUND_S = 0.4  # about how much of each version's own time a round takes
 _GOLDEN_RATIO = 0.6180339887  # its multiples spread any number of rounds evenly along the epoch
-_MOST_SKIPPED = 200_000  # samples that the sampler is run through to reach a round's
+_MOST_SKIPPED = 200_000  # a round begins no further than so many samples into the epoch
 _OTHER_CPU_SHARE = 0.1  # from which a version counts as working in threads or child processes
 _BUSY_CORE = 0.6  # the share of the time in which the two keep the core busy, if neither waits
 
@@ -38,6 +38,7 @@ class PairedStretch(NamedTuple):
 
 
 def at_once(base: Callable[[], T], new: Callable[[], T]) -> tuple[T, T]:
+    """Calls both functions at the same time, and returns their results."""
     with ThreadPoolExecutor(1) as thread:
         of_base = thread.submit(base)
         of_new = new()
@@ -45,7 +46,7 @@ def at_once(base: Callable[[], T], new: Callable[[], T]) -> tuple[T, T]:
 
 
 class Duet:
-    """The rounds of two prepared versions. `sample_s` is a first guess at a sample's cost."""
+    """Runs rounds of two prepared versions. `sample_s` is a first guess at a sample's cost."""
 
     def __init__(self, base: VersionRunner, new: VersionRunner, sample_s: float) -> None:
         self._base = base
@@ -57,19 +58,17 @@ class Duet:
         """Runs a round. Each reading's rate is that of one worker with a core to itself."""
         cores = sorted(os.sched_getaffinity(0))
         stretch = self._next_stretch()
+        # One version reads the second half first, so that neither always warms the other's cache.
         swaps = not self._base.spec.stream
         with tempfile.TemporaryDirectory(prefix="ddp-bench-") as meeting:
             timed = replace(
                 stretch, core=cores[len(self.rounds) % len(cores)], meeting=Path(meeting)
             )
             base_swaps = bool(len(self.rounds) % 2)
+            for_base = replace(timed, second_half_first=swaps and base_swaps)
+            for_new = replace(timed, second_half_first=swaps and not base_swaps)
             base, new = at_once(
-                lambda: self._base.read_stretch(
-                    replace(timed, second_half_first=swaps and base_swaps)
-                ),
-                lambda: self._new.read_stretch(
-                    replace(timed, second_half_first=swaps and not base_swaps)
-                ),
+                lambda: self._base.read_stretch(for_base), lambda: self._new.read_stretch(for_new)
             )
         self.rounds.append(PairedStretch(stretch, base, new))
         if not (base.samples and new.samples):
@@ -90,22 +89,29 @@ class Duet:
         return self._uses_others() and cpu_s < _BUSY_CORE * wall_s
 
     def _uses_others(self) -> bool:
+        """Whether either version does real work in other threads or in child processes."""
         first = self.rounds[0]
         return any(r.other_cpu_s > _OTHER_CPU_SHARE * r.cpu_s for r in (first.base, first.new))
 
     def _reading(self, found: StretchReading) -> Reading:
+        """A round's cost as a rate.
+
+        Waiting counts only where it can be told from a wait for the core.
+        """
         cost_s = found.cpu_s + (0.0 if self._uses_others() else found.wait_s)
         return Reading(
             samples_per_s=found.samples / cost_s, cpu_s_per_sample=found.cpu_s / found.samples
         )
 
     def _next_stretch(self) -> Stretch:
-        """A stream is always read from its start. Other rounds go all along the epoch."""
+        """The next round's batches. A stream's are its first, and others go all along the epoch."""
         specs = self._base.spec, self._new.spec
         unit = max(spec.batch_size or 1 for spec in specs)
-        batches = max(2, round(_ROUND_S / self._sample_s / unit)) + specs[0].stream
+        batches = max(2, round(_ROUND_S / self._sample_s / unit))
+        if specs[0].stream:
+            return Stretch(0, (batches + 1) * unit)  # its first batch is only a warm-up
         lengths = [(spec.epoch_batches or 0) * (spec.batch_size or 1) for spec in specs]
-        room = max(0, min(*lengths, _MOST_SKIPPED) // unit - batches) * (not specs[0].stream)
+        room = max(0, min(*lengths, _MOST_SKIPPED) // unit - batches)
         first_batch = round(len(self.rounds) * _GOLDEN_RATIO % 1 * room)
         return Stretch(first_batch * unit, batches * unit)
 

@@ -70,6 +70,7 @@ class FixtureRunner:
 def open_fixture_runner(
     data: Any, arguments: Mapping[str, Any], test_modules: Sequence[ModuleType | None]
 ) -> Iterator[FixtureRunner]:
+    """Launches the ranks for a test's dataset, loader or factory, and ends them afterwards."""
     options = _options(arguments)
     if isinstance(data, str | os.PathLike):
         name = prepare_dataset(os.fspath(data))
@@ -98,6 +99,7 @@ def extra_info(trial: Trial) -> dict[str, Any]:
 
 
 def _options(arguments: Mapping[str, Any]) -> Options:
+    """Checks the fixture's keyword arguments, and turns them into a command's options."""
     for key in arguments:
         if key not in _KEYWORDS:
             raise UserError(
@@ -133,6 +135,7 @@ def _maker(data: Any, test_modules: Sequence[ModuleType | None]) -> Callable[[],
     finally:
         for module in hidden:
             cloudpickle.unregister_pickle_by_value(module)
+    # A class or a plain function is a factory. Anything else is the data itself.
     readable = hasattr(data, "__getitem__") or hasattr(data, "__iter__")
     if inspect.isclass(data) or (callable(data) and not readable):
         return lambda: _unwrapped(pickle.loads(payload)())

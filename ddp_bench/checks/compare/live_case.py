@@ -25,23 +25,27 @@ from ddp_bench.checks.compare.same_data import judge_data
 from ddp_bench.checks.compare.verdicts import decided, rejudged
 from ddp_bench.checks.compare.version import VersionRunner
 
-_DUET_SHARE = 0.65  # of the budget, at most
-_STREAM_SHARE = 0.5  # of the budget: the longest that a stream is read on
+_DUET_SHARE = 0.65  # the duet takes at most this share of the budget
+_STREAM_SHARE = 0.5  # a stream is read on for at most this share of it
 _ROUNDS_FOR_PLACES = 16  # naming the place of a change takes more stack samples than finding it
-_EPOCH_S = 0.5  # for which a map-style loader is read before its epoch is ended
+_EPOCH_S = 0.5  # a map-style loader is read for so long before its epoch is ended
 # Turns are short, so that both halves of a pair run under the same background load.
 _SHORTEST_TURN_S = 0.15
 _LONGEST_TURN_S = 0.5
-_FEWEST_TURNS = 30
+_FEWEST_TURNS = 30  # the budget is divided into at least so many turns
 _AGREEMENT = 0.1  # the turns need go no further once their ratio is so near the duet's
-_LEAST_SEEN = 0.5  # of the whole loader's time for a sample, that the duet must see to stand for it
+_LEAST_SEEN = 0.5  # the duet stands for the whole loader only if it sees this share of its time
 _ONE_READ_NOISE = 0.1  # the share by which a single long read may be off
-_END_NOISE_S = 0.1
+_END_NOISE_S = 0.1  # the time by which ending an epoch may be off
 
 
 @dataclass
 class LiveCase:
-    """One comparison of two prepared versions. `run` returns it, and leaves remarks in `notes`."""
+    """One comparison of two prepared versions. `run` returns it, and leaves remarks in `notes`.
+
+    Here `fine` is the duet's result and `coarse` that of the turns. The first of a result's
+    `changes` is always the rate.
+    """
 
     name: str
     base: VersionRunner
@@ -69,8 +73,9 @@ class LiveCase:
         data, data_note = judge_data(duet.rounds, self.base, self.new, self.launch_base_again)
         stages = None
         if fine:
-            _, *readings = zip(*duet.rounds, strict=True)
-            stages = changed_places(readings[0], readings[1], fine.changes[0].ratio)
+            of_base = [each.base for each in duet.rounds]
+            of_new = [each.new for each in duet.rounds]
+            stages = changed_places(of_base, of_new, fine.changes[0].ratio)
         return case.model_copy(update={"data": data, "data_note": data_note, "stages": stages})
 
     def _why_no_duet(self) -> str | None:
@@ -80,6 +85,7 @@ class LiveCase:
         return None
 
     def _why_cost_is_not_the_rate(self, duet: Duet, fine: CaseComparison | None) -> str | None:
+        """Why the duet's ratio cannot stand for the loaders' rates, or None if it can."""
         base = self.base
         new = self.new
         if fine is None:
@@ -97,6 +103,8 @@ class LiveCase:
         return None
 
     def _by_duet(self, duet: Duet, began: float) -> CaseComparison | None:
+        """Runs the duet until it is sure, and has stacks enough to name a change's place."""
+
         def has_enough_stacks(case: CaseComparison) -> bool:
             low, high = case.changes[0].interval or (0.0, math.inf)
             return low < 1 < high or len(duet.rounds) >= _ROUNDS_FOR_PLACES
@@ -117,7 +125,10 @@ class LiveCase:
             return None
 
     def _with_turns(self, fine: CaseComparison | None, deadline: float) -> CaseComparison:
-        """The duet's verdict if the whole loaders agree with it, and otherwise their own."""
+        """Runs the loaders in turns.
+
+        Returns the duet's verdict if they agree, or else their own.
+        """
 
         def agrees(coarse: CaseComparison) -> bool:
             assert fine
@@ -128,9 +139,8 @@ class LiveCase:
             is_definite = coarse.verdict != "inconclusive"
             if not fine:
                 return is_definite
-            return agrees(coarse) or (
-                is_definite and _contradicts(coarse.changes[0], fine.changes[0])
-            )
+            contradicts = _contradicts(coarse.changes[0], fine.changes[0])
+            return agrees(coarse) or (is_definite and contradicts)
 
         self.tell("running the loaders in turns")
         turn_s = min(max(self.budget_s / _FEWEST_TURNS, _SHORTEST_TURN_S), _LONGEST_TURN_S)
@@ -154,17 +164,16 @@ class LiveCase:
                 "The rest of the change is in the sampler, the workers or the passing of batches."
             )
             return coarse
+        # Report the whole loader's rate with the duet's ratio, and the turns' memory.
         rate = cost.model_copy(update={"base": whole.base, "new": whole.base * cost.ratio})
         memory = [change for change in coarse.changes if change.metric == "peak_memory_bytes"]
         case = decided(self.name, [rate, *fine.changes[1:], *memory], fine.more_seconds)
         return case.model_copy(update={"pairs": fine.pairs})
 
     def _with_epoch(self, case: CaseComparison) -> CaseComparison:
-        """The case, or a worse one if the rest of the epoch or its end is slower than was seen."""
-        if any(
-            spec.facts.handles or spec.facts.fork_problem
-            for spec in (self.base.spec, self.new.spec)
-        ):
+        """Reads on through the epoch, and makes the result worse if that or its end is slower."""
+        specs = self.base.spec, self.new.spec
+        if any(spec.facts.handles or spec.facts.fork_problem for spec in specs):
             self.notes.append("Only the start of the epoch was measured.")
             return case
         self.tell("reading on through the epoch")
@@ -176,6 +185,7 @@ class LiveCase:
         ratio, cause = self._epoch_ratio(base, new, rate)
         if not cause or self.base.case.step.kind != "none":
             return case
+        # One read may have been unlucky, so the slowdown must show a second time.
         again, cause = self._epoch_ratio(*self._read_epochs(), rate)
         if not cause:
             return case
@@ -218,6 +228,7 @@ class LiveCase:
         return ratio, cause
 
     def _coverage(self, base: EpochReading, new: EpochReading) -> str:
+        """The note on how much of the epoch was seen."""
         spec = self.base.spec
         if not spec.stream:
             return "Batches were taken from all along the epoch, and its start and end were timed."

@@ -8,7 +8,7 @@ from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trial import Observation
 from ddp_bench.trials.engine.cases import step_spec
 
-_BATCH_SIZE = 32
+_BATCH_SIZE = 32  # for a dataset that comes without a loader
 
 
 def case_of(dataset: str, ranks: int, options: Options) -> Case:
@@ -26,6 +26,7 @@ def case_of(dataset: str, ranks: int, options: Options) -> Case:
 
 
 def case_name(dataset: str, ranks: int, step: str, *more: object) -> str:
+    """Names a case for the report, as in "data.py:loader, 2 ranks"."""
     parts = dataset, units.count(ranks, "rank"), "" if step == "none" else step, *map(str, more)
     return ", ".join(filter(None, parts))
 

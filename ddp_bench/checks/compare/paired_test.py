@@ -11,10 +11,10 @@ from ddp_bench.analysis.estimates.ratios import paired_ratio
 from ddp_bench.base.records.comparison import METRICS, CaseComparison, Pair, Reading
 from ddp_bench.checks.compare.verdicts import RISK, MetricRatio, judge
 
-_DEADLINE_SHARE = 0.4  # of the risk, kept for the look at the deadline
-_FIRST_LOOK = 6  # pairs
-_LARGE_SLOWDOWN = 0.25  # measuring goes on past the deadline until this is ruled out
-_LAST_OVERTIME_LOOK = 56  # pairs
+_DEADLINE_SHARE = 0.4  # this share of the risk is kept for the look at the deadline
+_FIRST_LOOK = 6  # the pairs after which the result is first looked at
+_LARGE_SLOWDOWN = 0.25  # measuring goes on past the deadline until this slowdown is ruled out
+_LAST_OVERTIME_LOOK = 56  # but not beyond so many pairs
 
 
 def _is_definite(case: CaseComparison) -> bool:
@@ -29,7 +29,7 @@ def alternate(
     rng: random.Random | None = None,
     **how: Any,
 ) -> CaseComparison:
-    """`run_pairs` for two versions that take turns."""
+    """Runs `run_pairs` on two versions that take turns. `how` holds its other arguments."""
     orders = _orders(rng or random.Random())
 
     def next_pair() -> Pair:
@@ -73,7 +73,7 @@ def run_pairs(
             look_at, share = next(looks)
         time_is_up = clock() + spent_s / len(pairs) > deadline
         if time_is_up and not overtime and len(pairs) >= _FIRST_LOOK:
-            look_share = look_share + _DEADLINE_SHARE
+            look_share += _DEADLINE_SHARE
             overtime = True
         if not look_share:
             continue
@@ -89,7 +89,7 @@ def _rules_out_large_slowdown(case: CaseComparison) -> bool:
 
 
 def _looks() -> Iterator[tuple[int, float]]:
-    """After 6, 8, 12, 18, 26, ... pairs, each with its share of the risk."""
+    """When to look: after 6, 8, 12, 18, 26, ... pairs, each time with a share of the risk."""
     pairs = _FIRST_LOOK
     for index in count():
         yield pairs, (1 - _DEADLINE_SHARE) * 0.25 * 0.75**index
@@ -113,6 +113,7 @@ def _look(
     *,
     final: bool,
 ) -> CaseComparison:
+    """Judges the pairs so far."""
     evidence = {}
     for metric in METRICS:
         both = [(getattr(pair.base, metric), getattr(pair.new, metric)) for pair in pairs]
@@ -125,9 +126,9 @@ def _look(
     case = case.model_copy(update={"pairs": tuple(pairs)})
 
     # Trimming would also drop a stall that only the new version has, now and then.
-    overall = fmean(1 / pair.base.samples_per_s for pair in pairs) / fmean(
-        1 / pair.new.samples_per_s for pair in pairs
-    )
+    base_s = fmean(1 / pair.base.samples_per_s for pair in pairs)
+    new_s = fmean(1 / pair.new.samples_per_s for pair in pairs)
+    overall = base_s / new_s
     if case.verdict in ("equivalent", "improved") and overall < 1 - margin:
         reason = f"a few slow observations make the new version {1 - overall:.0%} slower in all"
         return case.model_copy(

@@ -15,8 +15,8 @@ from ddp_bench.base.records.stacks import Site
 from ddp_bench.checks.compare.readings import StretchReading
 
 _SAMPLE_S = 0.006  # the time that one stack sample stands for, on average
-_SURE = 2.5  # standard errors from which a difference is named
-_LEAST_SHARE = 0.005  # of a sample's time
+_SURE = 2.5  # a difference is named from so many standard errors,
+_LEAST_SHARE = 0.005  # and from this share of a sample's time
 _MOST_PLACES = 5
 
 _Key = tuple[str, str]  # what is called there, and the text of the user's line
@@ -44,12 +44,14 @@ def changed_places(
     totals_s = [sum(place.seconds for place in places.values()) for places in (before, after)]
     if not all(totals_s):
         return ()
+    # Each version's scale turns its sampled seconds into seconds for one sample.
     base_s = sum(r.cpu_s + r.wait_s for r in base) / sum(r.samples for r in base)
     scales = base_s / totals_s[0], base_s / ratio / totals_s[1]
     changes = []
     for key in before.keys() | after.keys():
         sampled_s = [places[key].seconds if key in places else 0.0 for places in (before, after)]
         old_s, new_s = (seconds * scale for seconds, scale in zip(sampled_s, scales, strict=True))
+        # The number of stack samples at a place is binomial.
         variance = sum(
             _SAMPLE_S * seconds * (1 - seconds / total_s) * scale**2
             for seconds, total_s, scale in zip(sampled_s, totals_s, scales, strict=True)
@@ -64,6 +66,7 @@ def changed_places(
 
 
 def _places(readings: Sequence[StretchReading]) -> dict[_Key, _Place]:
+    """Adds up one version's sampled time by place."""
     seconds = defaultdict[Site, float](float)
     for reading in readings:
         for site, sampled_s in (*reading.stacks.cpu_s.items(), *reading.stacks.wait_s.items()):
@@ -76,7 +79,10 @@ def _places(readings: Sequence[StretchReading]) -> dict[_Key, _Place]:
 
 
 def _match_edited_lines(before: dict[_Key, _Place], after: dict[_Key, _Place]) -> None:
-    """Where one line that calls something has gone and one has come, it was edited."""
+    """Gives an edited line one key in both versions.
+
+    Where one line that calls something has gone and one has come, it was edited.
+    """
     for called in {key[0] for key in after}:
         gone = [key for key in before if key[0] == called and key not in after]
         come = [key for key in after if key[0] == called and key not in before]
@@ -85,6 +91,7 @@ def _match_edited_lines(before: dict[_Key, _Place], after: dict[_Key, _Place]) -
 
 
 def _text_at(where: str | None, sources: dict[str, list[str]]) -> str:
+    """The source text at `file.py:line`, or that place itself if the file is not known."""
     file, _, number = (where or "").rpartition(":")
     for path, lines in sources.items():
         if file and path.endswith(f"/{file}") and int(number) <= len(lines):

@@ -20,6 +20,7 @@ _MOST_ROUNDS = 30
 
 
 def read_results(name: str) -> StoredResults:
+    """Reads a stored run, or a pytest-benchmark file, into the one form that is compared."""
     try:
         document = json.loads(Path(name).read_bytes())
     except (OSError, ValueError):
@@ -35,6 +36,7 @@ def read_results(name: str) -> StoredResults:
 
 
 def workload_of(trial: Trial) -> dict[str, str]:
+    """What a trial measured. Two cases can be compared only if all of this is equal."""
     return {
         "dataset": trial.dataset,
         "ranks": str(trial.world_size),
@@ -56,18 +58,15 @@ def _of_run(run: Run) -> StoredResults:
 
 
 def _of_trial(trial: Trial, tuned: bool) -> StoredCase:
-    figures = _figures([reading_of(observation) for observation in trial.observations])
-    if trial.status != "ok" or not trial.samples_per_s:
-        figures = {}
-    elif figures:
-        rate = figures["samples_per_s"]
-        figures["samples_per_s"] = rate.model_copy(update={"value": trial.samples_per_s})
-    else:
-        figures = {"samples_per_s": Figure(value=trial.samples_per_s, spread=None, count=1)}
+    """One trial as a case. `tuned` says that a search chose its settings.
+
+    Another search may try others, and the baselines depend on the machine's cores. So such cases
+    are optional: it is no error if the other run lacks them.
+    """
     return StoredCase(
         name=case_name(trial.dataset, trial.world_size, trial.step, trial.settings, trial.variant),
         workload=workload_of(trial),
-        figures=figures,
+        figures=_figures_of_trial(trial),
         failure=None if trial.status == "ok" else trial.reason or trial.status,
         skipped=trial.status in ("skipped", "unsafe"),
         optional=tuned or trial.role == "baseline",
@@ -75,7 +74,20 @@ def _of_trial(trial: Trial, tuned: bool) -> StoredCase:
     )
 
 
+def _figures_of_trial(trial: Trial) -> dict[Metric, Figure]:
+    """A trial's figures, with their scatter. One that did not work has none."""
+    if trial.status != "ok" or not trial.samples_per_s:
+        return {}
+    if not trial.observations:
+        return {"samples_per_s": Figure(value=trial.samples_per_s, spread=None, count=1)}
+    figures = _figures([reading_of(observation) for observation in trial.observations])
+    # The trial's own rate is its samples over its time, which is truer than a mean of rates.
+    rate = figures["samples_per_s"].model_copy(update={"value": trial.samples_per_s})
+    return figures | {"samples_per_s": rate}
+
+
 def _of_pytest(document: dict[str, Any]) -> StoredResults:
+    """Reads pytest-benchmark's JSON. A test that used our fixture has more figures than others."""
     machine = document["machine_info"]
     cpu = machine.get("cpu") or {}
     hardware = {
@@ -88,6 +100,7 @@ def _of_pytest(document: dict[str, Any]) -> StoredResults:
     for benchmark in document["benchmarks"]:
         stats = benchmark["stats"]
         name = benchmark["fullname"]
+        # The mean is the time for one call. Our fixture's timer makes that the time for one sample.
         rate = Figure(
             value=1 / stats["mean"],
             spread=stats["stddev"] / stats["mean"] if stats["rounds"] > 1 else None,
@@ -116,6 +129,7 @@ def _of_pytest(document: dict[str, Any]) -> StoredResults:
 
 
 def _hardware(machine: Machine) -> dict[str, str]:
+    """What must be equal for two machines' figures to be comparable."""
     return {
         "CPU": machine.cpu,
         "cores": f"{machine.cores:g}",
@@ -125,6 +139,7 @@ def _hardware(machine: Machine) -> dict[str, str]:
 
 
 def _figures(readings: Sequence[Reading]) -> dict[Metric, Figure]:
+    """The mean of each metric over the readings, with its scatter as a share of that mean."""
     figures = {}
     for metric in METRICS:
         if values := [value for reading in readings if (value := getattr(reading, metric))]:

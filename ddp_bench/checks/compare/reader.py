@@ -30,9 +30,9 @@ from ddp_bench.trials.measure.rank import Rank
 
 _FOREVER_S = 1e6  # the executor ends a rank that makes no progress
 _SAMPLING_S = 0.0041  # about a scheduler's tick, which is the finest that a CPU timer fires
-_WARM_UP_SAMPLES = 4
+_WARM_UP_SAMPLES = 4  # these are read before any is timed
 _MEETING_S = 3.0  # the longest wait for the other version, which may have failed
-_MOST_FIELDS = 64
+_MOST_FIELDS = 64  # of a batch, that are compared
 
 
 def read_stretch(rank: Rank, case: Case, workers: int, stretch: Stretch) -> StretchReading | None:
@@ -55,6 +55,7 @@ def read_epoch(rank: Rank, case: Case, settings: Settings, seconds: float) -> Ep
 def _read_stretch(
     loader: loaders.Loader, workers: int, stretch: Stretch, tick: Callable[[], None]
 ) -> StretchReading:
+    """In the fork: makes each batch from a fixed seed, and notes its cost and its digests."""
     if stretch.core is not None:
         os.sched_setaffinity(0, {stretch.core})
     keep_freed_memory()  # when glibc gives memory back differs from one launch to the next
@@ -71,7 +72,8 @@ def _read_stretch(
             before = _clocks()
             sampler.since = time.monotonic()
             batch = next(iterator, StopIteration)
-            sampler.since, (wall_s, cpu_s, own_cpu_s, queued_s) = 0.0, _clocks() - before
+            sampler.since = 0.0
+            wall_s, cpu_s, own_cpu_s, queued_s = _clocks() - before
             if batch is StopIteration:
                 break
             reading.samples += _samples_in(batch, indices)
@@ -88,7 +90,8 @@ def _read_stretch(
             tick()
         sampler.stop()
     reading.wait_s = max(0.0, reading.wait_s)
-    reading.stacks, reading.sources = sampler.times, _users_sources()
+    reading.stacks = sampler.times
+    reading.sources = _users_sources()
     return reading
 
 
@@ -123,6 +126,7 @@ def _warm_iterator(
 
 
 def _meet(folder: Path | None) -> None:
+    """Waits until the other version has come to the folder too, so that both start together."""
     if folder:
         (folder / str(os.getpid())).touch()
         deadline = time.monotonic() + _MEETING_S
@@ -156,12 +160,15 @@ def _fields(thing: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _is_column(values: Any) -> bool:
+    """Whether a list is one field with a value for each sample, such as their names."""
     return all(isinstance(value, str | int | float) for value in values)
 
 
 def _plain(value: Any) -> Any:
-    """A value that the command can look into without torch: an array and its type's name, or else
-    just the name of the value's class."""
+    """A field in a form that the command can look into without torch.
+
+    That is the name of its type, and its values as an array, or None where it has no such values.
+    """
     if torch.is_tensor(value) and value.layout is torch.strided:
         kind = str(value.dtype)
         value = value.detach().cpu()
@@ -174,6 +181,7 @@ def _plain(value: Any) -> Any:
 
 
 def _users_sources() -> dict[str, list[str]]:
+    """The lines of each of the user's modules that is imported, by path."""
     paths = (
         getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
     )
@@ -202,6 +210,7 @@ class _UntilDeadline:
 
 
 def _read_epoch(loader: loaders.Loader, seconds: float, tick: Callable[[], None]) -> EpochReading:
+    """In the fork: times each batch of the real loader, and then the end of its epoch."""
     seed_global_generators(0)
     began = time.monotonic()
     arrived_s = list[float]()

@@ -42,10 +42,11 @@ class StretchReading:
 class EpochReading:
     """The real loader, with its workers, read from an epoch's start for some time."""
 
-    arrived_s: list[float]  # of each batch
-    samples: list[int]  # so far, at each batch
+    arrived_s: list[float]  # when each batch came
+    samples: list[int]  # the samples so far, at each batch
     is_whole: bool  # the epoch ended before the time did
     end_s: float  # from the last batch until the loader had stopped its workers
 
     def seconds_for(self, samples: int) -> float:
+        """The time until at least this many samples had come."""
         return next(at for at, n in zip(self.arrived_s, self.samples, strict=True) if n >= samples)

@@ -45,6 +45,7 @@ def judge_data(
             "same",
             f"The {units.count(len(first.digests), 'batch')} compared had the same bytes.",
         )
+    # Launch the base again, to find a field that differs although the base repeats it.
     with launch_base_again() as twin:
         again = twin.read_stretch(stretch)
     for number, name in _differences(first, changed):
@@ -73,8 +74,8 @@ def _how(base: StretchReading, new: StretchReading, number: int, name: str) -> s
     """The rest of a sentence about one field that has changed."""
     if name not in base.kept or name not in new.kept:
         return "is new" if name in new.kept else "is gone"
-    (old_type, old) = base.kept[name]
-    (new_type, now) = new.kept[name]
+    old_type, old = base.kept[name]
+    new_type, now = new.kept[name]
     if old_type != new_type:
         return f"has another type: {new_type}, where it was {old_type}"
     if base.indices[number] != new.indices[number]:
@@ -87,6 +88,7 @@ def _how(base: StretchReading, new: StretchReading, number: int, name: str) -> s
 
 
 def _other_order(old: Any, now: Any) -> str | None:
+    """Describes arrays that hold the same values in other places, or returns None."""
     if not old.ndim:
         return None
     old_rows, new_rows = ([row.tobytes() for row in array] for array in (old, now))
@@ -104,6 +106,7 @@ def _other_order(old: Any, now: Any) -> str | None:
 
 
 def _other_values(old: Any, now: Any) -> str:
+    """Describes how many of the values differ, and by how much."""
     differ = units.share(float(np.mean(old != now)))
     if old.dtype.kind not in "biuf":
         return f"has other values in {differ} of its entries"

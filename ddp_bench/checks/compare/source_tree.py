@@ -13,7 +13,7 @@ from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
-_HARNESS = ("ddp_bench", "__main__", "__mp_main__")  # the same on both sides
+_HARNESS = ("ddp_bench", "__main__", "__mp_main__")  # these modules are the same in both versions
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class SourceTree:
         roots = [here, here / "src", self.folder, self.folder / "src"]
         first = [root for root in roots if root.is_dir() and not (root / "__init__.py").exists()]
         sys.path[:] = map(str, dict.fromkeys([*first, *map(self.moved, sys.path)]))
+        # For the base, forget what was imported from the working tree, and redirect later imports.
         if self.folder != self.repository:
             for name, module in list(sys.modules.items()):
                 file = getattr(module, "__dict__", {}).get("__file__")
@@ -81,6 +82,7 @@ class _Redirect:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        """Asks the other finders, and moves what they find in the working tree to this version."""
         if name == "ddp_bench":  # the project may hold a copy of it
             return PathFinder.find_spec(name, [str(self._tree.harness)])
         if name == "torch" or name.partition(".")[0] in _HARNESS:  # torch's import is hooked

@@ -9,8 +9,8 @@ from ddp_bench.base.records.comparison import CaseComparison, Change, Metric, Ve
 
 # The chance that any interval of a comparison misses, shared by its cases, metrics and looks.
 RISK = 0.05
-_RATE_SHARE = 0.6  # of the risk of a false failure, that is spent on the rate
-_COST_SHARE = 0.2  # and on each of CPU time and memory
+_RATE_SHARE = 0.6  # this share of the risk is spent on the rate,
+_COST_SHARE = 0.2  # and this share on each of CPU time and memory
 
 # A cost may always grow by this much: two launches of the same code can differ by less.
 _CORES_FLOOR = 0.05
@@ -39,7 +39,7 @@ def judge(
     final: bool = True,
     measured_s: float | None = None,
 ) -> CaseComparison:
-    """The verdict on one case. `evidence` has the rate first; `final`: no more will come."""
+    """Judges one case. `evidence` has the rate first, and `final` says that no more will come."""
     base_rate = next(iter(evidence.values())).base
     changes = []
     for metric, found in evidence.items():
@@ -56,7 +56,7 @@ def judge(
 def decided(
     name: str, changes: Sequence[Change], more_seconds: float | None, final: bool = True
 ) -> CaseComparison:
-    """The case that has these changes, of which the rate comes first."""
+    """Builds a case's result from its changes, of which the rate comes first."""
     verdict, deciding = _decide(changes[0], changes[1:], final)
     return CaseComparison(
         name=name,
@@ -74,6 +74,8 @@ def rejudged(change: Change, ratio: float, interval: tuple[float, float]) -> Cha
 
 
 def worst(cases: Sequence[CaseComparison]) -> CaseComparison:
+    """The case with the worst verdict, and of those the slowest."""
+
     def rank(case: CaseComparison) -> tuple[int, float]:
         return _WORST_FIRST.index(case.verdict), case.changes[0].ratio if case.changes else 0.0
 
@@ -94,6 +96,7 @@ def _change(metric: Metric, found: MetricRatio, margin: float, risk: float, fina
 
 
 def _with_verdict(change: Change, final: bool) -> Change:
+    """Judges one metric by where its interval lies, in units of the margin."""
     if change.interval is None:
         return change
     low, high = sorted(_gain(change, end) for end in change.interval)
@@ -130,6 +133,7 @@ def _decide(rate: Change, costs: Sequence[Change], final: bool) -> tuple[Verdict
 
 
 def _reason(verdict: Verdict, deciding: Change, costs: Sequence[Change]) -> str | None:
+    """The clause that explains a verdict, where the rate alone does not."""
     if verdict == "improved":
         grown = [_growth(cost) for cost in costs if cost.verdict == "regressed"]
         return f"the speed has a price: {' and '.join(grown)}" if grown else None
@@ -145,7 +149,10 @@ def _growth(cost: Change) -> str:
 
 
 def _more_seconds(change: Change, measured_s: float | None) -> float | None:
-    """The extra time until the interval clears the margin; its width falls as 1/sqrt(time)."""
+    """Estimates the extra time until the interval clears the margin.
+
+    An interval's width falls as the square root of the time.
+    """
     if not measured_s:
         return None
     if change.interval is None:

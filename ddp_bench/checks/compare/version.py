@@ -45,8 +45,10 @@ class VersionRunner:
     """The ranks of one version. Call `prepare` once, and then its methods that read."""
 
     def __init__(self, role: Role, version: Version, ranks: int) -> None:
-        """A factory's ranks begin to launch at once, so that both versions launch together. A
-        command waits for `prepare`: two set-ups at a time could download into one folder."""
+        """Launches a factory's ranks at once, so that both versions start together.
+
+        A command waits for `prepare`, since two set-ups at a time could download into one folder.
+        """
         self._role = role
         self._version = version
         self._ranks = ranks
@@ -104,6 +106,7 @@ class VersionRunner:
             return self._runner.call(call)[0]
 
     def read(self, seconds: float) -> Reading:
+        """Runs the whole loader for a turn of about this long."""
         with self._blamed():
             return reading_of(self._runner.observe(self.settings, seconds))
 
@@ -111,6 +114,10 @@ class VersionRunner:
         self._executor.close()
 
     def _open(self) -> tuple[Case, Callable[[], Any] | None]:
+        """Points the ranks at this version.
+
+        Returns its case, and what builds the data, if needed.
+        """
         name = str(self._version.source)
         options = self._version.options
         tree = self._version.tree
@@ -147,6 +154,7 @@ def _seed(rank: Any) -> None:
 
 
 def _check_step(case: Case, taken: TakenLoader) -> None:
+    """Refuses a step that the script's own ranks could not run."""
     if taken.single_reader and case.step.kind != "none":
         raise UserError(
             "Accelerate has rank 0 read for all ranks, so only that rank is measured, and it "

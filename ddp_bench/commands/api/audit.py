@@ -81,6 +81,7 @@ def audit(
 def run_audit(
     options: Options, command: Command | None, strict: bool, allow: str | Iterable[str]
 ) -> Audit | None:
+    """Audits a factory's or a command's loader on ranks of its own. It is the `audit` command."""
     gate = _gate(strict, allow)
     found = _audit_elsewhere(options, command)
     return found and found.model_copy(update=gate)
@@ -97,6 +98,10 @@ def _gate(strict: bool, allow: str | Iterable[str]) -> dict[str, Any]:
 
 
 def _audit_elsewhere(options: Options, command: Command | None) -> Audit | None:
+    """Checks the options, starts the ranks and audits there.
+
+    None on all ranks but 0 of torchrun.
+    """
     if not command and "dataset" not in options.model_fields_set:
         raise UserError(
             "There is nothing to audit: give -- and your command, --dataset file.py:factory, "
@@ -125,6 +130,7 @@ def _audit_elsewhere(options: Options, command: Command | None) -> Audit | None:
 
 
 def _audit_command(command: Command, options: Options) -> Audit:
+    """Runs the user's command until it asks its training loader for a batch, and audits that."""
     with closing(CommandExecutor(command, timeout_s=options.timeout)) as executor:
         executor.start()
         taken = executor.taken
@@ -149,6 +155,7 @@ def _audit_command(command: Command, options: Options) -> Audit:
 
 
 def _audit_factory(rank: Rank, case: Case, options: Options) -> Audit | None:
+    """On each rank: builds the loader from `--dataset`, and audits it."""
     from ddp_bench.loader.inspection.wrappers import single_reader, unwrap
     from ddp_bench.trials.datasets.sources import build_loader, open_source
 
@@ -164,6 +171,7 @@ def _audit_factory(rank: Rank, case: Case, options: Options) -> Audit | None:
 def _audit_on(
     rank: Rank, loader: Any, wrapper: Any, options: Options, name: str, single_reader: bool
 ) -> Audit | None:
+    """On each rank: reads the loader and gathers the evidence. Rank 0 returns the verdict."""
     from ddp_bench.checks.audit.collect import EvidenceCollector
     from ddp_bench.checks.audit.judge import judge
     from ddp_bench.loader.inspection import loaders
@@ -176,6 +184,7 @@ def _audit_on(
 
 
 def _audit_here(outer: Any, group: ProcessGroup | None, timeout_s: float) -> Audit:
+    """Audits a loader inside the user's running job. Every rank returns the same verdict."""
     from torch.utils.data import DataLoader
 
     from ddp_bench.checks.audit.collect import MAX_READS, EvidenceCollector

@@ -42,7 +42,8 @@ class LoaderArguments(dict[str, Any]):
         return Report.from_text(self._run)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        # torch.save writes protocol 2, and torch.load refuses a call of dict, but not of this.
+        # It is pickled as a plain mapping, so that a checkpoint loads without ddp_bench.
+        # `torch.save` writes protocol 2, and `torch.load` then accepts an OrderedDict but no dict.
         plain = OrderedDict if int(protocol) <= 2 else dict
         return plain, (), None, None, iter(self.items())
 
@@ -112,8 +113,11 @@ def tune_request(
     group: ProcessGroup | None = None,
     cache: bool = True,
 ) -> LoaderArguments:
-    """`autotune`, for the integrations too. The request is made once the ranks have met, so that
-    bad input on one is raised on all."""
+    """The body of `autotune`, which the integrations share.
+
+    `make_request` is called only once the ranks have met, so that bad input on one of them is
+    raised on all.
+    """
     began = time.monotonic()
     budget_s = TuningRequest.seconds(budget, "budget")
     if not can_measure():
@@ -136,7 +140,7 @@ def can_measure() -> bool:
 
 
 def _say(line: str) -> None:
-    """Through the job's logging where it has set any up, and otherwise to stderr."""
+    """Prints a line through the job's logging if it has set any up, and otherwise to stderr."""
     record = _log.makeRecord(_log.name, logging.INFO, __file__, 0, line, (), None)
     if _log.level > logging.INFO:
         return

@@ -115,6 +115,11 @@ def run_compare(
     same_data: bool,
     listener: Listener | None = None,
 ) -> Comparison:
+    """The body of `compare`, which the command line shares.
+
+    It chooses among four forms: a command against a commit, factories against a commit, two stored
+    runs, and two pipelines.
+    """
     started = time.monotonic()
     names = [parsing.parse_path(target, "What to compare") for target in targets]
     share = parsing.parse_share(margin, "--margin")
@@ -133,8 +138,10 @@ def run_compare(
                 "compare runs a command in the working tree and in a commit, and takes nothing "
                 "else to compare: for example, compare --base-ref main -- python train.py."
             )
-        for key in sorted(options.model_fields_set & _SET_BY_COMMAND):
-            raise UserError(f"The command sets its own {parsing.flag_name(key)}: leave it out.")
+        if fixed := sorted(options.model_fields_set & _SET_BY_COMMAND):
+            raise UserError(
+                f"The command sets its own {parsing.flag_name(fixed[0])}: leave it out."
+            )
         base = base_ref
         new = "working tree"
         cases, notes = compare_live.against_commit([command], base_ref, options, share, listener)
@@ -151,8 +158,9 @@ def run_compare(
         base, new = names
         if same_data:
             raise UserError("A stored run holds no batches: --same-data needs two pipelines.")
-        for key in sorted(options.model_fields_set - {"budget", "timeout"}):
-            raise UserError(f"{parsing.flag_name(key)} cannot change a stored run: leave it out.")
+        if unusable := sorted(options.model_fields_set - {"budget", "timeout"}):
+            flag = parsing.flag_name(unusable[0])
+            raise UserError(f"{flag} cannot change a stored run: leave it out.")
         cases, notes = compare_stored.compare_files(base, new, share)
     else:
         base, new = names

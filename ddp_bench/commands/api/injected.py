@@ -12,6 +12,7 @@ from ddp_bench.loader.hooks import interception
 
 
 def start(mode: Mode) -> None:
+    """Hooks into this process's DataLoaders, to take the job over, to watch it or to tune it."""
     log_to_stderr()
     if mode == "take over":
         from ddp_bench.trials.ranks import takeover
@@ -31,6 +32,7 @@ def start(mode: Mode) -> None:
 
 
 def _tune(loader: interception.Loader, frame: FrameType) -> None:
+    """Called as each loader is built, so that the tuner is imported only where there is one."""
     from ddp_bench.job.tuner.attach import tune_every_loader
 
     tune_every_loader(int(os.environ.get("DDP_BENCH_DECODED_CACHE") or 0) or None)

@@ -14,6 +14,8 @@ def metrics() -> dict[str, float]:
         `data/tokens_per_s` and `data/padding`. It is empty unless the job runs under
         `ddp-bench run` or has an `adaptive` loader.
     """
+    # If the watcher has not been imported, nothing is being watched, and importing it would only
+    # cost time.
     watcher = sys.modules.get("ddp_bench.job.in_rank.watcher")
     monitor = watcher and watcher.training_monitor()
     return monitor.recent_metrics() if monitor else {}

@@ -37,8 +37,12 @@ def watch_command(
     say: Callable[[str], None],
     show: Callable[["Run"], None],
 ) -> int:
-    """Runs the command, shows the run and stores it. Returns the command's exit status, which is
-    negative for a signal. No fault of ours, once the command has started, changes that status."""
+    """Runs the command while watching it, and then shows and stores the run.
+
+    It returns the command's exit status, which is negative for a signal. Once the command has
+    started, no fault of ours changes that status. `say` prints a line, and `show` prints the
+    answer.
+    """
     _check_writable(out, "--out")
     if tensorboard:
         _check_writable(tensorboard, "--tensorboard")
@@ -84,6 +88,7 @@ def watch_command(
             except Exception as error:
                 follower = None
                 _report(error, "stopped watching", say)
+                # This file tells the ranks that nobody reads their reports any more.
                 with suppress(OSError):
                     (folder / "closed").touch()
         if follower is None:
@@ -119,5 +124,6 @@ def _check_writable(out: Path, flag: str) -> None:
 
 
 def _report(error: Exception, what: str, say: Callable[[str], None]) -> None:
+    """Tells the user of a fault of ours, which has not reached their command."""
     _LOG.debug("The fault was:", exc_info=error)
     say(f"ddp-bench: {what} ({type(error).__name__}: {error}). The command is not affected.")

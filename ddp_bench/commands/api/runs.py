@@ -15,6 +15,7 @@ _PER_COMMAND = ("budget", "timeout", "allow_busy_gpus")  # they do not change wh
 
 
 def options_to_resume(path: str | Path, given: Options) -> Options:
+    """The options of the stored sweep at `path`, after checking that it can go on here."""
     run = read_run(path)
     machine = this_machine()
     if run.command != "sweep" or not Path(run.run_dir or "", "run.json").is_file():
@@ -49,6 +50,7 @@ def recommend(out: str | Path, dataset: Sequence[str] = (), gpus: Sequence[int] 
         (run for run in runs if run.machine.id == machine.id),
         key=lambda run: (run.complete, run.created),
     )
+    # The runs are sorted, so a case's newest complete run replaces its earlier ones.
     found = {
         _case_of(pick): (run, pick)
         for run in ours
@@ -82,4 +84,5 @@ def recommend(out: str | Path, dataset: Sequence[str] = (), gpus: Sequence[int] 
 
 
 def _case_of(record: Recommendation | Trial) -> tuple[object, ...]:
+    """What tells one case from another across runs."""
     return record.dataset, record.loader, record.world_size, record.batch_size, record.step

@@ -4,6 +4,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ddp_bench.analysis.search.grid import is_default
 from ddp_bench.base.records.case import Case
 from ddp_bench.base.records.options import Options, split_flags
@@ -17,10 +19,12 @@ from ddp_bench.trials.engine.grid_search import GridSearch
 from ddp_bench.trials.engine.run_writer import RunWriter, recording
 from ddp_bench.trials.ranks.launcher import open_launcher
 
-_CASE_S = 38.0, 68.0  # what a case may take on 2 cores, and on 16 or more
-_ALL_S = 540.0
-_PAGE_S = 3.0
-_LATE_S = 12.0  # after its planned end, a sweep whose grid we chose tries no more what-ifs
+# Without `--budget`, a case may take longer on a machine with more cores, since its grid is larger.
+_CORES_RANGE = 2, 16
+_CASE_S_RANGE = 38.0, 68.0
+_ALL_S = 540.0  # the most time for all cases together
+_PAGE_S = 3.0  # kept back from a budget, for writing the report's page
+_LATE_S = 12.0  # this long after its planned end, a default sweep tries no more what-ifs
 
 
 def sweep(*, resume: str | Path | None = None, **flags: Any) -> Run | None:
@@ -52,6 +56,7 @@ def run_sweep(
     resume: str | Path | None = None,
     listener: Listener | None = None,
 ) -> Run | None:
+    """The body of `sweep`, which the command line shares. None on all ranks but 0 of torchrun."""
     with open_launcher() as launcher:
         if launcher is None:
             return None
@@ -73,7 +78,7 @@ def _sweep(writer: RunWriter, todo: list[Case]) -> bool:
     if True in options.pin_memory and not cases.use_cuda(options):
         message = "pin_memory was not measured: it needs a GPU and a step that is not emulated."
         writer.warn([Notice(kind="pin_memory", message=message)])
-    case_s = _CASE_S[0] + (_CASE_S[1] - _CASE_S[0]) * min(1.0, max(0.0, usable_cores() - 2) / 14)
+    case_s = float(np.interp(usable_cores(), _CORES_RANGE, _CASE_S_RANGE))
     ends = writer.began + min(_ALL_S, case_s * len(todo))
     if options.budget:
         ends = writer.deadline = writer.began + max(options.budget - _PAGE_S, options.budget / 2)
@@ -88,6 +93,7 @@ def _sweep(writer: RunWriter, todo: list[Case]) -> bool:
                 writer.case_deadline = time.monotonic() + share_s
             tuned = _tuned(writer, case)
             if not (tuned or len(options.pipeline) > 1):
+                # The case will try what-ifs after its grid, so time is kept back for those.
                 share_s -= min(what_ifs.TRY_S, share_s / 3)
             search = GridSearch(writer, case, tuned, share_s, after_s=left_s - share_s)
             complete &= search.run()
@@ -97,6 +103,9 @@ def _sweep(writer: RunWriter, todo: list[Case]) -> bool:
 
 
 def _tuned(writer: RunWriter, case: Case) -> Trial | None:
-    """The pick of an earlier variant with the case's pipeline. None gives the case its own grid."""
+    """The settings that an earlier variant with the same pipeline chose, which this case then uses.
+
+    If there are none, the case runs a grid of its own.
+    """
     pick = writer.first_pick(case, same_pipeline=True)
     return pick if pick and pick.variant != case.variant else None

@@ -22,6 +22,7 @@ from ddp_bench.trials.ranks.launcher import open_launcher
 def run_tune(
     options: Options, *, out: str | Path = "results", listener: Listener | None = None
 ) -> Run | None:
+    """Tunes each case and stores the run. Returns None on all ranks but 0 of torchrun."""
     with open_launcher() as launcher:
         if launcher is None:
             return None
@@ -41,6 +42,7 @@ def run_tune(
 
 
 def _tune(writer: RunWriter, case: Case) -> None:
+    """Tunes one case, and stores its trials and its recommendation."""
     options = writer.options
     name = f"{case.dataset}, {units.count(case.world_size, 'GPU')}"
     step = assuming_host_work(case.step, bool(writer.run.machine.gpus))

@@ -86,6 +86,7 @@ def compare_command(
     }
     form = form or ("json" if as_json else "table")
     form = parse_choice({"md": "markdown", "text": "table"}.get(form, form), "--format", renderers)
+    # In a list, empty text is refused and not taken as absent.
     if as_json and form != "json":
         raise UserError(f"--json and --format {form} exclude each other: give only one.")
     given = {

@@ -47,6 +47,7 @@ def _invoke(arguments: list[str]) -> int:
 
 
 def _interrupted(command: str, folder: object = None) -> str:
+    """The last line after Ctrl-C. `folder` is the run's, if anything has been stored."""
     if not folder:
         return "Interrupted."
     action = "Finish it with: {} sweep --resume {}"

@@ -109,6 +109,7 @@ def _read(params: dict[str, Any]) -> tuple["Options", str]:
 
 
 def _finish(run: "Run | None", as_json: bool) -> None:
+    """Prints the answer, and exits with 1 if no trial worked."""
     from ddp_bench.results.reports.json import render_json
     from ddp_bench.results.reports.text import render_brief
 

@@ -13,6 +13,7 @@ LOG_EVERY_S = 15.0
 
 @contextmanager
 def watching() -> Iterator[Listener]:
+    """Yields a listener that shows progress in the way that suits stderr."""
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
@@ -45,6 +46,7 @@ def watching() -> Iterator[Listener]:
 
 
 def log_listener(clock: Callable[[], float] = time.monotonic) -> Listener:
+    """A listener that prints each notable event, and any other at most every `LOG_EVERY_S`."""
     due = clock()
 
     def listen(progress: Progress) -> None:

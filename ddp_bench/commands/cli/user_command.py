@@ -18,10 +18,7 @@ LoaderFlag = Annotated[
 
 
 class WithCommand(TyperCommand):
-    """A subcommand that takes the user's launch line after `--`.
-
-    Keeps what follows `--` apart from the command's own arguments.
-    """
+    """A subcommand that takes the user's launch line after `--`, apart from its own arguments."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if "--" in args:

@@ -51,6 +51,7 @@ def watch(
     min_workers: int | None = None,
     loader: str | None = None,
 ) -> int:
+    """Runs `ddp-bench run` with these flags, and returns the command's exit status."""
     from ddp_bench.commands.api.run import watch_command
 
     if not command:
@@ -78,11 +79,13 @@ def watch(
 
 
 def _show(run: "Run") -> None:
+    """Prints the answer to stderr, since stdout is the command's."""
     from ddp_bench.results.reports.text import render_brief
 
     if not run.trials:
         notice = run.warnings[0]
-        say(f"ddp-bench: {'saw no loader. ' * (notice.kind == 'no_loader')}{notice.message}")
+        opening = "saw no loader. " if notice.kind == "no_loader" else ""
+        say(f"ddp-bench: {opening}{notice.message}")
         return
     with suppress(OSError):
         print(f"\n{render_brief(run)}", file=sys.stderr, flush=True)

@@ -47,6 +47,7 @@ class _AfterTorchImport:
 
 
 def _call_entry_point():
+    """Starts ddp_bench in this process, and leaves a file that says whether that worked."""
     folder = os.environ.get("DDP_BENCH_FOLDER", "")
     if not os.path.isdir(folder):  # the command has ended, or this is another node
         return

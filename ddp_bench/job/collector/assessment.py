@@ -1,4 +1,4 @@
-"""From a watched loader's record to its trials, its diagnosis and the settings to use."""
+"""Turns a watched loader's record into its trials, its diagnosis and the settings to use."""
 
 import math
 from dataclasses import replace
@@ -40,10 +40,11 @@ class _Model(NamedTuple):
 
     profile: Profile
     resources: Resources
-    most_gain: float  # with no wait for data or for a core
-    keeps_up: bool
+    most_gain: float  # the speed-up if the job never waited for data or for a core
+    keeps_up: bool  # the step is the limit
 
     def gain(self, now: Settings, then: Settings) -> float:
+        """Predicts the speed-up from changing the settings `now` to `then`."""
         then_rate = predict(self.profile.with_handoff(), self.resources, [then])[0]
         return min(
             self.most_gain, float(then_rate / predict(self.profile, self.resources, [now])[0])
@@ -51,6 +52,7 @@ class _Model(NamedTuple):
 
 
 def trial_of(record: LoaderRecord, tally: SettingTally) -> Trial:
+    """Reports the time that a loader spent at one setting as a `Trial`, as a sweep would."""
     facts = record.first_facts
     world_size = len(record.latest)
     observation = tally.observation(world_size)
@@ -82,18 +84,20 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
     if trial.straggler_rank is not None:
         straggler = tally.profiled_ranks[trial.straggler_rank]
         trial = trial.model_copy(update={"straggler_rank": straggler})
-    if slow := slow_rank(record, trial, resources):
-        trial = trial.model_copy(update={"straggler_rank": slow[0]})
-    breakdown = breakdown_of(tally, [slow[0]] if slow else list(tally.ranks))
+    slow, why_slow = slow_rank(record, trial, resources) or (None, None)
+    if slow is not None:
+        trial = trial.model_copy(update={"straggler_rank": slow})
+    breakdown = breakdown_of(tally, list(tally.ranks) if slow is None else [slow])
     diagnosis = diagnose(
         trial, profile, resources, None, breakdown, _room(record), record.first_facts.spec
     )
-    # That finding compares with a measured ceiling. Here the run-queue delay is what was measured.
+    # The general finding about a slowed step needs a measured ceiling, which a watched job lacks.
+    # It is replaced by one from the step's measured wait for a core.
     replaced = {"slowed_step"}
-    if slow and diagnosis.cause == "straggler":
+    if why_slow and diagnosis.cause == "straggler":
         replaced.add("cause")
     findings = (
-        *([Finding("cause", slow[1])] if slow else ()),
+        *([Finding("cause", why_slow)] if why_slow else ()),
         *(each for each in diagnosis.findings_with_kinds() if each.kind not in replaced),
         *(Finding("slowed_step", text) for text in _slowed_step(tally)),
     )
@@ -101,6 +105,7 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
     most_gain = 1 / trial.ceiling_share if trial.ceiling_share else math.inf
     model = _Model(profile, resources, most_gain, trial.bottleneck == "step") if profile else None
     pick = _recommend(record, tally, model)
+    # The tuner's suggestions that only the user can apply become remedies too.
     by_hand = (
         WhatIf(
             change=f"Set {each.settings} {each.condition}.",
@@ -114,12 +119,17 @@ def assess(record: LoaderRecord) -> tuple[Diagnosis | None, Recommendation | Non
     )
     diagnosis = with_what_ifs(diagnosis, [*by_hand, *diagnosis.what_ifs])
     diagnosis = with_padding(diagnosis, trial, record.first_facts.framework)
-    diagnosis = with_uneven_ranks(with_other_load(with_hang(diagnosis, record), record), record)
+    diagnosis = with_hang(diagnosis, record)
+    diagnosis = with_other_load(diagnosis, record)
+    diagnosis = with_uneven_ranks(diagnosis, record)
     return diagnosis, pick, trial.straggler_rank
 
 
 def _room(record: LoaderRecord) -> Room | None:
-    """None where the job has a decoded cache that does not serve all its images."""
+    """Says what the job has to cache and its free memory, for the advice on the decoded cache.
+
+    None if the job already has a cache that does not serve all its images.
+    """
     spec = record.first_facts.spec
     ranks = record.chosen.ranks.values()
     epochs = max(rank.later_starts + rank.ended_an_epoch for rank in ranks)
@@ -132,6 +142,7 @@ def _room(record: LoaderRecord) -> Room | None:
 
 
 def _resources(record: LoaderRecord, tally: SettingTally) -> Resources:
+    """The cores, the step and the epoch's length, as the queue model needs them."""
     cores, sharing = cores_per_rank([facts.spec.place for facts in record.facts.values()])
     resources = resources_of(tally.by_rank, cores, sharing)
     rank = tally.ranks[min(tally.ranks)]
@@ -164,22 +175,9 @@ def _recommend(
             model.most_gain, by_hand.get(settings) or model.gain(tally.settings, settings)
         )
         rate = rate * gain if rate and gain else None
-    initial = record.first_facts.values.settings()
-    start_rate = None
-    start_predicted = False
-    if settings != initial:
-        start = record.tallies.get(initial)
-        start_rate = trial_of(record, start).samples_per_s if start else None
-        if start and start is not tally and _mean_step_s(start) < _mean_step_s(tally) / 10:
-            start, start_rate = None, None  # its batches were only skipped, as on a resume
-        brief = start is not tally and (not start or start.batches < _LEAST_BASELINE)
-        if brief and model and trial.samples_per_s:
-            # The first batches also bear the tuner's own start, which would flatter the gain.
-            expected = trial.samples_per_s * model.gain(tally.settings, initial)
-            start_predicted = expected > (start_rate or 0.0)
-            start_rate = max(expected, start_rate or 0.0)
-        elif brief:
-            start_rate = None
+    start_rate, start_predicted = None, False
+    if settings != record.first_facts.values.settings():
+        start_rate, start_predicted = _starting_rate(record, tally, model)
     return Recommendation(
         dataset=trial.dataset,
         loader=record.name,
@@ -194,11 +192,32 @@ def _recommend(
     )
 
 
+def _starting_rate(
+    record: LoaderRecord, tally: SettingTally, model: _Model | None
+) -> tuple[float | None, bool]:
+    """The samples/s at the script's own settings, and whether that figure is a prediction."""
+    initial = record.first_facts.values.settings()
+    start = record.tallies.get(initial)
+    if start and start is not tally and _mean_step_s(start) < _mean_step_s(tally) / 10:
+        start = None  # its batches were only skipped, as on a resume
+    measured = trial_of(record, start).samples_per_s if start else None
+    if start is tally or (start and start.batches >= _LEAST_BASELINE):
+        return measured, False
+    present = trial_of(record, tally).samples_per_s
+    if not (model and present):
+        return None, False
+    # The few first batches also bear the tuner's own start, which would flatter the gain.
+    expected = present * model.gain(tally.settings, initial)
+    return max(expected, measured or 0.0), expected > (measured or 0.0)
+
+
 def _mean_step_s(tally: SettingTally) -> float:
     return min(rank.step_s / rank.batches for rank in tally.ranks.values())
 
 
 def _predicted_best(record: LoaderRecord, tally: SettingTally, model: _Model) -> Settings:
+    """The setting that the model prefers, if it is faster or frees workers; else the present
+    one."""
     profile = model.profile
     resources = model.resources
     now = tally.settings
@@ -223,6 +242,7 @@ def _predicted_best(record: LoaderRecord, tally: SettingTally, model: _Model) ->
 
 
 def _slowed_step(tally: SettingTally) -> list[str]:
+    """Says so, in a list of one sentence, if the step's threads often wait for a core."""
     ranks = tally.ranks.values()
     share = sum(rank.queued_s for rank in ranks) / sum(rank.step_s for rank in ranks)
     if share < CORE_WAIT_WORTH_SAYING:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -19,16 +20,26 @@ from ddp_bench.job.collector.seen_causes import open_wait
 from ddp_bench.job.in_rank import messages
 from ddp_bench.job.in_rank.periods import Period
 
-_Assessment = tuple[Diagnosis | None, Recommendation | None, int | None]
-_BETWEEN_PERIODS_S = 5.0
+_BETWEEN_PERIODS_S = 5.0  # a loader that is in use reports at least this often
 _PART = (
     "This is one node's part of a larger job. The run that was stored on the node of rank 0 has "
     "every rank's figures, and the recommendation."
 )
 
 
+class _Assessment(NamedTuple):
+    """What was last concluded about one loader."""
+
+    diagnosis: Diagnosis | None = None
+    recommendation: Recommendation | None = None
+    straggler_rank: int | None = None
+
+
 class JobCollector:
-    """Reads the messages in `folder`. `origin` is the `time.monotonic()` of the command's start."""
+    """Collects the messages that the job's ranks write into `folder`, by loader.
+
+    `origin` is the `time.monotonic()` of the command's start, and `say` prints a hang's report.
+    """
 
     def __init__(
         self, folder: Path, origin: float, say: Callable[[str], None] = lambda text: None
@@ -70,7 +81,7 @@ class JobCollector:
         return bool(active)
 
     def wait_for_ranks(self, timeout_s: float) -> None:
-        """Under Lightning, the command's own process may end just before the other ranks."""
+        """Waits for every rank to end. Under Lightning, the command may end just before they do."""
         deadline = time.monotonic() + timeout_s
         for pid in self._pids:
             with suppress(psutil.Error):
@@ -83,10 +94,12 @@ class JobCollector:
         self._final = final
         for record in self.loaders():
             record.settle_pauses(final)
-            found = (None, None, None) if self.others.whole_is_at else assess(record)
+            found = _Assessment() if self.others.whole_is_at else _Assessment(*assess(record))
             # The time in the step may be a wait for ranks that we know nothing of.
-            unsure = found[0] and found[0].bottleneck == "step" and self._is_partial(record)
-            self._assessments[record.name] = (None, None, None) if unsure else found
+            keeps_up = found.diagnosis and found.diagnosis.bottleneck == "step"
+            if keeps_up and self._is_partial(record):
+                found = _Assessment()
+            self._assessments[record.name] = found
 
     def fill(self, run: Run) -> Run:
         """The run with the figures so far, and the latest diagnoses and recommendations."""
@@ -97,7 +110,7 @@ class JobCollector:
         picks = []
         for record in self.loaders():
             record.settle_pauses(final=False)
-            diagnosis, pick, straggler = self._assessments.get(record.name, (None, None, None))
+            diagnosis, pick, straggler = self._assessments.get(record.name, _Assessment())
             for tally in record.tallies.values():
                 trial = trial_of(record, tally)
                 if diagnosis and tally is record.chosen:
@@ -106,9 +119,12 @@ class JobCollector:
                 if self._is_partial(record):
                     trial = trial.model_copy(update={"step_s": None})
                 trials.append(trial)
-            histories.append(history := record.history())
-            diagnoses += [diagnosis] if diagnosis else []
-            picks += [pick] if pick else []
+            history = record.history()
+            histories.append(history)
+            if diagnosis:
+                diagnoses.append(diagnosis)
+            if pick:
+                picks.append(pick)
             said = notices(record, history, pick, self.others, self._final)
             warnings += ((record.label, notice) for notice in said)
         part = [Notice(kind="part_of_job", message=_PART)]
@@ -132,12 +148,13 @@ class JobCollector:
     def slow_host(self) -> str | None:
         """A line that names the slow rank's host. A stored run holds no host names."""
         for record in self.loaders():
-            rank = self._assessments.get(record.name, (None, None, None))[2]
+            rank = self._assessments.get(record.name, _Assessment()).straggler_rank
             if rank is not None and len(set(record.nodes.values())) > 1:
                 return f"Node {record.nodes[rank]} is {record.facts[rank].spec.place.host}."
         return None
 
     def _is_partial(self, record: LoaderRecord) -> bool:
+        """Whether a training loader has ranks that we have not heard from."""
         return record.trains and bool(unseen_ranks(record, self.others))
 
     def _record(self, name: str) -> LoaderRecord:
@@ -146,6 +163,6 @@ class JobCollector:
         return self._records[name]
 
     def loaders(self) -> list[LoaderRecord]:
-        """Those that gave batches, the training ones first."""
+        """The loaders that have given batches, the training ones first."""
         used = (record for record in self._records.values() if record.latest)
         return sorted(used, key=lambda record: not record.trains)

@@ -20,11 +20,12 @@ from ddp_bench.job.in_rank.messages import MATCHED_FILE
 from ddp_bench.results.store.runs import RunFolder
 
 _POLL_S = 1.0
-_SAVING_DUTY = 0.002  # shares of a core, since the job may need them all
+# The job may need every core, so saving and diagnosing each get only this share of one.
+_SAVING_DUTY = 0.002
 _ASSESSING_DUTY = 0.001
-_LONGEST_UNSAVED_S = 5.0
-_FIRST_ASSESSMENT_S = 60.0  # after the first batches; it takes about 0.1 s of a core
-_EXIT_GRACE_S = 20.0  # after --steps, before the command is sent SIGTERM
+_LONGEST_UNSAVED_S = 5.0  # new figures are saved within this time, unless saving is very costly
+_FIRST_ASSESSMENT_S = 60.0  # from the first batches to the first diagnosis, which takes about 0.1 s
+_EXIT_GRACE_S = 20.0  # from the end of --steps until the command is sent SIGTERM
 
 
 class JobFollower:
@@ -71,16 +72,14 @@ class JobFollower:
                 if self._stored and not announced:
                     announce(self._stored.path)
             reached = self.collector.steps_reached_at
-            if (
-                reached
-                and not self.ended_the_command
-                and time.monotonic() > reached + _EXIT_GRACE_S
-            ):
+            is_overdue = reached and time.monotonic() > reached + _EXIT_GRACE_S
+            if is_overdue and not self.ended_the_command:
                 child.terminate()
                 self.ended_the_command = True
             waiter.join(_POLL_S)
 
     def conclude(self) -> Run:
+        """Gathers the last figures after the command has ended, and returns the complete run."""
         self.collector.wait_for_ranks(timeout_s=3.0)
         self._poll()
         self.collector.usage.close()
@@ -99,11 +98,13 @@ class JobFollower:
         return run
 
     def save(self, run: Run) -> RunFolder:
+        """Stores the run, in a folder that is made at the first call."""
         self._stored = self._stored or RunFolder.create(self._out, run)
         self._stored.save(run)
         return self._stored
 
     def _poll(self) -> bool:
+        """Reads the job's new messages, and returns whether any brought new figures."""
         news = self.collector.poll()
         if news and self._log and not self.collector.others.whole_is_at:
             with suppress(OSError):
@@ -111,6 +112,8 @@ class JobFollower:
         return news
 
     def _save_progress(self) -> None:
+        """Saves the figures so far, renews the diagnoses if they are due, and plans the next
+        save."""
         now = time.monotonic()
         self._assess_at = self._assess_at or now + _FIRST_ASSESSMENT_S
         if now > self._assess_at:

@@ -17,22 +17,23 @@ from ddp_bench.job.in_rank.progress import BatchRequest, read_progress
 from ddp_bench.loader.hooks.stack_sampler import STUCK_S, THREAD_NAME
 from ddp_bench.loader.hooks.stuck import read_stuck
 
-HANG_S = 60.0  # a wait is a hang once it is this long,
-_HANG_FACTOR = 20  # and so many times the longest wait that did end
-_LEAST_OPEN_S = 2.0  # a job that is ended in an ordinary wait has lost no more
-_UNEVEN_S = 10.0  # in one step, after another rank has run out
-_GIL_LOOKS = 25
-_SUSPENDED_S = 10.0  # between two polls: the whole job was stopped, as by Ctrl-Z
+# A wait is a hang once it is this long, and so many times the longest wait that did end.
+HANG_S = 60.0
+_HANG_FACTOR = 20
+_LEAST_OPEN_S = 2.0  # a shorter unfinished wait is an ordinary one, and is not counted
+_UNEVEN_S = 10.0  # how long a rank may stay in one step after another has run out of batches
+_GIL_LOOKS = 25  # the looks at a thread before concluding that it waits for the GIL
+_SUSPENDED_S = 10.0  # so long between two polls means that the job was stopped, as by Ctrl-Z
 
 
 @dataclass
 class _Wait:
     """One rank's wait for one batch."""
 
-    asked_at: float
+    asked_at: float  # the time.monotonic() of the request
     seconds: float = 0.0
-    stuck: Stuck | None = None
-    told: bool = False
+    stuck: Stuck | None = None  # where the batch is held up, once that is known
+    told: bool = False  # it has been reported as a hang
 
 
 class HangWatch:
@@ -48,13 +49,14 @@ class HangWatch:
         self.batches = 0  # the most that any loader has given
 
     def poll(self, records: dict[str, LoaderRecord]) -> None:
-        """Also gives each record the waits that have not ended."""
+        """Reads each rank's progress, reports any hang, and gives the records their open waits."""
         now = time.monotonic()
         before = self._polled_at
         self._polled_at = time.monotonic()
         for stuck in read_stuck(self._folder):
             self._stuck[stuck.pid] = stuck
             self._heard_at[stuck.pid] = now
+        # A process that is still stuck says so again every STUCK_S, so older reports are stale.
         for pid in [pid for pid, at in self._heard_at.items() if at < now - 3 * STUCK_S]:
             del self._stuck[pid], self._heard_at[pid]
         progress = read_progress(self._folder)
@@ -76,21 +78,21 @@ class HangWatch:
                 record.set_open_wait(seen.pid, counted_s, wait.stuck)
 
     def _look_for_uneven_ranks(self, record: LoaderRecord, ranks: list[BatchRequest]) -> None:
-        """A rank whose epoch has ended, while another is in a step that it will never join."""
+        """Reports a rank that waits in a step for another rank whose epoch has already ended."""
         ranks = [seen for seen in ranks if seen.pid in record.ranks_by_pid]
         ended = [seen for seen in ranks if seen.asked_at and seen.gave_up_at == seen.asked_at]
         stepping = [seen for seen in ranks if not seen.asked_at]
         if not (ended and stepping and record.trains and record.first_facts.world_size > 1):
             record.uneven_ranks = None
             return
-        out = min(ended, key=lambda p: p.batches)
-        left = max(stepping, key=lambda p: p.batches)
+        out = min(ended, key=lambda request: request.batches)
+        left = max(stepping, key=lambda request: request.batches)
         # A rank that goes on alone, as under `model.join()`, soon has more than one batch more.
-        is_stuck = left.batches == out.batches + 1
-        waited_s = time.monotonic() - out.asked_at
-        has_left = not _is_running(left.pid)
-        if not (is_stuck and (waited_s > _UNEVEN_S or has_left)) or record.uneven_ranks:
-            record.uneven_ranks = record.uneven_ranks if is_stuck else None
+        if left.batches != out.batches + 1:
+            record.uneven_ranks = None
+            return
+        is_certain = time.monotonic() - out.asked_at > _UNEVEN_S or not _is_running(left.pid)
+        if record.uneven_ranks or not is_certain:
             return
         record.uneven_ranks = (
             f"The ranks have unequal numbers of batches: rank {record.ranks_by_pid[out.pid]} ran "
@@ -100,6 +102,7 @@ class HangWatch:
         self._say(f"ddp-bench: {record.label}: {record.uneven_ranks}")
 
     def _follow(self, seen: BatchRequest, wait: _Wait, record: LoaderRecord | None) -> None:
+        """Finds where a long wait is stuck, and reports it once when it has become a hang."""
         if wait.told or wait.seconds < STUCK_S:
             return
         slowest_s = record.longest_wait_s if record else 0.0
@@ -124,8 +127,11 @@ class HangWatch:
                 self._say(line)
 
     def _holding_the_gil(self, family: list[int], own: Stuck | None) -> Stuck | None:
-        """A process whose sampler cannot run has said nothing. None of its stacks can change, so
-        it is safe for faulthandler to read them, in the sampler's thread."""
+        """Finds a process that has reported nothing because some call holds its GIL.
+
+        Its sampler's thread cannot run. None of its stacks can change either, so it is safe for
+        faulthandler to read them.
+        """
         for pid in family:
             found = None if pid in self._stuck else _sampler_thread(pid)
             if found and _waits_for_gil(found[0]):
@@ -135,6 +141,7 @@ class HangWatch:
 
 
 def _message(seen: BatchRequest, rank: int | None, loader: str, wait: _Wait) -> str:
+    """The text that reports a hang, with the stack of the process that is stuck."""
     who = f"process {seen.pid}" if rank is None else f"rank {rank}"
     text = f"ddp-bench: {who} has waited {units.duration(wait.seconds)} for a batch of {loader}."
     if not (stuck := wait.stuck):
@@ -157,13 +164,14 @@ def _is_running(pid: int) -> bool:
 
 
 def _family(pid: int) -> list[int]:
+    """The pids of a rank's descendants, and its own last."""
     with suppress(psutil.Error):
         return [*(child.pid for child in psutil.Process(pid).children(recursive=True)), pid]
     return []
 
 
 def _sampler_thread(pid: int) -> tuple[int, int | None] | None:
-    """Its id, and the id of the worker that it is in."""
+    """Finds our stack sampler in a process. Returns its thread id, and the worker's id if any."""
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
             name = Path(f"/proc/{pid}/task/{thread}/comm").read_text().strip()

@@ -26,9 +26,9 @@ from ddp_bench.job.in_rank.rank_tally import RankTally
 from ddp_bench.loader.safety.memory_budget import MemoryBudget
 from ddp_bench.loader.safety.policy import SafetyPolicy
 
-LEAST_BATCHES = 8  # for a diagnosis or a recommendation
-_MOST_POINTS = 400  # on the plot; beyond it, neighbours are merged
-_KEPT_EVENTS = 1000
+LEAST_BATCHES = 8  # the fewest batches from which a diagnosis or a recommendation is made
+_MOST_POINTS = 400  # the points on the plot of the rate; beyond that, neighbours are merged
+_KEPT_EVENTS = 1000  # the latest changes of setting, and epoch starts, that are kept
 
 
 class LoaderRecord:
@@ -56,30 +56,28 @@ class LoaderRecord:
         self.uneven_ranks: str | None = None  # a sentence, if a rank ran out before the others
         self.heard_at = 0.0  # time.monotonic() of the latest period from this node
         self._epoch_starts_s = defaultdict[int, deque[float]](lambda: deque(maxlen=_KEPT_EVENTS))
+        # The plot's points. Each bucket of time holds the samples, and the seconds in all, spent
+        # waiting and spent paused.
         self._bucket_s = 1.0
-        self._buckets = np.zeros((_MOST_POINTS, 4))  # samples; seconds: in all, waiting, paused
+        self._buckets = np.zeros((_MOST_POINTS, 4))
 
     def add(self, pid: int, content: Content) -> None:
+        """Takes one message about this loader from the process `pid`, on this node."""
         if isinstance(content, LoaderFacts):
-            # Processes with no process group all say 0. A restarted rank takes its old place.
-            taken = {rank for other, rank in self.ranks_by_pid.items() if psutil.pid_exists(other)}
-            rank = content.rank if content.rank not in taken else max(taken) + 1
-            rank = self.ranks_by_pid.setdefault(pid, rank)
-            if rank in self.facts and self.facts[rank].world_size > content.world_size:
-                for gone in [number for number in self.facts if number >= content.world_size]:
-                    self._forget(gone)  # an elastic job has shrunk
-            self.facts[rank] = content
-        elif self.ranks_by_pid[pid] not in self.facts:
+            self._add_rank(pid, content)
+            return
+        rank = self.ranks_by_pid[pid]
+        if rank not in self.facts:
             return  # a late message from a rank that the job no longer has
-        elif isinstance(content, Period):
-            self._add_period(self.ranks_by_pid[pid], content)
+        if isinstance(content, Period):
+            self._add_period(rank, content)
         elif isinstance(content, CacheUsed):
             self.cache = content.use
         elif isinstance(content, LateSteps):
             tally = self.tallies.get(content.values.settings())
-            if tally and self.ranks_by_pid[pid] in tally.ranks:
-                tally.add(self.ranks_by_pid[pid], content)
-        elif self.ranks_by_pid[pid] == min(self.facts):
+            if tally and rank in tally.ranks:
+                tally.add(rank, content)
+        elif rank == min(self.facts):  # all tuners make the same changes, so one speaks for them
             if isinstance(content, TunerAdvice):
                 self.advice = content
             elif isinstance(content, SettingsChanged):
@@ -87,8 +85,21 @@ class LoaderRecord:
                 change = SettingsChange(at_s=at_s, settings=content.settings, reason=content.reason)
                 self.changes.append(change)
 
+    def _add_rank(self, pid: int, facts: LoaderFacts) -> None:
+        # Processes with no process group all say 0. A restarted rank takes its old place.
+        taken = {rank for other, rank in self.ranks_by_pid.items() if psutil.pid_exists(other)}
+        rank = facts.rank if facts.rank not in taken else max(taken) + 1
+        rank = self.ranks_by_pid.setdefault(pid, rank)
+        if rank in self.facts and self.facts[rank].world_size > facts.world_size:
+            for gone in [number for number in self.facts if number >= facts.world_size]:
+                self._forget(gone)  # an elastic job has shrunk
+        self.facts[rank] = facts
+
     def add_note(self, rank: int, process: str, note: LoaderNote) -> None:
-        """From a rank under another `run`. A restarted rank's sums replace its earlier ones."""
+        """Takes the sums of a rank under another `run`.
+
+        A restarted rank's replace its earlier ones.
+        """
         if self._processes.get(rank) != process:
             self._forget(rank)
         self._processes[rank] = process
@@ -103,17 +114,20 @@ class LoaderRecord:
             self._plot(time.monotonic() - seconds / 2, new.samples - old.samples, seconds, wait_s)
 
     def set_open_wait(self, pid: int, seconds: float, stuck: Stuck | None) -> None:
-        """A rank's wait for a batch that has not come, or 0."""
+        """Notes how long a rank has waited for a batch that has not come; 0 if it is not
+        waiting."""
         if (rank := self.ranks_by_pid.get(pid, -1)) in self.latest:
             for tally in self.tallies.values():
                 if rank in tally.ranks:
                     is_current = tally.settings == self.latest[rank].settings
-                    tally.ranks[rank].open_wait_s = seconds * is_current
+                    tally.ranks[rank].open_wait_s = seconds if is_current else 0.0
             self.stuck[rank] = stuck
 
     @property
     def label(self) -> str:
-        return (self.facts and self.first_facts.label) or self.name
+        """The loader's name as reports show it."""
+        label = self.first_facts.label if self.facts else None
+        return label or self.name
 
     @property
     def longest_wait_s(self) -> float:
@@ -122,7 +136,9 @@ class LoaderRecord:
 
     @property
     def nodes(self) -> dict[int, int]:
-        """By rank: the launcher's number for its node, where it gives hosts different ones."""
+        """Each rank's node: the launcher's number for it, or our own if those do not tell them
+        apart.
+        """
         places = {rank: self.facts[rank].spec.place for rank in sorted(self.facts)}
         keys = list(dict.fromkeys((place.host, place.node) for place in places.values()))
         numbered = len({node for _, node in keys}) == len(keys)
@@ -131,7 +147,7 @@ class LoaderRecord:
 
     @property
     def current(self) -> SettingTally:
-        """The first rank's latest setting."""
+        """The tally of the first rank's latest setting."""
         return self.tallies[self.latest[min(self.latest)].settings]
 
     @property
@@ -149,6 +165,7 @@ class LoaderRecord:
 
     @property
     def policy(self) -> SafetyPolicy:
+        """The rules on which settings are safe for this loader."""
         facts = self.facts.values()
         return SafetyPolicy([replace(f.spec, own_settings=f.values.settings()) for f in facts])
 
@@ -164,12 +181,14 @@ class LoaderRecord:
         return any(period.trains for period in self.latest.values())
 
     def settle_pauses(self, final: bool) -> None:
+        """Decides what the pauses were, up to the batch that every rank has reported."""
         batches = (period.first_batch + period.batches for period in self.latest.values())
         heard_until = math.inf if final else min(batches)
         for tally in self.tallies.values():
             tally.settle_pauses(heard_until)
 
     def history(self) -> LoaderHistory:
+        """The loader's course over the job, as it is stored in the run."""
         ranks = [rank for tally in self.tallies.values() for rank in tally.ranks.values()]
         current = self.current.ranks.values()
         growth = self.memory_growth.found
@@ -233,6 +252,7 @@ class LoaderRecord:
     def _plot(
         self, at: float, samples: int, seconds: float, wait_s: float, paused_s: float = 0.0
     ) -> None:
+        """Adds a stretch to the plot, and halves the plot's resolution when it is full."""
         at_s = max(0.0, at - self._origin)
         while at_s >= _MOST_POINTS * self._bucket_s:
             merged = self._buckets[0::2] + self._buckets[1::2]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 _LEAST_BYTES = 2**27  # smaller growth is not reported
 _LEAST_S = 4.0  # nor is growth over a shorter time
 _LEAST_READINGS = 4  # or over fewer readings
-_MOST_READINGS = 64
+_MOST_READINGS = 64  # beyond this, every other reading is dropped
 
 
 class Growth(NamedTuple):
@@ -27,27 +27,31 @@ class MemoryGrowth:
         self._earlier: Growth | None = None  # of workers that have ended
 
     def add(self, at: float, private_bytes: dict[int, int]) -> None:
-        """`private_bytes` is by the worker's pid."""
+        """Takes each worker's unshared memory, by pid, at the time `at`."""
         if private_bytes.keys() != self._pids:
-            self._earlier, self._pids, self._readings = self.found, set(private_bytes), []
+            self._earlier = self.found
+            self._pids = set(private_bytes)
+            self._readings = []
         if len(self._readings) >= _MOST_READINGS:
             del self._readings[1::2]
         self._readings.append((at, sum(private_bytes.values())))
 
     @property
     def found(self) -> Growth | None:
+        """The lasting growth of the present workers, or else of earlier ones.
+
+        None if there is none.
+        """
         if len(self._readings) < _LEAST_READINGS:
             return self._earlier
-        (began, first) = self._readings[0]
-        (ended, last) = self._readings[-1]
+        began, first = self._readings[0]
+        ended, last = self._readings[-1]
         halfway = (began + ended) / 2
         middle_at, middle = min(self._readings[1:-1], key=lambda each: abs(each[0] - halfway))
         early = (middle - first) / (middle_at - began)
         late = (last - middle) / (ended - middle_at)
-        if (
-            last - first < _LEAST_BYTES
-            or ended - began < _LEAST_S
-            or not early / 3 < late < early * 6
-        ):
+        # A leak grows at a similar rate in both halves. A cache levels off, and a jump is no rate.
+        is_steady = early / 3 < late < early * 6
+        if last - first < _LEAST_BYTES or ended - began < _LEAST_S or not is_steady:
             return self._earlier
         return Growth(last - first, late)

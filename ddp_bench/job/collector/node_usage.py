@@ -14,8 +14,8 @@ from ddp_bench.job.collector.loader_record import LoaderRecord
 
 _MEMORY_DUTY = 0.001  # the share of a core that reading PSS may take
 _NEW_PEAK = 1.04  # RSS is cheap to read, and PSS is read out of turn when that is so much higher
-_MOST_POINTS = 400
-_LEAST_LOAD_S = 1.5  # over which the load of other programs is measured
+_MOST_POINTS = 400  # on the plot of memory; beyond that, neighbours are merged
+_LEAST_LOAD_S = 1.5  # the shortest time over which the load of other programs is measured
 
 
 class NodeUsage:
@@ -28,7 +28,7 @@ class NodeUsage:
         self._origin = origin
         self._shm_before = shm_available()
         self._memory_due = 0.0
-        self._weighed_rss = 0
+        self._weighed_rss = 0  # the highest RSS at which PSS was read
         self._load_due = 0.0
         self._first_load: tuple[float, float] | None = None  # a time, and the others' CPU time then
         self._nvml: UtilizationSampler | None = None
@@ -67,14 +67,17 @@ class NodeUsage:
         began_s = time.process_time()
         now = time.monotonic()
         others_s = host_cpu_s() - process_tree_cpu_s()
-        first_at, first_s = self._first_load = self._first_load or (now, others_s)
-        for record in active if now > first_at + _LEAST_LOAD_S else ():
+        self._first_load = self._first_load or (now, others_s)
+        first_at, first_s = self._first_load
+        if now > first_at + _LEAST_LOAD_S:
             cores = (others_s - first_s) / (now - first_at)
-            record.other_load = other_load_warning(cores, record.first_facts.spec.place)
+            for record in active:
+                record.other_load = other_load_warning(cores, record.first_facts.spec.place)
         pause_s = (time.process_time() - began_s) / _MEMORY_DUTY
         self._load_due = now + max(_LEAST_LOAD_S, min(pause_s, now - first_at))
 
     def _read_nvml(self, uuids: Collection[str]) -> float | None:
+        """Returns the GPUs' utilization since the last call, and begins the next reading."""
         utilization = self._nvml.stop() if self._nvml else None
         if uuids:
             self._nvml = UtilizationSampler(sorted(uuids))
@@ -82,12 +85,14 @@ class NodeUsage:
         return utilization
 
     def _read_pss(self, pids: set[int], active: list[LoaderRecord]) -> int:
+        """Reads the memory of the ranks and all their children, and plans the next reading."""
         began_s = time.process_time()
         processes = set()
         readings = {}
         for pid in pids:
             with suppress(psutil.Error):
-                processes |= {rank := psutil.Process(pid), *rank.children(recursive=True)}
+                rank = psutil.Process(pid)
+                processes |= {rank, *rank.children(recursive=True)}
         for process in processes:
             with suppress(psutil.Error):
                 readings[process.pid] = process.memory_full_info()

@@ -10,19 +10,22 @@ from ddp_bench.job.collector.loader_record import LoaderRecord
 from ddp_bench.job.collector.other_nodes import OtherNodes
 from ddp_bench.job.collector.seen_causes import open_wait
 
-_MANY_PAUSES = 0.25  # of the counted time
-_NAMED_RANKS = 8
+_MANY_PAUSES = 0.25  # pauses are mentioned once they take this share of the counted time
+_NAMED_RANKS = 8  # a warning lists no more ranks than this
 
 
 def unseen_ranks(record: LoaderRecord, others: OtherNodes) -> set[int]:
-    """Those that may read this loader, and of which nothing is known."""
+    """The ranks that may read this loader, and of which nothing is known."""
     return (others.unseen(record.first_facts.world_size) | others.lost()) - record.latest.keys()
 
 
 def _named(ranks: set[int]) -> str:
-    listed = ", ".join(map(str, sorted(ranks)[:_NAMED_RANKS]))
-    more = f" and {len(ranks) - _NAMED_RANKS} more" * (len(ranks) > _NAMED_RANKS)
-    return f"rank{'s' * (len(ranks) > 1)} {listed}{more}"
+    """For example "rank 3", or "ranks 1, 2 and 5 more"."""
+    text = "ranks " if len(ranks) > 1 else "rank "
+    text += ", ".join(map(str, sorted(ranks)[:_NAMED_RANKS]))
+    if len(ranks) > _NAMED_RANKS:
+        text += f" and {len(ranks) - _NAMED_RANKS} more"
+    return text
 
 
 def labelled(found: Iterable[tuple[str, Notice]]) -> Iterator[Notice]:
@@ -39,6 +42,7 @@ def _notice(kind: str, message: str) -> Notice:
 
 
 def _left_out(record: LoaderRecord) -> Iterator[Notice]:
+    """Warns of the batches and steps that the figures leave out."""
     ranks = [tally.ranks[min(tally.ranks)] for tally in record.tallies.values()]
     if skipped := sum(rank.skipped.batches for rank in ranks if rank.skipped):
         yield _notice(
@@ -62,6 +66,7 @@ def notices(
     others: OtherNodes,
     final: bool,
 ) -> Iterator[Notice]:
+    """All the warnings about one loader. `final` says that the job has ended."""
     facts = record.first_facts
     if record.trains and (unseen := unseen_ranks(record, others)):
         yield _notice(

@@ -25,12 +25,13 @@ class OtherNodes:
         return None
 
     def news(self) -> Iterator[tuple[int, str, dict[str, LoaderNote]]]:
-        """The rank, the process and the loaders of each note that has changed."""
+        """Yields the rank, the process and the loaders of each note that has changed."""
         path = self._folder / NOTES_FILE
         before = self._notes
         if not path.exists():
             return
-        self._notes = pickle.loads((taken := path.replace(path.with_suffix(".taken"))).read_bytes())
+        taken = path.replace(path.with_suffix(".taken"))  # rank 0 may write the next at any time
+        self._notes = pickle.loads(taken.read_bytes())
         taken.unlink()
         for rank, note in self._notes.items():
             if note.run != self._run and note != before.get(rank):
@@ -46,7 +47,7 @@ class OtherNodes:
         return set(range(world_size)) - (self._notes.keys() - self._unreadable)
 
     def lost(self) -> set[int]:
-        """Those that did not send their last figures."""
+        """The ranks on other nodes that did not send their last figures."""
         return {
             rank
             for rank, note in self._notes.items()

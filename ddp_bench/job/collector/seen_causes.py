@@ -18,7 +18,7 @@ from ddp_bench.job.collector.tally import SettingTally
 
 _UNUSUAL_WAIT = 5  # a hang lasts at least so many times the longest wait that did end
 _LEAST_HANG_S = 5.0  # and at least this long
-_MAIN_CAUSE = 0.1  # of the time
+_MAIN_CAUSE = 0.1  # a hang that took this share of the time is the job's main cause
 
 
 class OpenWait(NamedTuple):
@@ -30,7 +30,7 @@ class OpenWait(NamedTuple):
 
 
 def breakdown_of(tally: SettingTally, ranks: Sequence[int]) -> Breakdown:
-    """Of these ranks together."""
+    """Says where a batch's time goes on these ranks together, from their sampled stacks."""
     own = [tally.ranks[rank] for rank in ranks]
     making = StackTimes()
     in_rank = StackTimes()
@@ -59,13 +59,11 @@ def with_worker_limits(
     workers = tally.settings.num_workers
     nodes = record.nodes
     if workers > 1 and record.first_facts.spec.stream:
-        made = (
-            Counter(np.concatenate([period.records["worker"] for period in periods]).tolist())
-            for periods in tally.by_rank
-        )
-        busy = [
-            round(own.total() / max(own.values())) for own in made if own.total() >= 4 * workers
-        ]
+        busy = []  # for each rank, how many workers its batches would keep fully busy
+        for periods in tally.by_rank:
+            made = Counter(np.concatenate([each.records["worker"] for each in periods]).tolist())
+            if made.total() >= 4 * workers:
+                busy.append(round(made.total() / max(made.values())))
         if busy and min(busy) <= 0.75 * workers:
             resources = replace(resources, active_workers=min(busy))
     on_node = [rank for number, rank in tally.ranks.items() if nodes[number] == nodes[min(nodes)]]
@@ -76,6 +74,7 @@ def with_worker_limits(
 
 
 def open_wait(record: LoaderRecord) -> OpenWait | None:
+    """The longest wait for a batch that has not come, if it is long enough to be a hang."""
     number, rank = max(record.current.ranks.items(), key=lambda item: item[1].open_wait_s)
     if rank.open_wait_s < max(_LEAST_HANG_S, _UNUSUAL_WAIT * record.longest_wait_s):
         return None
@@ -90,7 +89,7 @@ def open_wait(record: LoaderRecord) -> OpenWait | None:
 
 
 def with_hang(diagnosis: Diagnosis, record: LoaderRecord) -> Diagnosis:
-    """A hang that took much of the job's time is its main cause."""
+    """Makes a hang the main cause, if it took much of the job's time."""
     hang = open_wait(record)
     ranks = record.current.ranks.values()
     others_s = max(rank.wait_s + rank.step_s for rank in ranks)
@@ -114,7 +113,7 @@ def with_hang(diagnosis: Diagnosis, record: LoaderRecord) -> Diagnosis:
 
 
 def with_other_load(diagnosis: Diagnosis, record: LoaderRecord) -> Diagnosis:
-    """On a busy machine, a wait for a core looks like a slow handoff, which is then not blamed."""
+    """Blames other programs in place of the handoff, which a wait for a core looks like."""
     if not (record.other_load and diagnosis.bottleneck == "handoff"):
         return diagnosis
     found = diagnosis.model_copy(update={"cause": "other_load", "where": None})
@@ -123,7 +122,8 @@ def with_other_load(diagnosis: Diagnosis, record: LoaderRecord) -> Diagnosis:
 
 
 def with_uneven_ranks(diagnosis: Diagnosis, record: LoaderRecord) -> Diagnosis:
-    """A job whose ranks hang needs no advice on its speed."""
+    """Replaces the diagnosis if the ranks have unequal epochs: a job that hangs needs that
+    first."""
     if not record.uneven_ranks:
         return diagnosis
     found = diagnosis.model_copy(update={"cause": "uneven_steps", "where": None})

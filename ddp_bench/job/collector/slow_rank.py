@@ -13,11 +13,11 @@ from ddp_bench.job.collector.loader_record import LoaderRecord
 from ddp_bench.job.collector.seen_causes import breakdown_of
 from ddp_bench.job.in_rank.periods import profile_of_periods
 
-_MORE_WAIT = 0.1  # than the quickest rank's, as a share of the time
+_MORE_WAIT = 0.1  # a slow rank waits for this share of the time more than the quickest
 
 
 def slow_rank(record: LoaderRecord, trial: Trial, resources: Resources) -> tuple[int, str] | None:
-    """Its number and a few sentences. None if the ranks wait alike."""
+    """Returns the slowest rank and a few sentences about it. None if the ranks wait alike."""
     tally = record.chosen
     waits = {
         number: rank.long_run_wait_s(trial.settings.num_workers) / (rank.wait_s + rank.step_s)
@@ -30,7 +30,7 @@ def slow_rank(record: LoaderRecord, trial: Trial, resources: Resources) -> tuple
     quick = [wait for wait in waits.values() if wait < (waits[rank] + least) / 2]
     nodes = record.nodes
     alike = len(waits) - len(quick) - 1
-    where = f", on node {nodes[rank]}," * (len(set(nodes.values())) > 1)
+    where = f", on node {nodes[rank]}," if len(set(nodes.values())) > 1 else ""
     said = [
         f"Rank {rank}{where} holds up the job: it waits for data "
         f"{units.share(min(1.0, waits[rank]))} of the time, and the others "
@@ -38,6 +38,7 @@ def slow_rank(record: LoaderRecord, trial: Trial, resources: Resources) -> tuple
     ]
     if alike:
         said.append(f"It is the slowest of {alike + 1} slow ranks.")
+    # Diagnose that rank as if it were the whole job, to name its own cause.
     if profile := profile_of_periods([tally.ranks[rank].periods]):
         places = (facts.spec.place for n, facts in record.facts.items() if nodes[n] == nodes[rank])
         cores, sharing = cores_per_rank(list(places))

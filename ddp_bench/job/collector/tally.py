@@ -12,9 +12,9 @@ from ddp_bench.base.records.trial import Observation
 from ddp_bench.job.in_rank.periods import LateSteps, Period, unhindered_step_s
 from ddp_bench.job.in_rank.rank_tally import RankTally
 
-_KEPT_EVENTS = 8192
+_KEPT_EVENTS = 8192  # the pauses and long waits that are kept to be matched between ranks
 _IN_STEP = 1.15  # ranks whose times for a batch are this close are taken to wait for each other
-_PROFILED_RANKS = 16
+_PROFILED_RANKS = 16  # a larger job's costs are taken from only so many of its ranks
 
 
 class SettingTally:
@@ -35,16 +35,17 @@ class SettingTally:
         self._not_paused_s: dict[int, float] = {}  # by rank: what `settle_pauses` has moved
 
     def add(self, rank: int, period: Period | LateSteps) -> None:
-        """For a rank on this node."""
+        """Adds one period of a rank on this node."""
         tally = self.ranks.setdefault(rank, RankTally())
         known = tally.pause_count
         tally.add(period)
         self._take_events(rank, known)
 
     def replace(self, rank: int, tally: RankTally) -> None:
-        """For a rank elsewhere, which sends all its sums each time."""
+        """Takes the sums of a rank on another node, which sends all of them each time."""
         known = self.ranks[rank].pause_count if rank in self.ranks else 0
-        tally.step_s += (moved_s := self._not_paused_s.get(rank, 0.0))
+        moved_s = self._not_paused_s.get(rank, 0.0)
+        tally.step_s += moved_s
         tally.paused_s -= moved_s
         self.ranks[rank] = tally
         self._take_events(rank, known)
@@ -77,23 +78,31 @@ class SettingTally:
         """All ranks or, of a large job, those that wait most and some of all the others."""
         by_wait = sorted(self.ranks, key=lambda n: -self.ranks[n].wait_s / self.ranks[n].batches)
         half = _PROFILED_RANKS // 2
-        others = by_wait[half:][:: -max(1, (len(by_wait) - half) // half)]
+        stride = max(1, (len(by_wait) - half) // half)
+        others = by_wait[half:][::-stride]
         return sorted(by_wait[:half] + others)
 
     @property
     def by_rank(self) -> list[list[Period]]:
+        """The latest periods of each profiled rank."""
         return [self.ranks[rank].periods for rank in self.profiled_ranks]
 
     def observation(self, world_size: int) -> Observation:
-        """`world_size` ranks read the loader. Under --tune only some may have had this setting."""
+        """Combines the ranks' sums into the figures of the job.
+
+        `world_size` ranks read the loader. Under --tune only some of them may have had this
+        setting, and their figures are then scaled up.
+        """
         ranks = [self.ranks[rank] for rank in sorted(self.ranks)]
         waits_s = np.array([rank.long_run_wait_s(self.settings.num_workers) for rank in ranks])
         seconds = waits_s + [rank.step_s for rank in ranks]
         counts = np.array([rank.batches for rank in ranks])
-        if (slowest_s := (seconds / counts).max()) < _IN_STEP * (seconds / counts).min():
-            seconds = slowest_s * counts  # what a rank left out, it spent waiting for the others
+        batch_s = seconds / counts
+        if batch_s.max() < _IN_STEP * batch_s.min():
+            seconds = batch_s.max() * counts  # what a rank left out, it spent waiting for others
         open_s = np.array([rank.open_wait_s for rank in ranks])
-        waits_s, seconds = waits_s + open_s, seconds + open_s.max()  # the others wait for that rank
+        waits_s = waits_s + open_s
+        seconds = seconds + open_s.max()  # all ranks wait for the one that hangs
         rate = float(np.mean([rank.samples for rank in ranks] / seconds)) * world_size
         mean_s = float(seconds.mean())
         batches = max(rank.batches for rank in ranks)
@@ -127,12 +136,13 @@ class SettingTally:
         return token_counts(sums, batches, latest, ranks[0].recent[-1].epoch_batches)
 
     def _own_share_of_step(self) -> float:
-        """Of the quickest rank's step, the share that was not spent waiting for other ranks."""
+        """The share of the quickest rank's step that was not spent waiting for other ranks."""
         by_rank = self.by_rank
         least_s = min(unhindered_step_s([own], queued=True) for own in by_rank)
         return min(1.0, unhindered_step_s(by_rank, queued=True) / least_s) if least_s else 1.0
 
     def _loader_load(self, batch_s: float) -> float | None:
+        """The share of their time in which the busiest rank's workers were making batches."""
         tables = [np.concatenate([period.records for period in own]) for own in self.by_rank]
         making_s = [np.mean(t["end_s"] - t["start_s"] - t["queued_s"]) for t in tables if len(t)]
         if not (making_s and self.settings.num_workers):
@@ -140,6 +150,7 @@ class SettingTally:
         return min(1.0, float(max(making_s)) / (self.settings.num_workers * batch_s))
 
     def _take_events(self, rank: int, known_pauses: int) -> None:
+        """Takes a rank's new pauses and long waits, for `settle_pauses` to match."""
         tally = self.ranks[rank]
         waits_s = self._long_waits_s
         if (new := tally.pause_count - known_pauses) > 0:

@@ -22,13 +22,15 @@ class TensorBoardLog:
         self._main: str | None = None
 
     def write(self, records: Sequence[LoaderRecord]) -> None:
+        """Writes the latest figures of each loader that has advanced since the last call."""
         for record in records:
             periods = list(record.latest.values())
             step = max(period.first_batch + period.batches for period in periods)
             if step <= self._written.get(record.name, 0):
                 continue
             self._written[record.name] = step
-            self._main = self._main or (record.name if record.trains else None)
+            if self._main is None and record.trains:
+                self._main = record.name
             workers = record.current.settings.num_workers
             figures = metrics_of([period.sums for period in periods], workers)
             for name, value in figures.items():

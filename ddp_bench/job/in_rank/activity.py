@@ -9,11 +9,12 @@ from torch.serialization import register_package
 
 from ddp_bench.job.in_rank.periods import LateSteps
 
-_BEFORE_TORCHS_OWN = -7919  # a priority that nobody else has
+_BEFORE_TORCHS_OWN = -7919  # a priority for `register_package`; it must be unique
 
 
 class Activity:
-    """Counters for the whole process."""
+    """Counts events in the whole process, so that each loader's log can see them between
+    batches."""
 
     def __init__(self) -> None:
         self.interruptions = 0  # batches from any loader, and tensors that torch.save wrote
@@ -31,14 +32,15 @@ class Activity:
         def note_step(*_: object) -> None:
             self._optimizer_stepped = True  # a counter would make torch.compile recompile
             if not torch.compiler.is_compiling() and (late := self.late):
-                late.steps, late.seconds = late.steps + 1, time.monotonic() - late.began
+                late.steps += 1
+                late.seconds = time.monotonic() - late.began
 
         # torch.save asks each such function in turn where a tensor lives. This one never answers.
         register_package(_BEFORE_TORCHS_OWN, note_save, lambda storage, location: None)
         register_optimizer_step_post_hook(note_step)
 
     def optimizer_steps(self) -> int:
-        """Grows by one if any optimizer has stepped since the last call."""
+        """Returns a count that grows by one if any optimizer has stepped since the last call."""
         if self._optimizer_stepped:
             self._optimizer_stepped = False
             self._optimizer_steps += 1

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +14,9 @@ from ddp_bench.job.in_rank.periods import Period, SettingsValues, Sums
 from ddp_bench.loader.hooks.costs import BatchCosts
 from ddp_bench.loader.inspection.batches import batch_bytes, count_samples
 
-_SAMPLES_IN_A_PERIOD = 8  # steps whose CPU time is read
+_SAMPLES_IN_A_PERIOD = 8  # the steps of a period whose CPU time is read
 _STEPS_TO_JUDGE = 4  # before the first period, so that a slow first step can be told from the rest
-_LONGEST_UNJUDGED = 256  # batches
+_LONGEST_UNJUDGED = 256  # after so many batches a period may close, even without those steps
 _MOST_BATCHES = 4096  # in a period, so that a very fast loop needs no more memory than another
 
 # All that is done for a batch costs the loop about 40 µs. So in a loop that takes under
@@ -28,8 +28,17 @@ SLOW_S = 0.01  # a step or a wait that is no part of a quick loop
 _FULL_AFTER_SLOW_WAIT = 1000  # batches that are looked at closely, to find the cause of the next
 
 
+class _Step(NamedTuple):
+    """One finished step."""
+
+    number: int  # its batch's
+    samples: int
+    was_ready: bool  # the batch had been made when it was asked for
+    interrupted: bool  # by a save, or by another loader
+
+
 class BatchLog:
-    """The times of one loader's batches that are in no period yet.
+    """Holds the times of one loader's batches until they are cut into a `Period`.
 
     Call `start`, then `arrived` and `stepped` for each batch, and `take` between batches. After an
     arrival, `begin_quick_run` may spare the next batches those calls. Then call `end_quick_run`
@@ -41,37 +50,43 @@ class BatchLog:
         self.optimizes = False  # an optimizer has stepped on this loader's batches
         self.stepping = False
         self._full_until = 0  # the number of the first batch that may be in a quick run
-        self._first_update: int | None = None
+        self._first_update: int | None = None  # the first batch that an optimizer stepped on
         self._costs = costs
         self._pauses = PauseFinder()
         self._cpu = CpuSamples()
-        self._computed = self._batch_bytes = 0
+        self._computed = 0  # the steps that did more than fetch the next batch
+        self._batch_bytes = 0
         self.start(None, None)
 
     def start(self, batch_size: int | None, epoch_batches: int | None) -> None:
-        """Just before `iter(loader)`. A batch whose step has not ended is forgotten."""
+        """Begins an epoch, just before `iter(loader)`.
+
+        A batch whose step has not ended is forgotten.
+        """
         self._batch_size = batch_size
         self._epoch_batches = epoch_batches
         self.started_s: float | None = None
         self.stepping = False
-        self._reads_ahead = 0
+        self._reads_ahead = 0  # the batches that were fetched before the epoch's first real step
         self._epoch_computed = False
-        # For each finished step: its batch's number and samples, whether that was ready when it
-        # was asked for, and whether the step was interrupted by a save or by another loader.
-        self._rows: list[tuple[int, int, bool, bool]] = []
+        self._rows: list[_Step] = []
         self._cpu.forget()
-        self._optimized_before = self._left_early = False
+        self._optimized_before = False  # an optimizer stepped in the previous step
+        self._left_early = False
         self._arrived_s = 0.0
         self._last_full = 0.0, self.batches  # the time and the count at the last `arrived`
-        self._cut_s, self.timer = 0.0, StepTimer()
+        self._cut_s = 0.0  # where the open period began, on the timer
+        self.timer = StepTimer()
 
     def arrived(self, batch: Any) -> None:
+        """Notes that the loop has its next batch."""
         self._number, samples = self._costs.deliver()
         self._samples = samples or self._batch_size or count_samples(batch)
         self._size_is_known = bool(samples or self._batch_size)  # without a look at the batch
         if not self._batch_bytes:
             self._batch_bytes = batch_bytes(batch) or 1
-        ACTIVITY.interruptions = self._interruptions = ACTIVITY.interruptions + 1
+        ACTIVITY.interruptions += 1  # to any other loader's step, this batch is an interruption
+        self._interruptions = ACTIVITY.interruptions
         self._optimizer_steps = ACTIVITY.optimizer_steps()
         if self.optimizes:
             ACTIVITY.late = None
@@ -83,11 +98,11 @@ class BatchLog:
     def begin_quick_run(self) -> None:
         """Begins a `QuickRun`, if the latest batches were quick and ordinary."""
         rows = self._rows
-        (then_s, batches_then) = self._last_full
+        then_s, batches_then = self._last_full
         self._last_full = self._arrived_s, self.batches
         if self._arrived_s - then_s > _QUICK_LOOP_S * (self.batches - batches_then):
             return
-        is_usual = len(rows) >= _BATCHES_TO_JUDGE and not rows[-1][3]
+        is_usual = len(rows) >= _BATCHES_TO_JUDGE and not rows[-1].interrupted
         may_skip = self._size_is_known and self._costs.allows_quick_runs
         until_cpu_sample = self._cpu.due - self.batches - 1
         length = min(_QUICK_RUN, until_cpu_sample, _MOST_BATCHES - len(rows) - 1)
@@ -108,7 +123,7 @@ class BatchLog:
         batches = [(self._number, self._samples), *((n, size or usual_size) for n, size in arrived)]
         self.stepping = len(times) % 2 == 0
         finished = batches[:-1] if self.stepping else batches
-        self._rows += [(number, samples, False, False) for number, samples in finished]
+        self._rows += [_Step(number, samples, False, False) for number, samples in finished]
         self.batches += len(finished)
         self._number, self._samples = batches[-1]
         self.timer.add(times)
@@ -117,8 +132,11 @@ class BatchLog:
             self._full_until = self.batches + _FULL_AFTER_SLOW_WAIT
 
     def stepped(self) -> float:
-        """Returns the length of the open period: 0 where it is a bad moment to close it, and
-        infinity where it is full."""
+        """Notes that the loop has asked for its next batch, and returns the open period's length.
+
+        The length is given as 0 at a bad moment to close the period, and as infinity once it is
+        full.
+        """
         now_s = self.timer.stepped()
         self.stepping = False
         if self._cpu.in_step:
@@ -131,7 +149,7 @@ class BatchLog:
             self._optimized_before = optimized
             ACTIVITY.knows_training_loader |= self.optimizes
             self._first_update = self.batches if self.optimizes else None
-        self._rows.append((self._number, self._samples, self._costs.was_ready, interrupted))
+        self._rows.append(_Step(self._number, self._samples, self._costs.was_ready, interrupted))
         self.batches += 1
 
         if now_s - self._arrived_s > FETCH_ONLY_S:
@@ -139,7 +157,8 @@ class BatchLog:
             self._epoch_computed = True
             fetching = False
         else:
-            self._reads_ahead += not self._epoch_computed
+            if not self._epoch_computed:
+                self._reads_ahead += 1
             fetching = self._pauses.fetch_batches > 1
         if (fetching or self._computed < _STEPS_TO_JUDGE) and len(self._rows) < _LONGEST_UNJUDGED:
             return 0.0
@@ -148,16 +167,18 @@ class BatchLog:
     def open_sums(self) -> Sums:
         """The sums of the steps that are in no period yet."""
         ended_s, step_s = self.timer.finished_s()
-        samples = sum(row[1] for row in self._rows)
+        samples = sum(row.samples for row in self._rows)
         seconds = ended_s - self._cut_s
         return Sums(samples, seconds - step_s, seconds) if samples else Sums(0, 0.0, 0.0)
 
     def leave(self) -> None:
-        """The loop has left with a batch in hand, as Lightning does at each epoch's end. Nobody
-        sees that step end, so it is taken to be a usual one."""
+        """Ends the step of a loop that has left with a batch in hand, as Lightning does each epoch.
+
+        Nobody sees that step end, so it is taken to be a usual one.
+        """
         if self.stepping and self.batches:
             self.timer.stepped()
-            self._rows.append((self._number, self._samples, self._costs.was_ready, False))
+            self._rows.append(_Step(self._number, self._samples, self._costs.was_ready, False))
             self.batches += 1
             self.stepping = False
             self._left_early = True
@@ -173,7 +194,8 @@ class BatchLog:
         arrived_s, stepped_s = self.timer.take()
         numbers, samples, ready, interrupted = np.array(self._rows).T
         pauses_s = np.zeros(len(numbers))
-        if seen := len(numbers) - self._left_early:
+        seen = len(numbers) - 1 if self._left_early else len(numbers)  # steps whose end was seen
+        if seen:
             pauses_s[:seen] = self._pauses.find(
                 (stepped_s - arrived_s)[:seen], interrupted[:seen] > 0
             )
@@ -221,6 +243,7 @@ class BatchLog:
         return period
 
     def _last_step_unseen(self) -> bool:
-        """Accelerate and other wrappers read one batch ahead, so the loader ends a step early."""
+        """Whether the loader ended a step early, because a wrapper such as Accelerate reads
+        ahead."""
         computes = self._pauses.usual_s > 2 * FETCH_ONLY_S
         return computes and self._reads_ahead >= self._pauses.fetch_batches

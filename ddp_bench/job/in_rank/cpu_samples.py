@@ -28,8 +28,7 @@ class CpuTimes(NamedTuple):
 
 
 class CpuSamples:
-    """Reads the CPU clocks for a sample of the steps, since reading them for all would cost too
-    much.
+    """Reads the CPU clocks around a random sample of the steps.
 
     Call `arrived` for each batch from number `due` on, and `stepped` while `in_step`.
     """
@@ -54,6 +53,7 @@ class CpuSamples:
         self.in_step = False
 
     def arrived(self, batch: int) -> None:
+        """Notes a batch's arrival, and starts the clocks if its step is to be sampled."""
         if self._asked_s is not None:
             self._receive.seconds[batch] = time.thread_time() - self._asked_s
         if batch in (0, _SETTLED_AT):
@@ -67,6 +67,7 @@ class CpuSamples:
         self.due = batch if self.in_step else self._next
 
     def stepped(self, batch: int) -> None:
+        """Stops the clocks at the end of a sampled step."""
         process_s, queued_s = self._clocks.read()
         self._step.seconds[batch] = process_s - self._began[0]
         self._queued.seconds[batch] = queued_s - self._began[1]
@@ -74,8 +75,10 @@ class CpuSamples:
         self.in_step = False
 
     def take(self, first_batch: int, paused: Array, gap: float) -> CpuTimes:
-        """For the batches from `first_batch` on. The latest mean stands in for a step that was not
-        sampled, or that `paused` marks. From now on, one step in `gap` is sampled."""
+        """Returns the times for the batches from `first_batch` on, and samples one in `gap` next.
+
+        The latest mean stands in for a step that was not sampled, or that `paused` marks.
+        """
         times = CpuTimes(
             self._step.take(first_batch, paused),
             self._queued.take(first_batch, paused),
@@ -124,5 +127,6 @@ class _CpuClocks:
                         self._threads.append(int(task.name))
 
     def read(self) -> tuple[float, float]:
+        """Returns the process's CPU time, and the step's threads' time waiting for a core."""
         queued_s = sum(scheduler_seconds(thread).queued_s for thread in self._threads)
         return time.process_time(), queued_s

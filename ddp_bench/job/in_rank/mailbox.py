@@ -127,7 +127,8 @@ class Mailbox:
             # Otherwise a rank that goes on to make a new group would connect to the old store.
             agent_serves_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
             self._close(_AT_DESTROY_S, awaits_letters=agent_serves_store)
-            self.rank, self.world_size = (0, 1) if group is None else (group.rank(), group.size())
+            self.rank = 0 if group is None else group.rank()
+            self.world_size = 1 if group is None else group.size()
             self._open()
         except Exception as error:
             report_fault(error, "the other ranks")
@@ -136,7 +137,7 @@ class Mailbox:
         self._close(_AT_EXIT_S, awaits_letters=True)
 
     def forget_thread(self) -> None:
-        """In a fork, which has neither the thread nor a place in the group."""
+        """Resets the mailbox in a forked child, which has no thread and no place in the group."""
         self._courier = None
         self.rank = 0
         self.world_size = 1
@@ -185,6 +186,7 @@ class _Courier:
         self._finalizer = multiprocessing.util.Finalize(None, box.close_at_exit, exitpriority=0)
 
     def close(self, patience_s: float, awaits_letters: bool) -> None:
+        """Has the thread make its last exchange, and waits for that for at most `patience_s`."""
         self._finalizer.cancel()
         if awaits_letters:
             self._awaits_letters_until = time.monotonic() + 0.9 * patience_s
@@ -204,11 +206,14 @@ class _Courier:
             self._state = _State.IDLE
 
     def _all_exchanges(self) -> list["_Exchange"]:
+        """One exchange for each topic, including those that subscribed after the thread began."""
         for topic in self._topics[len(self._exchanges) :]:
             self._exchanges[topic.name] = _Exchange(topic, self._rank, self._world_size)
         return list(self._exchanges.values())
 
     def _exchange_those_due(self) -> None:
+        """Waits until the next exchange is due and makes it, unless a topic wakes the thread
+        first."""
         exchange = min(self._all_exchanges(), key=self._due_at)
         if self.woken.wait(self._due_at(exchange) - time.monotonic()):
             self.woken.clear()
@@ -222,6 +227,7 @@ class _Courier:
     def _exchange_for_the_last_time(self) -> None:
         for exchange in self._all_exchanges():
             exchange.run(self._store, is_last=True)
+        # Rank 0 stays a moment for the other ranks' last letters.
         for exchange in self._all_exchanges() if self._rank == 0 else ():
             while exchange.topic.awaits_letters() and time.monotonic() < self._awaits_letters_until:
                 time.sleep(_LAST_LETTERS_POLL_S)
@@ -251,6 +257,8 @@ class _Exchange:
         self.longest_pause_s = min(2 * self.longest_pause_s, 1e9)
 
     def _lead(self, store: Any) -> None:
+        """Rank 0's side: posts the bulletin, and reads the letters of this term that have
+        changed."""
         keys = list(self._letter_keys.values())
         if not self._known:
             store.multi_set(keys, ["-"] * len(keys))
@@ -265,6 +273,7 @@ class _Exchange:
         self.topic.read_letters(changed)
 
     def _follow(self, store: Any, is_last: bool) -> None:
+        """Another rank's side: reads the bulletin once there is one, and then posts its letter."""
         key = self._bulletin_key
         if key not in self._known and not store.check([key]):
             return

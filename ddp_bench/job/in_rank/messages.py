@@ -51,7 +51,7 @@ class Suggestion(NamedTuple):
 
     settings: Settings
     gain: float
-    condition: str  # a clause, or empty
+    condition: str  # how to take it, such as "with --min-workers 2"; empty for a plain edit
 
     def __str__(self) -> str:
         advice = f"Set it {self.condition or 'in the script'}."
@@ -129,6 +129,7 @@ class Message:
 
 
 def send(folder: Path, loader: str, content: Content) -> None:
+    """Leaves a message in the folder, under a name that sorts by time."""
     path = folder / f"{time.monotonic_ns():020}-{os.getpid()}.message"
     write_whole(path, pickle.dumps(Message(os.getpid(), loader, content)), sync=False)
 

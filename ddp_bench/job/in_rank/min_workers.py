@@ -26,6 +26,7 @@ class MinWorkers:
         self._wanted = wanted
 
     def on_build(self, loader: interception.Loader, frame: FrameType) -> None:
+        """Raises the worker count of a loader that is being built, if it is one of those meant."""
         name = interception.loader_name(loader)
         is_being_built = _compat.LOADER_ITERATOR not in vars(loader)  # and not, say, unpickled
         if not (name and is_being_built and self._applies_to(loader, name)):

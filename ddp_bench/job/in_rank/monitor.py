@@ -1,4 +1,10 @@
-"""Measures one loader inside the user's own training loop, with or without `run` around it."""
+"""Measures one loader inside the user's own training loop, with or without `run` around it.
+
+`iter(loader)` returns a `TimedIterator`, which tells the loader's `LoaderMonitor` of each request
+and each arrival. Every iterator gets a *token*, so that the monitor can tell the one that it is
+timing from an older one. The times go into a `BatchLog`, which is cut into a `Period` every few
+seconds. A fault of ours turns the monitor off, and never reaches the script.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +37,8 @@ if TYPE_CHECKING:
 
 _FIRST_PERIOD_S = 2.0
 _LONGEST_PERIOD_S = 4.0  # closing a period costs the loop about 2 ms
-_PEEKS = 3  # looks at one batch before the training, which are no steps
+_PEEKS = 3  # a script may look at one batch so many times before it trains; those are not steps
+_MOST_RECENT = 32  # the periods that are kept for `metrics()`
 
 
 class _Loading(threading.local):
@@ -73,7 +80,9 @@ class LoaderMonitor:
     def timed(
         self, loader: interception.Loader, start: interception.StartIterator
     ) -> Iterator[Any]:
-        """The iterator that `start()` makes, timed."""
+        """Begins an epoch, and returns the iterator that `start()` makes, wrapped so as to be
+        timed.
+        """
         if _LOADING.active:
             return start()
         self.safely(self.describe, loader)
@@ -83,7 +92,11 @@ class LoaderMonitor:
         return TimedIterator(iterator, self, token)
 
     def waiting_for(self, call: Callable[[], Any], token: object) -> Any:
-        """Makes a call in which the loop waits: for the iterator with this token, or for `iter`."""
+        """Makes a call in which the loop waits, and shows `run` that wait while it lasts.
+
+        The call is `next` on the iterator with this `token`, or `iter(loader)` if the token is
+        None.
+        """
         progress = self.progress
         stacks = self.stacks
         sampler = None
@@ -111,7 +124,8 @@ class LoaderMonitor:
             self.stacks.leave(sampler)
 
     def gave_up(self, error: BaseException, token: object) -> None:
-        """The wait for a batch has ended in an exception, which may be the epoch's end."""
+        """Notes that the wait for a batch has ended in an exception, which may be the epoch's
+        end."""
         self.safely(self.log.end_quick_run)
         self.progress[BATCHES] = max(self.progress[BATCHES], self.log.batches)
         is_end = isinstance(error, StopIteration)
@@ -130,7 +144,7 @@ class LoaderMonitor:
         return self.costs if self.on and processes else None
 
     def settings_changed(self, settings: Settings, reason: str) -> None:
-        """Call it before the first batch of the new settings is delivered."""
+        """Takes the tuner's new settings. Call it before their first batch is delivered."""
         self.close_period()
         self.settings = SettingsValues.of(settings)
 
@@ -149,15 +163,16 @@ class LoaderMonitor:
         return self.log.optimizes or (self._may_train and not ACTIVITY.knows_training_loader)
 
     def recent_metrics(self) -> dict[str, float]:
-        """Over the latest periods, which leave out pauses, or else over the open one."""
-        sums = Sums(*map(math.fsum, zip(*self._recent or [self.log.open_sums()], strict=True)))
+        """The figures of `metrics()`: over the latest periods, or else over the open one."""
+        parts = self._recent or [self.log.open_sums()]
+        sums = Sums(*(math.fsum(column) for column in zip(*parts, strict=True)))
         return metrics_of([sums], self.settings.num_workers) if sums.seconds > 0 else {}
 
     def close_period(self) -> None:
         self.safely(self._close_period)
 
     def safely(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls it, unless the monitor is off. A fault turns the monitor off."""
+        """Calls `action`, unless the monitor is off. An error in it turns the monitor off."""
         try:
             return action(*arguments) if self.on else None
         except Exception as error:
@@ -169,7 +184,7 @@ class LoaderMonitor:
         self.on = self.costs.quick_run.is_on = False
 
     def before_batch(self, token: object) -> None:
-        """The loop asks for a batch, so its step has ended."""
+        """Ends the step, since the loop asks for a batch, and closes the period if it is due."""
         self.log.end_quick_run()
         if token is not self.current:  # an older iterator goes on, after a peek with a new one
             self._close_period()
@@ -187,6 +202,10 @@ class LoaderMonitor:
         raise SystemExit(0)
 
     def end_epoch(self, token: object, exhausted: bool) -> None:
+        """Closes the epoch of the iterator with this token.
+
+        `exhausted` says that it ran to its end.
+        """
         if token is self.current and os.getpid() == self._pid:
             self.current = None
             self.log.end_quick_run()
@@ -199,6 +218,7 @@ class LoaderMonitor:
         return self._iterators > self.log.batches + _PEEKS
 
     def _begin_epoch(self, loader: interception.Loader) -> object:
+        """Ends any epoch that the loop left early, begins the next, and returns its token."""
         self.log.end_quick_run()
         if self.current:
             if self._one_batch_each:
@@ -207,6 +227,7 @@ class LoaderMonitor:
         self._iterators += 1
         if not self.tuned:
             self.settings = SettingsValues.of(loader)
+        # Validation usually runs without gradients, in order, on a loader that was built later.
         shuffled = not isinstance(_innermost_sampler(loader), SequentialSampler)
         self._may_train = torch.is_grad_enabled() and (
             shuffled or interception.was_built_first(loader)
@@ -217,18 +238,23 @@ class LoaderMonitor:
         return self.current
 
     def _close_period(self, ends_epoch: bool = False) -> None:
+        """Cuts a period from the log, and hands it to the listeners and the tuner."""
         if self.keeps_periods_from and time.monotonic() < self.keeps_periods_from:
             return
         self.log.end_quick_run()
         if period := self.log.take(self.settings, self.trains, ends_epoch, self.period_s):
-            recent = [*self._recent, period.sums]
-            while sum(each.seconds for each in recent[1:]) > _FIRST_PERIOD_S or len(recent) > 32:
-                del recent[0]
-            self._recent = recent
+            self._remember(period.sums)
             for listener in self.listeners:
                 listener(period)
             if self.tuner:
                 self.tuner(period)
+
+    def _remember(self, sums: Sums) -> None:
+        """Keeps the latest periods that together cover about two seconds, for `metrics()`."""
+        recent = [*self._recent, sums][-_MOST_RECENT:]
+        while sum(each.seconds for each in recent[1:]) > _FIRST_PERIOD_S:
+            del recent[0]
+        self._recent = recent
 
 
 class TimedIterator:
@@ -246,10 +272,10 @@ class TimedIterator:
         )
 
     def __next__(self) -> Any:
-        """The way of a batch in a quick loop. Any other goes to `_next_in_full`.
+        """Gets the next batch. A quick loop is served here, and any other by `_next_in_full`.
 
         After a step the CPU's caches are cold and each call costs a microsecond, so this repeats a
-        little of `LoaderMonitor.waiting_for`.
+        little of `LoaderMonitor.waiting_for` in place of calling it.
         """
         if _is_tracing() or _compiler_callback():
             return self._next_uncompiled()
@@ -274,6 +300,7 @@ class TimedIterator:
         return batch
 
     def _next_in_full(self) -> Any:
+        """Gets the next batch, with all the bookkeeping before and after it."""
         iterator, monitor, token, *_ = self._timed
         if _LOADING.active:
             return next(iterator)
@@ -324,13 +351,17 @@ def batch_size_of(loader: interception.Loader) -> int | None:
 
 
 def _innermost_sampler(loader: interception.Loader) -> Any:
+    """The sampler that orders the indices, below any batch samplers."""
     batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # Accelerate's
     return loader.sampler if batches is None else getattr(batches, "sampler", None)
 
 
 def _epoch_batches(loader: interception.Loader) -> int | None:
-    """A stream or a custom batch sampler is not asked: counting may be slow, or draw from its
-    random generator."""
+    """The loader's length, where asking is harmless.
+
+    A stream or a custom batch sampler is not asked: counting may be slow, or draw from its random
+    generator.
+    """
     batches = type(loader.batch_sampler).__module__.split(".")[0]
     if batches in ("torch", "torchdata", "accelerate", "builtins"):
         with suppress_in_script(Exception):

@@ -19,12 +19,14 @@ if TYPE_CHECKING:
 
     from ddp_bench.base.records.settings import Settings
 
-_EPOCHS_PROFILED = 6
+_EPOCHS_PROFILED = 6  # only the latest epochs go into a profile
 
 
 class SettingsValues(NamedTuple):
-    """`Settings` for a rank that is only watched. It is spared pydantic, whose import would be half
-    of what watching adds to the job's start."""
+    """The four settings as a plain tuple, for a rank that is only watched.
+
+    `Settings` needs pydantic, whose import would be half of what watching adds to the job's start.
+    """
 
     num_workers: int
     prefetch_factor: int | None
@@ -179,15 +181,18 @@ def metrics_of(by_rank: Sequence[Sums], workers: int) -> dict[str, float]:
 
 
 def profile_of_periods(by_rank: Sequence[Sequence[Period]]) -> Profile | None:
-    """From each rank's periods at one setting. None if no batch's costs were recorded."""
-    from ddp_bench.analysis.estimates.profile import (
-        profile_of,  # a rank that is only watched never needs it
-    )
+    """Works out a batch's costs from each rank's periods at one setting.
+
+    None if no batch's costs were recorded.
+    """
+    # A rank that is only watched never needs this module.
+    from ddp_bench.analysis.estimates.profile import profile_of
 
     settings = by_rank[0][-1].settings
     latest_first = (_stretches(periods)[::-1][:_EPOCHS_PROFILED] for periods in by_rank)
     profiles = []
     for stretches in zip(*latest_first, strict=False):
+        # A stretch from mid-epoch shows no start of workers, just as with persistent ones.
         starts = all(stretch[0].started_s is not None for stretch in stretches)
         timed = settings if starts else settings.model_copy(update={"persistent_workers": True})
         if profile := profile_of([_trace(stretch) for stretch in stretches], timed):
@@ -196,7 +201,10 @@ def profile_of_periods(by_rank: Sequence[Sequence[Period]]) -> Profile | None:
 
 
 def resources_of(by_rank: Sequence[Sequence[Period]], cores: float, sharing: int = 1) -> Resources:
-    """The step is taken to be as long as it would be with a core always free."""
+    """Describes the step and the cores.
+
+    The step is as long as it would be with a core always free.
+    """
     periods = [period for own in by_rank for period in own]
     step_s = unhindered_step_s(by_rank)
     step_cpu_s = sum(p.step_cpu_s for p in periods) / sum(p.batches for p in periods)
@@ -220,6 +228,7 @@ def unhindered_step_s(by_rank: Sequence[Sequence[Period]], queued: bool = False)
     for periods in by_rank:
         numbers.append(np.concatenate([p.first_batch + np.arange(p.batches) for p in periods]))
         steps_s.append(np.concatenate([p.steps_s - (0 if queued else p.queued_s) for p in periods]))
+    # Compare the ranks batch by batch, where they have the same batches.
     shared = set.intersection(*(set(own.tolist()) for own in numbers))
     aligned = [
         own_s[np.isin(own, list(shared))] for own, own_s in zip(numbers, steps_s, strict=True)
@@ -230,7 +239,9 @@ def unhindered_step_s(by_rank: Sequence[Sequence[Period]], queued: bool = False)
 
 
 def _stretches(periods: Sequence[Period]) -> list[list[Period]]:
-    """Splits them at each epoch's start, and wherever some are missing."""
+    """Splits the periods into unbroken stretches: at each epoch's start, and where some are
+    missing.
+    """
     stretches: list[list[Period]] = []
     for period in periods:
         if not stretches or period.started_s is not None or period.began != stretches[-1][-1].ended:
@@ -240,11 +251,13 @@ def _stretches(periods: Sequence[Period]) -> list[list[Period]]:
 
 
 def _trace(periods: Sequence[Period]) -> Trace:
+    """Joins an unbroken stretch of periods into a `Trace`, as a sweep's run would have made."""
     first = periods[0]
     records = []
     origin = first.began + first.first_draw_s  # so that it does not count as the workers' start too
     for period in periods:
-        records.append(own := period.records.copy())
+        own = period.records.copy()
+        records.append(own)
         own["batch"] += period.first_batch - first.first_batch
         own["start_s"] -= origin
         own["end_s"] -= origin

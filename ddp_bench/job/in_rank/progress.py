@@ -9,6 +9,7 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
+# The three cells. `BatchRequest` says what each holds.
 _CELLS = struct.Struct("3d")
 ASKED, GAVE_UP, BATCHES = range(3)
 
@@ -24,7 +25,10 @@ class BatchRequest(NamedTuple):
 
 
 def progress_cells(folder: Path | None = None, loader: str = "") -> "memoryview[float]":
-    """Three numbers, which the rank writes. Without a folder nobody reads them."""
+    """Makes the three cells that a rank writes for one loader.
+
+    Without a folder nobody reads them.
+    """
     if folder is None:
         return memoryview(bytearray(_CELLS.size)).cast("d")
     path = folder / f"{os.getpid()}-{uuid.uuid4().hex[:8]}.progress"
@@ -36,9 +40,11 @@ def progress_cells(folder: Path | None = None, loader: str = "") -> "memoryview[
 
 
 def read_progress(folder: Path) -> list[BatchRequest]:
+    """Reads the cells of every loader in the job. A file's name begins with its process's pid."""
     found = []
     for path in folder.glob("*.progress"):
-        if name := (data := path.read_bytes())[_CELLS.size :]:
+        data = path.read_bytes()
+        if name := data[_CELLS.size :]:  # empty while the file is being written
             asked_at, gave_up_at, batches = _CELLS.unpack_from(data)
             pid = int(path.name.partition("-")[0])
             found.append(BatchRequest(pid, os.fsdecode(name), asked_at, gave_up_at, int(batches)))

@@ -66,6 +66,7 @@ class RankStacks:
         self.has_own_code = False  # the loader's class has an `__iter__` of its own
 
     def expect_workers(self) -> None:
+        """Makes the file that the loader's workers write their samples to, once."""
         if not self._path:
             self._path = exchange_folder() / f"{uuid.uuid4().hex}.samples"
             self._path.touch()
@@ -74,7 +75,7 @@ class RankStacks:
     def enter(
         self, now: float, progress: "memoryview[float]", sampled: bool
     ) -> StackSampler | None:
-        """Pass what it returns to `leave`."""
+        """Begins a wait for a batch, and samples it if `sampled`. Pass the result to `leave`."""
         if threading.get_ident() != self._main:
             return None
         sampler = _PROCESS.sampler or _PROCESS.start()
@@ -84,7 +85,8 @@ class RankStacks:
         if sampled and self._wanted:
             sampler.times = self._times
             sampler.is_first = self._is_first
-            self._times.batches += not self._is_first
+            if not self._is_first:  # the first batch's time counts as the loader's start
+                self._times.batches += 1
             self._is_first = False
             sampler.start()
         return sampler
@@ -95,7 +97,7 @@ class RankStacks:
             sampler.stop()
 
     def take(self, period: Period) -> LoaderStacks:
-        """What was sampled since the last call."""
+        """Returns what was sampled since the last call, and decides whether to go on sampling."""
         least_s = max(_LEAST_SHARE * period.seconds, _LEAST_WAIT_S * period.batches)
         only_waits = period.values.num_workers and not self.has_own_code
         self._wanted = (period.draws_s if only_waits else period.wait_s) > least_s

@@ -13,11 +13,12 @@ from ddp_bench.base.records.trace import idle_s, waited_s
 from ddp_bench.job.in_rank.pauses import FETCH_ONLY_S, LEAST_PAUSE_S
 from ddp_bench.job.in_rank.periods import LateSteps, Period
 
-_RECENT_PERIODS = 120
-_RECENT_BATCHES = 600
-_BRIEF_BATCHES = 48
-_RECENT_EVENTS = 128
-_LEAST_SKIPPED = 8  # batches
+_RECENT_PERIODS = 120  # the most periods that are kept in full
+_RECENT_BATCHES = 600  # and the most batches in them,
+_LEAST_PERIODS = 4  # unless that leaves fewer periods than this
+_BRIEF_BATCHES = 48  # the batches that are sent in full to another node
+_RECENT_EVENTS = 128  # the pauses and long waits that are kept
+_LEAST_SKIPPED = 8  # fewer batches without a step are not taken for a resume
 
 Events = deque[tuple[int, float]]  # a batch's number, and seconds
 
@@ -76,11 +77,13 @@ class RankTally:
     tokens: TokenSums = TokenSums()  # noqa: RUF009
 
     def add(self, period: Period | LateSteps) -> None:
+        """Adds one period to the sums."""
         if isinstance(period, LateSteps):
             self._add_late_steps(period)
             return
         self._add_stacks(period)
-        self.unstepped *= period.started_s is None
+        if period.started_s is not None:  # a new epoch
+            self.unstepped = 0
         self.unstepped += int((period.steps_s <= FETCH_ONLY_S).sum())
         period = self._without_skipped(replace(period, stacks=None))
         self.batches += period.batches
@@ -104,7 +107,7 @@ class RankTally:
         self._add_events(period)
         self.recent.append(period)
         batches = sum(kept.batches for kept in self.recent)
-        while len(self.recent) > 4 and (
+        while len(self.recent) > _LEAST_PERIODS and (
             len(self.recent) > _RECENT_PERIODS or batches > _RECENT_BATCHES
         ):
             batches -= self.recent.popleft().batches
@@ -128,12 +131,15 @@ class RankTally:
 
     @property
     def periods(self) -> list[Period]:
-        """The recent ones, with the latest epoch's start even if that is older."""
-        older = self.latest_start and self.latest_start.began < self.recent[0].began
-        return [self.latest_start, *self.recent] if self.latest_start and older else [*self.recent]
+        """The recent periods, with the latest epoch's start even if that is older."""
+        if self.latest_start and self.latest_start.began < self.recent[0].began:
+            return [self.latest_start, *self.recent]
+        return list(self.recent)
 
     @property
     def start_s(self) -> float | None:
+        """The wait for an epoch's first batch: the mean of later epochs, or else the first
+        one's."""
         return self.later_starts_s / self.later_starts if self.later_starts else self.first_start_s
 
     def long_run_wait_s(self, workers: int) -> float:
@@ -143,6 +149,8 @@ class RankTally:
         rest_s = self.wait_s - self.first_start_s
         if self.later_starts:
             return rest_s + self.later_starts_s / self.later_starts
+        # There has been only one start. The time to make the first batches counts in full, and the
+        # rest of the start in proportion to how much of the epoch has been seen.
         length = self.batches if self.ended_an_epoch else self.recent[-1].epoch_batches
         share = min(1.0, self.batches / length) if length else 0.0
         burst = max(workers, 1)  # batches that were made during the start
@@ -150,10 +158,12 @@ class RankTally:
         return rest_s + making_s + share * (self.first_start_s - making_s)
 
     def _add_stacks(self, period: Period) -> None:
+        """Adds the period's stack samples, and the clocks' sums for its batches."""
         if period.stacks:
             self.worker_stacks.add(period.stacks.workers)
             self.rank_stacks.add(period.stacks.rank)
-        firsts = max(1, period.values.num_workers) * (period.started_s is not None)
+        # Each worker's first batch in an epoch belongs to the start.
+        firsts = 0 if period.started_s is None else max(1, period.values.num_workers)
         rows = period.records[period.records["batch"] >= firsts]
         idle = idle_s(rows)
         waited = waited_s(rows, period.values.num_workers)
@@ -165,12 +175,15 @@ class RankTally:
         )
 
     def _without_skipped(self, period: Period) -> Period:
-        """If the optimizer's first step ends many batches that had no step, forgets those."""
+        """Drops the batches that a resumed job only skipped, and returns the rest of the period.
+
+        They show as many batches with next to no step, before the optimizer's first step. The sums
+        so far are then started afresh.
+        """
         first = (period.first_update or 0) - period.first_batch
         lead = self.batches + first
-        if not (
-            0 <= first < period.batches and lead >= max(_LEAST_SKIPPED, 2 * period.fetch_batches)
-        ):
+        updates_here = 0 <= first < period.batches
+        if not updates_here or lead < max(_LEAST_SKIPPED, 2 * period.fetch_batches):
             return period
         steps_s = period.stepped_s - period.arrived_s
         lead_step_s = (self.step_s + float(steps_s[:first].sum())) / lead
@@ -188,11 +201,14 @@ class RankTally:
         return rest
 
     def _add_late_steps(self, late: LateSteps) -> None:
-        """Steps on what a wrapper's buffer still held count. Those of a replay do not."""
+        """Counts steps that came after the epoch's last batch, unless they are a replay.
+
+        A wrapper's buffer can hold only as many batches as had no step. More steps than that are a
+        replay, as by `itertools.cycle`.
+        """
         steps_s = np.concatenate([np.empty(0), *(period.steps_s for period in self.recent)])
-        usual_s = float(steps_s[steps_s > FETCH_ONLY_S].sum()) / max(
-            1, (steps_s > FETCH_ONLY_S).sum()
-        )
+        computed = steps_s > FETCH_ONLY_S
+        usual_s = float(steps_s[computed].sum()) / max(1, computed.sum())
         if late.steps <= 2 or late.seconds < 2.5 * usual_s:  # a wrapper has only read ahead
             return
         if late.seconds > 1.5 * (self.unstepped + 1) * usual_s:
@@ -207,9 +223,11 @@ class RankTally:
             self.skipped = None
 
     def _add_events(self, period: Period) -> None:
+        """Notes the period's long waits and pauses, which are later matched between ranks."""
         waits_s = period.waits_s
         first = period.first_batch
-        self.longest_wait_s = float(waits_s[not first :].max(initial=self.longest_wait_s))
+        later_waits_s = waits_s if first else waits_s[1:]  # the very first wait is the start
+        self.longest_wait_s = float(later_waits_s.max(initial=self.longest_wait_s))
         self.wait_histogram.update(wait_histogram(waits_s))
         for batch in np.flatnonzero(waits_s > LEAST_PAUSE_S / 2).tolist():
             if first + batch:

@@ -37,7 +37,10 @@ _MOST_SETTINGS = 3  # and the latest so many settings of each
 
 
 class Relay:
-    """The mailbox's topic for `run`. `flush_monitors` has the loaders `add` all that they have."""
+    """The mailbox's topic for `run`. `mailbox.Topic` describes its methods.
+
+    `flush_monitors` has the loaders `add` all that they have.
+    """
 
     name = "run"
     most_writers = sys.maxsize
@@ -116,9 +119,11 @@ class Relay:
 
     @property
     def _is_needed(self) -> bool:
+        """Whether this rank is under another `run` than rank 0, which so cannot see its figures."""
         return self._box.rank > 0 and self._leading_run != self._run
 
     def _note(self, is_last: bool) -> RankNote:
+        """This rank's note. Its sums are pickled again only when they have changed."""
         with self._lock:
             if self._pickled is None:
                 self._pickled = pickle.dumps(self._latest_sums())

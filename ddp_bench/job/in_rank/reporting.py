@@ -77,6 +77,7 @@ class ReportingMonitor(LoaderMonitor):
         super()._end_process()
 
     def describe(self, loader: interception.Loader) -> None:
+        """Gathers the loader's facts at each `iter`, to be sent with the next message."""
         self._send_late_steps()
         if self.stacks:
             self.stacks.has_own_code = type(loader).__iter__ is not DataLoader.__iter__
@@ -100,9 +101,10 @@ class ReportingMonitor(LoaderMonitor):
         )
 
     def waiting_for(self, call: Callable[[], Any], token: object) -> Any:
-        """Once, for a loader with no workers, it also sees whether a batch changes the dataset.
+        """Makes the call, and once also checks whether making a batch changes the dataset.
 
-        Workers are then not advised. The dataset is held only for as long as that one call.
+        That is done only for a loader with no workers, which are then not advised. The dataset is
+        held only for as long as that one call.
         """
         loader = self._unchecked() if token and self.log.batches == _CHECKED_BATCH else None
         if loader is None:
@@ -122,6 +124,7 @@ class ReportingMonitor(LoaderMonitor):
         )
 
     def end_epoch(self, token: object, exhausted: bool) -> None:
+        """Closes the epoch, and begins to count any optimizer steps that follow its last batch."""
         is_current = token is self.current
         super().end_epoch(token, exhausted)
         if is_current and exhausted and self.log.optimizes:
@@ -134,6 +137,7 @@ class ReportingMonitor(LoaderMonitor):
             self._send(dataclasses.replace(late))
 
     def _send(self, content: messages.Content) -> None:
+        """Sends a message to `run`, after the loader's facts if those have changed."""
         os.kill(self._collector, 0)  # raises if nobody is left to read the files
         if (self._folder / "closed").exists():
             self.on = False  # `run` has said why
@@ -167,7 +171,7 @@ class ReportingMonitor(LoaderMonitor):
 
 
 def _gpu_uuid() -> str | None:
-    """Of the device that holds most of this process's tensors; many scripts set no current one."""
+    """The GPU that holds most of this process's tensors. Many scripts set no current device."""
     if not torch.cuda.is_initialized():
         return None
     device = torch.cuda.current_device()

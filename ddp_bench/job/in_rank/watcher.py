@@ -71,12 +71,16 @@ def _tell_other_nodes(name: str, facts: LoaderFacts, period: Period | LateSteps)
 
 @functools.cache
 def install() -> None:
+    """Hooks the building and the iterating of loaders, once."""
     interception.listen(_on_iter, _on_build)
     _compat.observe_iterators(_costs_of)
 
 
 def monitor_of(loader: interception.Loader) -> LoaderMonitor | None:
-    """Under `run`, the loaders of one name share it."""
+    """The loader's monitor, or None if it is not watched.
+
+    Under `run`, loaders of one name share it.
+    """
     if interception.in_worker():
         return None
     if _under_run and (name := interception.loader_name(loader)):

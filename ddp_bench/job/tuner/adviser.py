@@ -16,8 +16,8 @@ from ddp_bench.job.tuner.report import ChangeLog
 from ddp_bench.loader.safety.memory_budget import MemoryBudget
 from ddp_bench.loader.safety.policy import SafetyPolicy
 
-_LEAST_SECONDS = 1.0  # of training, on which the advice rests
-_LEAST_BATCHES = 8
+_LEAST_SECONDS = 1.0  # advice rests on at least this much training,
+_LEAST_BATCHES = 8  # and so many batches
 _MOST_SECONDS = 30.0  # if even so long a look finds nothing to advise, it looks no more
 _IF_IT_BEARS_THEM = "if the dataset can be read by that many workers"
 
@@ -47,6 +47,7 @@ class Adviser:
             self._look_s *= 2
 
     def _advise(self, periods: list[Period], batches: int, seconds: float) -> bool:
+        """Logs better settings if the periods predict any, and returns whether they did."""
         spec = self._spec
         now = periods[-1].settings
         on_node = ranks_on_node() or 1
@@ -61,8 +62,10 @@ class Adviser:
         def fits(settings: Settings) -> bool:
             return not (budget.lacks(settings) or policy.objection(settings))
 
-        if advised := advice(reading, Space(resources.cores, fixed={**now}), fits):
-            more_workers = advised[0].num_workers > now.num_workers
-            suggestion = Suggestion(*advised, _IF_IT_BEARS_THEM if more_workers else "")
-            self._change_log.suggest([suggestion])
-        return bool(advised)
+        advised = advice(reading, Space(resources.cores, fixed={**now}), fits)
+        if not advised:
+            return False
+        settings, gain = advised
+        condition = _IF_IT_BEARS_THEM if settings.num_workers > now.num_workers else ""
+        self._change_log.suggest([Suggestion(settings, gain, condition)])
+        return True

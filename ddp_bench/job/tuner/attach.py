@@ -34,7 +34,7 @@ from ddp_bench.loader.resizable.iterator import resizable_iterator
 from ddp_bench.loader.safety.inspection import inspect_loader
 from ddp_bench.loader.safety.loader_rules import why_not_resizable, why_own_iterator
 
-_REBUILDING_FRAMES = 12
+_REBUILDING_FRAMES = 12  # how far up the stack a framework that rebuilds a loader is looked for
 _tunes_all = False
 _cache_for_all: int | None = None  # bytes
 
@@ -54,6 +54,7 @@ class _Mark:
 
 
 def tune_every_loader(decoded_cache: int | None) -> None:
+    """The entry point of `run --tune` in each process of the job."""
     global _tunes_all, _cache_for_all
     _tunes_all = True
     _cache_for_all = decoded_cache
@@ -108,7 +109,7 @@ def _inherit_mark(loader: loaders.Loader, frame: FrameType) -> None:
 
 
 def _monitor_of(loader: loaders.Loader) -> LoaderMonitor | None:
-    """None unless the loader is to be tuned."""
+    """The loader's monitor, or None unless the loader is to be tuned."""
     return watcher.monitor_of(loader) if _tunes_all or MARK in vars(loader) else None
 
 
@@ -123,6 +124,7 @@ def _on_iter(loader: loaders.Loader, start: interception.StartIterator) -> Itera
 
 
 def _make_iterator(loader: loaders.Loader, make_stock: Callable[[], Any]) -> Any:
+    """Stands in where torch builds an iterator: returns a resizable one, or else the stock one."""
     monitor = _monitor_of(loader)
     control = monitor.safely(_prepare, loader, monitor) if monitor else None
     return resizable_iterator(loader, control) if control else make_stock()
@@ -198,14 +200,20 @@ def _speed_up(loader: loaders.Loader, monitor: LoaderMonitor) -> None:
         if _max_memory_of(loader) is None:  # idle buffers are memory that no budget counts
             setups.append(reuse_buffers)
     size_bytes = (mark and mark.decoded_cache) or _cache_for_all
-    if size_bytes and (cache := node_cache(size_bytes)).setup not in setups:
-        setups.append(cache.setup)
-        monitor.costs.rank_setups.append(cache.setup)
+    if not size_bytes:
+        return
+    cache = node_cache(size_bytes)
+    if cache.setup in setups:
+        return
+    setups.append(cache.setup)
+    monitor.costs.rank_setups.append(cache.setup)
 
-        def report_use(period: Period) -> None:
-            if period.ends_epoch or not monitor.tuned or period.seconds > 1.0:
-                monitor.cache_used(use := use_of(cache))
-                if mark:
-                    mark.report.decoded_cache = use
+    def report_use(period: Period) -> None:
+        # While the tuner measures, periods are too short for each to carry a report.
+        if period.ends_epoch or not monitor.tuned or period.seconds > 1.0:
+            use = use_of(cache)
+            monitor.cache_used(use)
+            if mark:
+                mark.report.decoded_cache = use
 
-        monitor.listeners.append(report_use)
+    monitor.listeners.append(report_use)

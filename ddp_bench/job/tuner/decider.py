@@ -23,11 +23,12 @@ from ddp_bench.job.tuner.team import Failure, Plan, RankReading, Team, TunerPhas
 from ddp_bench.job.tuner.window import Rate, RateWindow
 from ddp_bench.loader.safety.policy import SafetyPolicy
 
-_LEAST_READING_S = {TunerPhase.MEASURING: 0.3, TunerPhase.SETTLED: 1.0}  # of training
+# The least training time in one reading, by the tuner's phase.
+_LEAST_READING_S = {TunerPhase.MEASURING: 0.3, TunerPhase.SETTLED: 1.0}
 _UNSETTLED_WAIT = 0.2  # a setting with more waiting is not recommended while another is on trial
-_HANDOVER_S = 2e-4  # from a receiving thread to the loop
+_HANDOVER_S = 2e-4  # the time to pass a batch from a receiving thread to the loop
 _PROFILED = 3  # between rounds, one reading in so many has the batches' costs
-_PATIENCE_S = 2.0  # of training, after which ranks that have sent no reading are left out
+_PATIENCE_S = 2.0  # after this much training, ranks that have sent no reading are left out
 _IF_SAME_DATA = "once the data is known to stay the same"
 _IF_UNCHANGED = "if the script does not change the dataset between epochs"
 _IF_SAMPLER_ALLOWS = "if its sampler may be read further ahead"
@@ -49,6 +50,7 @@ class Decider:
         self._readings = 0
 
     def after_failure(self, plan: Plan, failure: Failure) -> Plan:
+        """The plan to follow after some rank's workers have failed."""
         if failure.failed != plan.settings or failure.fallback == plan.settings:
             return plan  # it is already dealt with, or the worker was only replaced
         self._search.failed(failure.failed, failure.fallback)
@@ -92,17 +94,21 @@ class Decider:
             )
         if search.settled and not was_settled:
             return self._concluded(plan, space, given, epoch_batches, most)
-        return _next(plan, TunerPhase.MEASURING) if was_settled and not search.settled else plan
+        if was_settled and not search.settled:  # a new round begins
+            return _next(plan, TunerPhase.MEASURING)
+        return plan
 
     def _expected_readings(self) -> int:
-        """At first all other ranks, and later those that have been heard from."""
+        """How many other ranks' readings to wait for: at first all, and later those heard from."""
         return len(self._ranks) - 1 if self._ranks else self._team.expected_readings
 
     def _may_wait(self, window: RateWindow, rate: Rate) -> bool:
+        """Whether it is still worth waiting for the readings that are missing."""
         step_s = rate.seconds / rate.batches
         return window.seconds < _PATIENCE_S + 2 * step_s + 3 * self._team.delay_s
 
     def _job_reading(self, settings: Settings, rate: Rate, ranks: list[RankReading]) -> JobReading:
+        """Combines the ranks' readings into one of the whole job."""
         periods = [rank.periods for rank in ranks]
         resources = resources_of(periods, *cores_of(self._ranks))
         if not rate.whole_epochs:
@@ -138,26 +144,7 @@ class Decider:
         notes = [*plan.notes, *([fixed_workers_note(given, why_fixed)] if why_fixed else ())]
         if torch.cuda.is_initialized() and not given.pin_memory:
             notes.append(_TRY_PINNING)
-        budget = budget_of(self._ranks, self._max_memory)
-
-        def fits(settings: Settings) -> bool:
-            return settings.num_workers <= most and not budget.lacks(settings)
-
-        suggestions = []
-        recommended = best.settings
-        if advised := advice(best, space, fits):
-            settings, predicted_gain = advised
-            condition = _IF_SAME_DATA if why_fixed else ""
-            may_draw_ahead = all(rank.may_draw_ahead for rank in self._ranks)
-            if not (why_fixed or may_draw_ahead or settings.fits_within(given)):
-                condition = _IF_SAMPLER_ALLOWS
-            suggestions.append(Suggestion(settings, predicted_gain, condition))
-            recommended = recommended if condition else settings
-        persistent = best.settings.model_copy(update={"persistent_workers": True})
-        policy = SafetyPolicy([rank.spec for rank in self._ranks])
-        may_persist = not (why_fixed or policy.objection(persistent))
-        if may_persist and (persistent_gain := persistence_gain(best, epoch_batches)):
-            suggestions.append(Suggestion(persistent, persistent_gain, _IF_UNCHANGED))
+        recommended, suggestions = self._suggest(best, space, given, epoch_batches, most, why_fixed)
         return replace(
             _next(plan, TunerPhase.SETTLED),
             notes=tuple(dict.fromkeys(notes)),
@@ -165,6 +152,41 @@ class Decider:
             gain=gain,
             suggestions=tuple(suggestions),
         )
+
+    def _suggest(
+        self,
+        best: JobReading,
+        space: Space,
+        given: Settings,
+        epoch_batches: int | None,
+        most_workers: float,
+        why_fixed: str | None,
+    ) -> tuple[Settings, list[Suggestion]]:
+        """The settings to write into the script, and faster ones that only its author can try."""
+        budget = budget_of(self._ranks, self._max_memory)
+
+        def fits(settings: Settings) -> bool:
+            return settings.num_workers <= most_workers and not budget.lacks(settings)
+
+        suggestions = []
+        recommended = best.settings
+        if advised := advice(best, space, fits):
+            settings, gain = advised
+            may_draw_ahead = all(rank.may_draw_ahead for rank in self._ranks)
+            if why_fixed:
+                condition = _IF_SAME_DATA
+            elif not (may_draw_ahead or settings.fits_within(given)):
+                condition = _IF_SAMPLER_ALLOWS
+            else:
+                condition = ""
+                recommended = settings
+            suggestions.append(Suggestion(settings, gain, condition))
+        persistent = best.settings.model_copy(update={"persistent_workers": True})
+        policy = SafetyPolicy([rank.spec for rank in self._ranks])
+        may_persist = not (why_fixed or policy.objection(persistent))
+        if may_persist and (persistent_gain := persistence_gain(best, epoch_batches)):
+            suggestions.append(Suggestion(persistent, persistent_gain, _IF_UNCHANGED))
+        return recommended, suggestions
 
 
 def _next(plan: Plan, phase: TunerPhase) -> Plan:

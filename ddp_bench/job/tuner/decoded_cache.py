@@ -15,20 +15,21 @@ def has_cache() -> bool:
 
 
 def node_cache(size_bytes: int) -> NodeCache:
-    """All loaders share one, of the size that was first asked for."""
+    """Opens the node's cache. All loaders share one, of the size that was first asked for."""
     if os.getpid() not in _CACHES:
         _CACHES[os.getpid()] = NodeCache(job_id(), size_bytes)
     return _CACHES[os.getpid()]
 
 
 def use_of(cache: NodeCache) -> CacheUse:
+    """Reads the cache's counters."""
     header = cache.header()
     reads = header.hits + header.misses
     return CacheUse(**header._asdict(), hit_rate=header.hits / reads if reads else None)
 
 
 def job_id() -> str:
-    """Something that all of the job's ranks on this node have, and no other job."""
+    """A name that all of the job's ranks on this node share, and that no other job has."""
     variables = os.environ
     for names in (
         ("MASTER_ADDR", "MASTER_PORT"),

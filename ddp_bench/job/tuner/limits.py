@@ -17,7 +17,7 @@ from ddp_bench.base.telemetry.usage import this_rank
 from ddp_bench.loader.resizable.control import LoaderControl
 from ddp_bench.loader.safety.memory_budget import MemoryBudget
 
-_FILES_PER_WORKER = 4
+_FILES_PER_WORKER = 4  # the descriptors that the rank holds for each worker
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class RankLimits:
 
     spec: LoaderSpec
     ranks_on_node: int
-    why_workers_fixed: str | None  # as a sentence
+    why_workers_fixed: str | None  # why the worker count may not change, as a sentence
     may_draw_ahead: bool  # its sampler may be read further ahead than the script's own queue
     shm_spare_bytes: int
     queued_batches: int  # when `shm_spare_bytes` was read
     batch_bytes: int
     batch_tensors: int
     worker_bytes: int  # the peak of the memory that a worker does not share
-    start_cpu_s: float  # of a worker that is not forked
+    start_cpu_s: float  # the CPU time to start a worker; 0 if workers are forked
 
 
 def rank_limits(spec: LoaderSpec, control: LoaderControl, batch_bytes: int) -> RankLimits:
@@ -84,6 +84,7 @@ def most_workers_worth_starting(
 
 
 def budget_of(ranks: Sequence[RankLimits], max_memory: int | None) -> MemoryBudget:
+    """The memory budget for these ranks, with the sizes of the batches and workers seen."""
     budget = MemoryBudget([rank.spec for rank in ranks], max_memory, _most_on_a_node(ranks))
     batch_bytes = max(rank.batch_bytes for rank in ranks)
     budget.learn_sizes(batch_bytes, batch_bytes, max(rank.worker_bytes for rank in ranks))
@@ -127,5 +128,6 @@ def space_of(
 
 
 def _most_on_a_node(ranks: Sequence[RankLimits]) -> int:
+    """The number of ranks on the fullest node."""
     hosts = [rank.spec.place.host for rank in ranks]
     return max(*map(hosts.count, hosts), *(rank.ranks_on_node for rank in ranks))

@@ -98,6 +98,7 @@ class ChangeLog:
                 self._say(str(suggestion))
 
     def recommend(self, settings: Settings, suggestions: tuple["Suggestion", ...]) -> None:
+        """Sets the settings to write into the script, in the report and for `run`."""
         self.report.recommended = self._recommended = settings
         self._suggestions = suggestions
         self.suggest(suggestions)

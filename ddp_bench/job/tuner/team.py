@@ -18,11 +18,14 @@ from ddp_bench.job.in_rank.messages import Suggestion
 from ddp_bench.job.in_rank.periods import Period
 from ddp_bench.job.tuner.limits import RankLimits
 
-_MOST_LOADERS = 16  # a message is about the latest so many
+_MOST_LOADERS = 16  # a message covers only the latest so many loaders
+# The time between two exchanges: while a tuner measures, once all have settled, and when there is
+# a new message to send.
 _MEASURING_PAUSE_S = 0.05
 _SETTLED_PAUSE_S = 0.5
 _NEWS_PAUSE_S = 0.01
 _LEADERLESS_S = 5.0  # a rank that has had no plan for so long concludes that rank 0 will make none
+# How many loaders of each description have been tuned. All ranks count alike, so keys match.
 _USES: collections.Counter[str] = collections.Counter()
 
 
@@ -82,6 +85,7 @@ class Team:
 
     @property
     def decides(self) -> bool:
+        """Whether this rank makes the plans for the loader."""
         if self._board.box.rank == 0:
             return True
         self._first_asked_at = self._first_asked_at or time.monotonic()
@@ -114,10 +118,14 @@ class Team:
             self._board.post(self._key, plan)
 
     def post_reading(self, reading: RankReading | None) -> None:
-        """None withdraws it, so that rank 0 need not fetch it again and again."""
+        """Sends this rank's reading.
+
+        None withdraws it, so that rank 0 need not keep fetching it.
+        """
         self._board.post(self._key, reading)
 
     def set_phase(self, phase: TunerPhase) -> None:
+        """Has the mailbox exchange more often for the next second, if the tuner is measuring."""
         if phase is TunerPhase.MEASURING:
             self._board.measured_at = time.monotonic()
 
@@ -136,14 +144,17 @@ class _Board:
         # The mailbox's thread writes these.
         self.plans: dict[str, Plan] = {}
         self.letters: dict[int, dict[str, RankReading]] = {}
-        self._pickled: tuple[dict[str, Any], bytes] = {}, pickle.dumps({})
+        self._pickled: tuple[dict[str, Any], bytes] = {}, pickle.dumps({})  # the last sent
         # The training thread writes these.
         self._outgoing: dict[str, Any] = self._pickled[0]  # plans on rank 0, or else readings
         self.measured_at = 0.0  # when a tuner last said that it is measuring
 
     def post(self, key: str, message: Plan | RankReading | None) -> None:
-        others = [(k, each) for k, each in self._outgoing.items() if k != key]
-        self._outgoing = dict(others[1 - _MOST_LOADERS :] + ([(key, message)] if message else []))
+        """Replaces the message about one loader, or withdraws it if `message` is None."""
+        messages = [(other, each) for other, each in self._outgoing.items() if other != key]
+        if message:
+            messages.append((key, message))
+        self._outgoing = dict(messages[-_MOST_LOADERS:])
         self.box.wake()
 
     def pause_s(self) -> float:

@@ -38,14 +38,12 @@ from ddp_bench.loader.resizable.control import LoaderControl
 
 _log = logging.getLogger(__name__)
 
-_FIRST_LOOK_S = 0.2  # so that a short-lived loader costs next to nothing
-_PERIOD_S = {TunerPhase.MEASURING: 0.15, TunerPhase.SETTLED: 1.5}  # of the monitor's periods
-_POLL_S = {
-    TunerPhase.MEASURING: 0.05,
-    TunerPhase.SETTLED: 0.5,
-}  # from one look at the plan to the next
+_FIRST_LOOK_S = 0.2  # the tuner does nothing before this, so that a short-lived loader is cheap
+# By phase: the length of the monitor's periods, and the time between two looks at the plan.
+_PERIOD_S = {TunerPhase.MEASURING: 0.15, TunerPhase.SETTLED: 1.5}
+_POLL_S = {TunerPhase.MEASURING: 0.05, TunerPhase.SETTLED: 0.5}
 _MEMORY_POLL_S = 2.0
-_PERIODS_SENT = 12
+_PERIODS_SENT = 12  # the latest periods that go into a reading
 
 
 class LiveTuner:
@@ -73,9 +71,13 @@ class LiveTuner:
         self._failure: Failure | None = None  # of the present plan, on this rank
         self._window = RateWindow(given, given.num_workers)
         self._limits: RankLimits | None = None  # None until they are next needed
-        self._has_had_period = self._has_new_period = False
-        self._first_look_at = self._poll_at = time.monotonic() + _FIRST_LOOK_S
-        self._memory_poll_at = self._all_follow_at = 0.0
+        self._has_had_period = False
+        self._has_new_period = False
+        # These four are values of time.monotonic().
+        self._first_look_at = time.monotonic() + _FIRST_LOOK_S
+        self._poll_at = self._first_look_at
+        self._memory_poll_at = 0.0
+        self._all_follow_at = 0.0  # by when the other ranks will have the latest plan too
         self._epoch_began = 0  # the number of the epoch's first batch
         self._batch_bytes = 0
         control.before_batch = self._before_batch
@@ -84,6 +86,7 @@ class LiveTuner:
         team.post_plan(self._plan)
 
     def __call__(self, period: Period) -> None:
+        """Takes a finished period from the monitor."""
         self._batch_bytes = period.batch_bytes
         if period.started_s is not None:
             self._epoch_began = period.first_batch
@@ -96,6 +99,7 @@ class LiveTuner:
             self._monitor.safely(self._poll)
 
     def _poll(self) -> None:
+        """The tuner's turn between two batches: it takes the news, and measures."""
         control = self.control
         batches = self._monitor.log.batches
         self._poll_at = time.monotonic() + _POLL_S[self._plan.phase]
@@ -118,7 +122,7 @@ class LiveTuner:
             self._measure(batches)
 
     def _leave_out_unsteady_batches(self, batches: int) -> None:
-        """Those that earlier settings made say nothing of the present ones."""
+        """Keeps out of the window the batches that earlier settings or starting workers made."""
         running = self.control.running
         if running != self._window.settings:
             made_before = self._window.settings.queued_batches + running.num_workers
@@ -137,6 +141,7 @@ class LiveTuner:
             self._follow(plan)
 
     def _own_limits(self) -> RankLimits:
+        """This rank's limits, which are read again when its workers have shown something new."""
         control = self.control
         old = self._limits
         seen = control.why_workers_fixed, control.worker_peak_bytes
@@ -149,6 +154,7 @@ class LiveTuner:
         return MemoryWatch()
 
     def _watch_memory(self) -> None:
+        """Takes the settings back if they are larger than the script's and memory runs short."""
         control = self.control
         now = time.monotonic()
         memory = self._memory
@@ -158,6 +164,7 @@ class LiveTuner:
                 control.fail("memory or /dev/shm is nearly full")
 
     def _measure(self, batches: int) -> None:
+        """Posts this rank's reading or, on the deciding rank, makes the next plan from them all."""
         plan = self._plan
         window = self._window
         is_valid = window.settings == plan.settings and not self.control.workers_are_starting
@@ -180,16 +187,15 @@ class LiveTuner:
         )
 
     def _follow(self, plan: Plan) -> None:
+        """Makes a plan the present one: passes it on, reports it, and applies its settings."""
         if plan is self._plan:
             return
         _log.debug("%s: %s", self._change_log.name, plan)
         if plan.phase is TunerPhase.MEASURING and self._plan.phase is TunerPhase.SETTLED:
             self._limits = None  # the free memory and the sampler may have changed since
             self._window = RateWindow(self._window.settings, self._monitor.log.batches + 1)
-        if (
-            plan.settings != self._plan.settings
-            and self._team.delay_s > _POLL_S[TunerPhase.MEASURING]
-        ):
+        is_slow_to_spread = self._team.delay_s > _POLL_S[TunerPhase.MEASURING]
+        if plan.settings != self._plan.settings and is_slow_to_spread:
             self._all_follow_at = time.monotonic() + self._team.delay_s
         self._plan = plan
         self._failure = None
@@ -222,6 +228,7 @@ class LiveTuner:
         self._monitor.safely(self._take_back, Failure(failed, self.control.settings, problem))
 
     def _take_back(self, failure: Failure) -> None:
+        """Reports that this rank cannot run the plan, so that it is taken back for all ranks."""
         self._failure = failure
         self._limits = None
         self._poll_at = 0.0

@@ -21,13 +21,18 @@ class Layout(NamedTuple):
 
 
 def add_array(store: Store, key: bytes, array: Any, extra: Any = None, audio: bool = False) -> None:
-    """Adds an array or a CPU tensor. `extra` comes back as `Layout.extra`."""
+    """Adds an array or a CPU tensor. `extra` comes back as `Layout.extra`.
+
+    With `audio`, floats are stored as 16-bit samples where that loses nothing.
+    """
     if store.full:
         return
-    values = array.numpy() if torch.is_tensor(array) else array
-    strides = tuple(stride // values.itemsize for stride in values.strides)
     if torch.is_tensor(array):
+        values = array.numpy()
         strides = array.stride()
+    else:
+        values = array
+        strides = tuple(stride // values.itemsize for stride in values.strides)
     data = np.ascontiguousarray(_in_memory_order(values))
     narrow = _as_int16(data) if audio else None
     layout = Layout(values.dtype.str, values.shape, strides, narrow is not None, extra)
@@ -41,7 +46,8 @@ def layout_of(entry: Entry) -> Layout:
 def read_array(store: Store, entry: Entry) -> Any:
     """A new NumPy array with the entry's values. The stored one must have been C-contiguous."""
     layout = layout_of(entry)
-    fill(store, entry, array := np.empty(layout.shape, layout.dtype))
+    array = np.empty(layout.shape, layout.dtype)
+    fill(store, entry, array)
     return array
 
 
@@ -67,7 +73,8 @@ def fill(store: Store, entry: Entry, target: Any) -> None:
     if target.flags.c_contiguous and not as_int16:
         store.read_into(entry, target)
         return
-    store.read_into(entry, stored := np.empty(target.shape, np.int16 if as_int16 else target.dtype))
+    stored = np.empty(target.shape, np.int16 if as_int16 else target.dtype)
+    store.read_into(entry, stored)
     target[...] = stored
     if as_int16:
         target *= 1 / _INT16_SCALE

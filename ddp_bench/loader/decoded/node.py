@@ -21,13 +21,13 @@ from ddp_bench.base.telemetry.limits import memory_available
 from ddp_bench.loader.decoded.prefault import Prefaulter
 from ddp_bench.loader.decoded.store import Header, format_store, read_header
 
-_SAFE_SHARE = 0.9  # of the free memory
-_CREDENTIALS = struct.Struct("3i")
-_CLOSE_ON_EXEC = 1
+_SAFE_SHARE = 0.9  # a cache may ask for at most this share of the free memory
+_CREDENTIALS = struct.Struct("3i")  # a socket's peer: its pid, user and group
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 def check_size(size_bytes: int, name: str) -> None:
-    """`name` is the flag or the argument."""
+    """Refuses a size that cannot work. `name` is the flag or the argument, for the error."""
     if size_bytes <= 0:
         raise UserError(f"{name} must be above 0. Leave it out for no cache.")
     if size_bytes > (most := _SAFE_SHARE * memory_available()):
@@ -47,14 +47,17 @@ class NodeCache:
         self._file = _new_file(self._name)
         format_store(self._file, size_bytes)
         self._prefaulter: Prefaulter | None = None  # only the rank that made the cache has one
-        for _ in range(50):  # the maker may not be listening yet
+        # The rank that binds the name keeps its file. The others open that file instead, and try
+        # again if its maker is not listening yet. A rank that never succeeds keeps its own.
+        for _ in range(50):
             with suppress(OSError):
                 self._listener.bind(f"\0{self._name}")
                 self._listener.listen(4096)
                 self._prefaulter = Prefaulter(self._file)
                 return
             with suppress(OSError, StopIteration):
-                self._file, own = self._join(), self._file
+                own = self._file
+                self._file = self._join()
                 os.close(own)
                 break
             time.sleep(0.01)
@@ -75,6 +78,7 @@ class NodeCache:
         os.close(self._file)
 
     def _join(self) -> int:
+        """Opens the file of the rank that is listening, through /proc, and returns a descriptor."""
         with socket.socket(socket.AF_UNIX) as link:
             link.setblocking(False)
             link.connect(f"\0{self._name}")
@@ -93,10 +97,11 @@ def _use(path: Path) -> None:
 
 
 def _new_file(name: str) -> int:
-    """Through libc, since conda's Python lacks `os.memfd_create`."""
+    """Makes a file in memory. It calls libc, since conda's Python lacks `os.memfd_create`."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
     if descriptor < 0:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
     return descriptor
 
 

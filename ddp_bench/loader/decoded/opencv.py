@@ -16,11 +16,12 @@ from ddp_bench.loader.decoded.store import Store, key_of
 
 
 def hooks() -> list[Hook]:
+    """The hooks for OpenCV's two functions, or none if the script has replaced `imdecode`."""
     cv2: Any = sys.modules["cv2"]
     imdecode = cv2.imdecode
 
     def decoded(store: Store, encoded: Any, flags: Any) -> Any:
-        """None for what the cache does not serve, and for what OpenCV cannot decode."""
+        """The image, from the cache or decoded and added. None if the cache does not serve it."""
         if type(flags) is not int or not is_whole_image(encoded):
             return None
         key = key_of(encoded, "OpenCV", cv2.__version__, flags)
@@ -38,7 +39,9 @@ def hooks() -> list[Hook]:
         def decode_image(*args: Any, **kwargs: Any) -> Any:
             store = SERVING.store
             image = None
-            flags = [*args[1:], *kwargs.values()] or [cv2.IMREAD_COLOR] * is_imread
+            flags = [*args[1:], *kwargs.values()]
+            if is_imread and not flags:
+                flags = [cv2.IMREAD_COLOR]
             if store and args and len(flags) == 1 and kwargs.keys() <= {"flags"}:
                 encoded = _image_file(args[0]) if is_imread else _array_bytes(args[0])
                 image = decoded(store, encoded, flags[0])
@@ -62,5 +65,6 @@ def _image_file(path: Any) -> bytes:
 
 
 def _array_bytes(array: Any) -> bytes:
+    """The bytes of a flat uint8 array, and none for anything else."""
     plain = type(array) is np.ndarray and array.dtype == np.uint8 and array.ndim == 1
     return array.tobytes() if plain else b""

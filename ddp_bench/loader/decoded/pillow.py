@@ -30,6 +30,7 @@ class _FromCache(ImageFile.PyDecoder):
     _pulls_fd = True
 
     def decode(self, buffer: Any) -> tuple[int, int]:
+        """Sets all the pixels at once. To Pillow, (-1, 0) means finished with no error."""
         pixels, is_jpeg = self.args[:2]
         self.set_as_raw(pixels)
         if is_jpeg and self.fd:  # Pillow itself reads on to a PNG's end
@@ -38,6 +39,7 @@ class _FromCache(ImageFile.PyDecoder):
 
 
 def hooks() -> list[Hook]:
+    """The hook for `ImageFile.load`, which every Pillow image calls to decode itself."""
     stock_load = ImageFile.ImageFile.load
 
     @functools.wraps(stock_load)
@@ -52,6 +54,8 @@ def hooks() -> list[Hook]:
         with _reading_from(self, encoded):
             if not is_whole_image(encoded):
                 return stock_load(self)
+            # A tile names a decoder, a box, an offset and the decoder's arguments. On a hit it is
+            # swapped for one that names our decoder.
             tile = self.tile[0]
             lenient = ImageFile.LOAD_TRUNCATED_IMAGES
             key = key_of(encoded, PIL.__version__, self.mode, tuple(tile), lenient)
@@ -70,7 +74,7 @@ def hooks() -> list[Hook]:
 
 
 def _encoded(image: Any) -> bytes | None:
-    """The image's file, if it is about to be decoded in the usual way."""
+    """The bytes of the image's file, if it is about to be decoded in the usual way; else None."""
     kind = type(image)
     file = image.fp
     usual = (
@@ -83,11 +87,9 @@ def _encoded(image: Any) -> bytes | None:
         return file.getvalue() if len(file.getvalue()) <= _MOST_ENCODED_BYTES else None
     if usual and type(file) is io.BufferedReader and type(file.raw) is io.FileIO:
         size = os.fstat(file.fileno()).st_size
-        if (
-            0 < size <= _MOST_ENCODED_BYTES
-            and len(data := os.pread(file.fileno(), size, 0)) == size
-        ):
-            return data
+        if 0 < size <= _MOST_ENCODED_BYTES:
+            data = os.pread(file.fileno(), size, 0)
+            return data if len(data) == size else None
     return None
 
 

@@ -40,6 +40,7 @@ class Prefaulter:
         self._stopped.set()
 
     def _work(self) -> None:
+        """The thread's loop: sleeps, reads how full the cache is, and touches the pages ahead."""
         signal.pthread_sigmask(signal.SIG_SETMASK, signals.script_signals())
         pause_s = _SHORTEST_PAUSE_S
         with suppress(Exception):  # the workers then fault the pages in themselves
@@ -53,7 +54,11 @@ class Prefaulter:
                     pause_s = _SHORTEST_PAUSE_S
 
     def _step(self) -> None:
-        """Python's own `mmap` would close a copy of the descriptor, and so release our lock."""
+        """Makes the next pages ready, by mapping them for a moment.
+
+        It calls libc, since Python's `mmap` would close a copy of the descriptor, and so release
+        the cache's lock.
+        """
         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
         at = _LIBC.mmap(None, _STEP_BYTES, mmap.PROT_READ, flags, self._file, self._ready_bytes)
         if at == -1:

@@ -25,8 +25,8 @@ _DECODERS = {
     "torchcodec.decoders._audio_decoder": "torchcodec_audio",
     "torchcodec.decoders._video_decoder": "torchcodec_video",
 }
-_waiting = dict(_DECODERS)
-_hooks: list[Hook] = []
+_waiting = dict(_DECODERS)  # the libraries that have not been imported yet
+_hooks: list[Hook] = []  # for those that have
 
 
 def use_cache(path: Path) -> None:
@@ -35,6 +35,7 @@ def use_cache(path: Path) -> None:
 
 
 def put_hooks_in(store: Store) -> None:
+    """Has every decoder that the process has imported so far use the store."""
     for library in [name for name in _waiting if name in sys.modules]:
         with suppress_in_script(Exception):  # another version of it, which then just decodes
             decoder = importlib.import_module(f"{__package__}.{_waiting.pop(library)}")

@@ -20,6 +20,7 @@ def hooks() -> list[Hook]:
 
 
 def _with_cache(stock: Any) -> Any:
+    """Wraps `soundfile.read`. An entry also keeps the sample rate, and where the read ended."""
     library: Any = sys.modules["soundfile"]
     versions = library.__version__, library.__libsndfile_version__
     signature = inspect.signature(stock)
@@ -32,8 +33,9 @@ def _with_cache(stock: Any) -> Any:
         with suppress_in_script(TypeError):
             arguments = signature.bind(*args, **kwargs).arguments
         file = arguments.pop("file", None)
-        if store and are_plain(*arguments.values()):
-            source = source_of(store, file) if type(file) is not bytes else None  # bytes are a path
+        # To soundfile, bytes are a path and not the data.
+        if store and are_plain(*arguments.values()) and type(file) is not bytes:
+            source = source_of(store, file)
         if not (store and source) or source.start == b"RIFF":  # a WAV file needs no decoding
             return stock(*args, **kwargs)
         key = key_of(source.digest, "soundfile", versions, arguments)

@@ -38,13 +38,14 @@ class Source:
     identity: tuple[int, ...] = ()  # of the file, when it was hashed
 
     def is_unchanged(self) -> bool:
+        """Whether the file is still the one that was hashed."""
         with suppress_in_script(OSError):
             return self.path is None or _identity(os.stat(self.path)) == self.identity
         return False
 
 
 def source_of(store: Store, given: Any) -> Source | None:
-    """What a decoder was given as its source. None for one that the cache does not serve."""
+    """Identifies what a decoder was given: bytes, a BytesIO or a path. None for anything else."""
     if type(given) is io.BytesIO and not given.closed and given.tell() == 0:
         given = given.getvalue()
     if type(given) is bytes:
@@ -56,7 +57,10 @@ def source_of(store: Store, given: Any) -> Source | None:
 
 
 def _file_source(store: Store, path: str) -> Source | None:
-    """A file is hashed once for each identity that `stat` gives it, and the cache keeps that."""
+    """Identifies a file by its hash.
+
+    That is worked out once for each identity that `stat` gives.
+    """
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode) or time.time() - status.st_ctime < SETTLED_S:
         return None

@@ -22,18 +22,18 @@ import xxhash
 from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.base.telemetry.limits import memory_available, memory_limit
 
-_HEADER = struct.Struct("6q")
+_HEADER = struct.Struct("6q")  # the fields of `Header`
 _KEY_BYTES = 16
 _SLOT = struct.Struct("16sqII")  # the key, the entry's offset, and the sizes of its facts and data
 _LINK = struct.Struct("q24x")  # the offset of the next bucket, or 0
-_LINK_AT = 15 * _SLOT.size
+_LINK_AT = 15 * _SLOT.size  # a bucket has 15 slots, and then its link
 _BUCKET_BYTES = _LINK_AT + _LINK.size
 _BYTES_A_BUCKET = 2**18  # so the first row of buckets takes 0.2% of the size
 _TABLE_AT = 4096
 _LARGEST_BYTES = 2**30  # of one entry
 _CHECK_BYTES = 2**26  # the node's free memory is read each time that so much has been added
 _LOW_MEMORY = 0.05  # the share of the memory that the cache leaves free
-_LOCK_TRIES = 20
+_LOCK_TRIES = 20  # after so many tries a writer gives up
 
 
 class Header(NamedTuple):
@@ -63,6 +63,7 @@ def key_of(encoded: Any, *arguments: object) -> bytes:
 
 
 def format_store(descriptor: int, size_bytes: int) -> None:
+    """Makes an empty file into an empty cache of this size."""
     used_bytes = _TABLE_AT + _buckets(size_bytes) * _BUCKET_BYTES
     os.ftruncate(descriptor, max(size_bytes, used_bytes))
     os.pwrite(descriptor, _HEADER.pack(*Header(size_bytes, used_bytes)), 0)
@@ -85,9 +86,12 @@ class Store:
         header = read_header(descriptor)
         self._buckets = _buckets(header.size_bytes)
         self.full = bool(header.full)
-        self.hits = self.misses = 0  # the decoders count them, and `write_counts` adds them up
+        # The decoders count these, and `write_counts` adds them to the header.
+        self.hits = 0
+        self.misses = 0
 
     def find(self, key: bytes) -> Entry | None:
+        """The entry with this key, or None. It takes no lock."""
         for at, bucket in self._chain(key):
             place = bucket.find(key)
             if place >= 0 and not place % _SLOT.size:
@@ -101,8 +105,10 @@ class Store:
     def find_counted(self, key: bytes) -> Entry | None:
         """Like `find`, and it counts as a hit or a miss."""
         entry = self.find(key)
-        self.hits += entry is not None
-        self.misses += entry is None
+        if entry is None:
+            self.misses += 1
+        else:
+            self.hits += 1
         return entry
 
     def read(self, entry: Entry) -> bytes:
@@ -142,6 +148,7 @@ class Store:
         return False
 
     def write_counts(self) -> None:
+        """Adds this process's hits and misses to the cache's totals, if the lock is free."""
         with self._locked() as locked:
             if locked:
                 header = read_header(self._file)
@@ -155,7 +162,8 @@ class Store:
         """The offset and the bytes of each bucket in which the key may be."""
         at = _TABLE_AT + int.from_bytes(key[:8], "little") % self._buckets * _BUCKET_BYTES
         while True:
-            yield at, (bucket := os.pread(self._file, _BUCKET_BYTES, at))
+            bucket = os.pread(self._file, _BUCKET_BYTES, at)
+            yield at, bucket
             if not any(_LINK.unpack_from(bucket, _LINK_AT)):
                 return
             # The link is read again too, since it may have been half written.
@@ -168,13 +176,14 @@ class Store:
         if header.full or size_bytes > _LARGEST_BYTES or any(key in each for _, each in chain):
             return None
         last_at, last = chain[-1]
+        # A slot is taken once it has an offset, even before its key is written.
         taken = sum(bool(slot[1]) for slot in _SLOT.iter_unpack(last[:_LINK_AT]))
         needs_bucket = taken * _SLOT.size == _LINK_AT
-        offset = header.used_bytes + _BUCKET_BYTES * needs_bucket
+        offset = header.used_bytes + (_BUCKET_BYTES if needs_bucket else 0)
         end = offset + facts_bytes + size_bytes
         if not self._has_room(header, end):
             return None
-        self._write(header, used_bytes=end, images=header.images + bool(size_bytes))
+        self._write(header, used_bytes=end, images=header.images + (1 if size_bytes else 0))
         if needs_bucket:
             os.pwrite(self._file, _LINK.pack(header.used_bytes), last_at + _LINK_AT)
         slot_at = header.used_bytes if needs_bucket else last_at + taken * _SLOT.size

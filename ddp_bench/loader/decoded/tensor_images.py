@@ -31,12 +31,14 @@ def _with_cache(operator: Any, version: str) -> Any:
         store = SERVING.store
         if not (store and _is_bytes(data) and are_plain(*arguments) and not named):
             return operator(data, *arguments, **named)
-        if not is_whole_image(encoded := data.numpy()):
+        encoded = data.numpy()
+        if not is_whole_image(encoded):
             return operator(data, *arguments)
         key = key_of(encoded, decoder, arguments)
         if entry := store.find_counted(key):
             return read_tensor(store, entry)
-        add_array(store, key, image := operator(data, *arguments))
+        image = operator(data, *arguments)
+        add_array(store, key, image)
         return image
 
     return decode_image

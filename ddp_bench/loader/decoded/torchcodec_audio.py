@@ -21,6 +21,7 @@ _MOST_REQUESTS = 4  # a decoder that is asked more often is one that the dataset
 
 
 def hooks() -> list[Hook]:
+    """The hooks for the decoder's constructor, and for the method that all its reads go through."""
     stock_init = AudioDecoder.__init__
     stock_get = AudioDecoder.get_samples_played_in_range
     module = sys.modules[AudioDecoder.__module__]
@@ -30,9 +31,12 @@ def hooks() -> list[Hook]:
     @functools.wraps(stock_get)
     def get_samples(self: Any, start_seconds: Any = 0.0, stop_seconds: Any = None) -> Any:
         request = start_seconds, stop_seconds
-        if not (found := served(self)) or len(found[1].requests) >= _MOST_REQUESTS:
+        found = served(self)
+        if not found:
             return stock_get(self, *request)
         store, record = found
+        if len(record.requests) >= _MOST_REQUESTS:
+            return stock_get(self, *request)
         record.requests.append(request)
         if not all(are_plain(*each) for each in record.requests):
             return stock_get(self, *request)
@@ -43,13 +47,15 @@ def hooks() -> list[Hook]:
             return AudioSamples(read_tensor(store, entry), *layout_of(entry).extra)
         store.misses += 1
         samples = stock_get(self, *request)
-        is_all_or_nothing = not (start_seconds or stop_seconds)
-        if (is_all_or_nothing or store.was_asked_before(key)) and record.source.is_unchanged():
+        is_whole = not (start_seconds or stop_seconds)
+        if (is_whole or store.was_asked_before(key)) and record.source.is_unchanged():
             extra = samples.pts_seconds, samples.duration_seconds, samples.sample_rate
             add_array(store, key, samples.data, extra, audio=True)
         return samples
 
     def repeat(requests: list[Any], decoder: Any) -> None:
+        """Brings a decoder that was opened late to the state that these requests would have
+        left."""
         for request in requests:
             stock_get(decoder, *request)
 

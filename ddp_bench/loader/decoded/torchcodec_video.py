@@ -31,7 +31,7 @@ from ddp_bench.loader.decoded.unopened import Served, cached_constructor, is_ope
 # TorchCodec seeks to a key frame unless it is within the frames that the codec holds back to
 # reorder them, of which the usual encoders ask for at most so many, or that its threads work on.
 _REORDERED_FRAMES = 4
-_ON_TIME_FRAMES = 0.1
+_ON_TIME_FRAMES = 0.1  # a frame is on time if it is shown within this share of a frame of its place
 _METHODS = "__init__", "__getitem__", "get_frame_at", "get_frames_at", "get_frames_in_range"
 _STOCK: dict[str, Any] = {name: vars(VideoDecoder)[name] for name in _METHODS}
 
@@ -63,8 +63,12 @@ def _frame_at(self: Any, index: Any) -> Any:
 
 def _frames_at(self: Any, indices: Any) -> Any:
     decode = functools.partial(_STOCK["get_frames_at"], self, indices)
-    is_row = torch.is_tensor(indices) and indices.ndim == 1
-    listed = indices.tolist() if is_row else indices if type(indices) is list else []
+    if torch.is_tensor(indices) and indices.ndim == 1:
+        listed = indices.tolist()
+    elif type(indices) is list:
+        listed = indices
+    else:
+        listed = []  # which leaves the request to TorchCodec
     return _request(self, listed, decode, is_batch=True)
 
 
@@ -77,7 +81,7 @@ def _frames_in_range(self: Any, start: Any, stop: Any, step: Any = 1) -> Any:
 
 
 def _request(decoder: Any, given: Sequence[Any], decode: Callable[[], Any], is_batch: bool) -> Any:
-    """The frames with these indices: from the cache, or else from `decode()`."""
+    """Returns the frames with the `given` indices: from the cache, or else from `decode()`."""
     found = served(decoder)
     length = len(decoder)
     are_indices = all(isinstance(n, numbers.Integral) and -length <= int(n) < length for n in given)
@@ -97,6 +101,7 @@ def _request(decoder: Any, given: Sequence[Any], decode: Callable[[], Any], is_b
         return _from_cache(store, list(filter(None, entries)), is_batch)
     store.misses += len(entries)
     result = decode()
+    # Each frame is its pixels, the time at which it is shown, and its duration.
     frames = list(zip(*map(list, _columns(result)), strict=True)) if is_batch else [tuple(result)]
     pixels = {index: frame[0] for index, frame in zip(indices, frames, strict=True)}
     times = [(index, frame[1]) for index, frame in zip(indices, frames, strict=True)]
@@ -113,6 +118,7 @@ def _columns(batch: Any) -> tuple[Any, Any, Any]:
 
 
 def _from_cache(store: Store, entries: list[Entry], is_batch: bool) -> Any:
+    """Builds the Frame or FrameBatch that TorchCodec would have returned, with its strides."""
     layouts = [layout_of(entry) for entry in entries]
     pts_seconds, duration_seconds, strides = zip(*(each.extra for each in layouts), strict=True)
     if not is_batch:
@@ -181,6 +187,10 @@ class _Video:
         return True
 
     def _key_frames(self) -> Sequence[int] | None:
+        """The key frames' indices, from the cache or from one scan.
+
+        None if they cannot be known.
+        """
         record = self._record
         key = key_of(record.key, "key frames")
         if record.key_frames is None and (entry := self._store.find(key)):

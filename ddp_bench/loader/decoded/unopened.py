@@ -45,6 +45,8 @@ class Served:
             weakref.finalize(self, os.close, self._descriptor)
 
     def what_to_open(self) -> Any:
+        """What to give the real constructor: the original file, even if its path has been
+        reused."""
         if self._descriptor is not None and not self.source.is_unchanged():
             return f"/proc/self/fd/{self._descriptor}"
         return self.source.path or self._given

@@ -18,7 +18,7 @@ _SAMPLE_BYTES = 2  # the cache keeps 16-bit audio as such, and any other as floa
 
 
 def cacheable_decode(innermost: FrameType) -> Cacheable | None:
-    """For a stack that is decoding. None if the cache does not serve that decoder."""
+    """Describes the decode that a sampled stack is in. None if the cache does not serve it."""
     if called_at(innermost.f_code, innermost.f_lasti).endswith(("imread", "imdecode")):
         return _UNKNOWN_SIZE
     for frame, _ in itertools.islice(traceback.walk_stack(innermost), _FRAMES):
@@ -61,11 +61,13 @@ def _of_video_decoder(variables: dict[str, Any]) -> Cacheable | None:
     if "seconds" in variables or "start_seconds" in variables:  # frames by time are not served
         return None
     metadata = variables["self"].metadata
+    # The metadata's hash tells videos apart, so that the distinct ones can be counted.
     video = hash((metadata.num_frames, metadata.bit_rate, metadata.duration_seconds))
     return Cacheable(metadata.num_frames * metadata.width * metadata.height * 3, 0, video)
 
 
-# By module and function, where None stands for any function.
+# For each decoder, the function that reads the size from its frame's local variables. The key is a
+# module and a function, where None stands for any function.
 _SIZES = {
     ("PIL.ImageFile", "load"): _of_pillow,
     ("soundfile", "_cdata_io"): _of_soundfile,

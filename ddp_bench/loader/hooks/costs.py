@@ -15,7 +15,7 @@ from ddp_bench.base.records.trace import BATCH_RECORD, Array
 from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.loader.hooks.recorder import QuickRun, Recorder, Setup, TimedIndices, start_batch
 
-_MOST_PENDING = 2**14
+_MOST_PENDING = 2**14  # a bound on the batches and records that wait to be matched
 
 
 class BatchCosts:
@@ -25,13 +25,17 @@ class BatchCosts:
         self._path: Path | None = None  # of the file that workers write to, once there are some
         self._own_rows = bytearray()
         self._records = np.empty(0, BATCH_RECORD)
-        self._pending: deque[tuple[int, int, Any]] = deque(maxlen=_MOST_PENDING)  # see `indices`
+        # The batches that have gone out and not come back: their number, samples and indices.
+        self._pending: deque[tuple[int, int, Any]] = deque(maxlen=_MOST_PENDING)
         self._issued = 0
-        self._batched = self._stream = False
-        self._workers = self._to_set_up = 0
+        self._batched = False  # the sampler gives lists of indices
+        self._stream = False
+        self._workers = 0
+        self._to_set_up = 0  # the workers that have not yet been sent the setups in this epoch
         self.worker_setups: list[Setup] = []
         self.rank_setups: list[Setup] = []  # for the training process, if there are no workers
-        self.first_draw_s = self.draws_s = 0.0  # in the sampler: an epoch's first batch; the others
+        self.first_draw_s = 0.0  # the time in the sampler for an epoch's first batch
+        self.draws_s = 0.0  # and for the others
         self._latest_draw_s = 0.0
         self.quick_run = QuickRun()
         self.allows_quick_runs = True
@@ -40,10 +44,8 @@ class BatchCosts:
     def recorder(self, collate: Callable[[Any], Any], full_size: int | None, workers: bool) -> Any:
         """A collate function that calls `collate`, and records each batch."""
         if workers and not self._path:
-            with (
-                suppress_in_script(OSError),
-                tempfile.TemporaryFile() as file,
-            ):  # a kill leaves nothing
+            # The file has no name, so a killed job leaves nothing behind.
+            with suppress_in_script(OSError), tempfile.TemporaryFile() as file:
                 descriptor = os.dup(file.fileno())
                 weakref.finalize(self, os.close, descriptor).atexit = False
                 self._path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
@@ -55,13 +57,14 @@ class BatchCosts:
         return self._issued - 1
 
     def hand_over(self, number: int, indices: Any, batched: bool, was_ready: bool) -> None:
-        """For an iterator of ours, which knows the batch that it is about to return."""
+        """Notes the batch that our own iterator is about to return."""
         self._pending.clear()
         self._pending.append((number, _count(indices) if batched else 0, indices))
         self.was_ready = was_ready
         self.allows_quick_runs = False
 
     def drew(self, seconds: float, is_first: bool) -> None:
+        """Notes the time that the sampler took to give a batch's indices."""
         if is_first:
             self.first_draw_s = seconds
         else:
@@ -71,6 +74,7 @@ class BatchCosts:
     # For torch's iterators: see `_compat.observe_iterators`.
 
     def collate_for(self, loader: DataLoader[Any]) -> Any:
+        """The recording collate function for one of torch's iterators over this loader."""
         self._batched = loader.batch_sampler is not None
         self._workers = loader.num_workers
         self._stream = isinstance(loader.dataset, IterableDataset)
@@ -100,7 +104,7 @@ class BatchCosts:
         return TimedIndices(number, indices, self.worker_setups if self._to_set_up >= 0 else ())
 
     def end_quick_run(self, batches: int) -> list[tuple[int, int]]:
-        """What `deliver` would have returned for each of the batches that arrived in it."""
+        """Ends the quick run, and returns what `deliver` would have for each of its batches."""
         run = self.quick_run
         drawn = run.indices[:batches]
         missing = run.missing_samples
@@ -146,6 +150,7 @@ class BatchCosts:
 
 
 def _count(indices: Any) -> int:
+    """The number of indices, or 0 if they cannot be counted."""
     if type(indices) is list:
         return len(indices)
     with suppress_in_script(Exception):

@@ -52,13 +52,14 @@ def listen(on_iter: OnIter | None = None, on_build: OnBuild | None = None) -> No
 
 def give_name(loader: Loader, frame: FrameType) -> str:
     """For `on_build`: names the loader by where the user built it, such as `train.py:88`."""
-    name = _SEEN[id(loader)] = NAMES.assign(loader.dataset, frame)
+    name = NAMES.assign(loader.dataset, frame)
+    _SEEN[id(loader)] = name
     intercept_iter(type(loader))
     return name
 
 
 def loader_name(loader: Loader) -> str | None:
-    """None for a copy of our own, and for a loader that was given no name."""
+    """The loader's name. None for a copy of our own, and for a loader that was given no name."""
     return _SEEN.get(id(loader))
 
 

@@ -27,14 +27,14 @@ CallStack = tuple[tuple[str, int], ...]
 class _Origin:
     """Where a loader was built, and what it reads."""
 
-    site: str
+    site: str  # the innermost line of the user's code, as `train.py:88`
     stack: CallStack
     dataset: Callable[[], Any]  # a weak reference
-    identity: tuple[int, type]  # of the dataset, which may be a list and have no weak reference
+    identity: tuple[int, type]  # the dataset's id and type, since a list has no weak reference
     length: int | None
     callers: tuple[str, ...]  # the lines of the user's code on the stack, innermost first
     framework: str | None
-    used: bool = False
+    used: bool = False  # the loader has been iterated
 
 
 class LoaderNames:
@@ -61,21 +61,32 @@ class LoaderNames:
         origin = _Origin(
             site, stack, _weak(dataset), _identity(dataset), _length(dataset), callers, framework
         )
+        # If it replaces an earlier loader from that line it takes its name, or else a new one.
         siblings = {name: old for name, old in self._origins.items() if old.site == site}
+        replaced = (name for name, old in siblings.items() if _replaces(origin, old))
         fresh = f"{site}#{min(len(siblings) + 1, _MOST_FROM_A_LINE)}" if siblings else site
-        self._latest = next((n for n, old in siblings.items() if _replaces(origin, old)), fresh)
+        self._latest = next(replaced, fresh)
         self._origins[self._latest] = origin
         return self._latest
 
     def label(self, name: str) -> str:
-        """For people: if a helper builds several loaders, the line that called it for this one."""
-        if origin := self._origins.get(name):
-            others = [
-                o.callers for n, o in self._origins.items() if o.site == origin.site and n != name
-            ]
-            for depth, line in enumerate(origin.callers):
-                if others and not any(other[depth : depth + 1] == (line,) for other in others):
-                    return line
+        """The loader's name as reports show it.
+
+        If a helper builds several loaders, that is the first line up the stack that is this
+        loader's alone.
+        """
+        origin = self._origins.get(name)
+        if not origin:
+            return name
+        siblings = [
+            other.callers
+            for other in self._origins.values()
+            if other.site == origin.site and other is not origin
+        ]
+        for depth, line in enumerate(origin.callers):
+            is_shared = any(depth < len(lines) and lines[depth] == line for lines in siblings)
+            if siblings and not is_shared:
+                return line
         return name
 
     def callers(self, name: str) -> tuple[str, ...]:
@@ -87,6 +98,7 @@ class LoaderNames:
 
     @property
     def first(self) -> str | None:
+        """The name of the first loader that was built."""
         return next(iter(self._origins), None)
 
     def mark_used(self, name: str) -> None:
@@ -125,6 +137,7 @@ def _identity(dataset: Any) -> tuple[int, type]:
 
 
 def _weak(dataset: Any) -> Callable[[], Any]:
+    """A weak reference. One to a dataset that cannot have any, such as a list, never dies."""
     try:
         return weakref.ref(dataset)
     except TypeError:

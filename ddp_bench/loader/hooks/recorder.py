@@ -23,12 +23,12 @@ from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.base.telemetry.scheduler import cpu_s_with_children
 from ddp_bench.loader.hooks.tokens import NO_TOKENS, count_tokens
 
-_ROW = struct.Struct(f"=2q8d5q{SAMPLED_ROWS}i")
+_ROW = struct.Struct(f"=2q8d5q{SAMPLED_ROWS}i")  # the fields of a BATCH_RECORD, in their order
 _QUICK_S = 1e-3  # a row costs about 10 µs, so quicker batches are only sampled
-_SAMPLED = 16
+_SAMPLED = 16  # one such batch in so many is recorded, and so are a loader's first so many
 _STALL_S = 0.01  # a batch that takes so long may be a stall
 _AFTER_STALL = 1000  # after one, so many batches in a row are recorded
-_MOST_OWN_BYTES = 2**24
+_MOST_OWN_BYTES = 2**24  # the most rows that the training process holds in memory
 
 
 Setup = Callable[[], None]  # it is pickled, and called in each worker before its first batch
@@ -46,10 +46,14 @@ class _Clocks(threading.local):
     """The clocks of the batch that this thread is making."""
 
     def __init__(self) -> None:
-        self.pid = self.batch = self.skip = self.cores = self.all_until = 0
+        self.pid = 0  # the process that opened `schedstat`; a fork must open its own
+        self.cores = 0
+        self.batch = 0  # the number of the batch
+        self.skip = 0  # so many more batches go unrecorded
+        self.all_until = 0  # but every batch before this number is recorded
         self.asked_at = 0.0
         self.schedstat: _OpenFile | None = None
-        self.began: tuple[float, float, float, float] | None = None
+        self.began: tuple[float, float, float, float] | None = None  # None if it is not recorded
 
     def start(self, batch: int) -> None:
         if self.pid != os.getpid():
@@ -62,6 +66,7 @@ class _Clocks(threading.local):
             self.began = self.read()
 
     def read(self) -> tuple[float, float, float, float]:
+        """Returns the time, this thread's CPU time, the process's, and the wait for a core."""
         queued_ns = 0
         if self.schedstat:
             try:
@@ -72,7 +77,10 @@ class _Clocks(threading.local):
         return time.monotonic(), time.thread_time(), cpu_s_with_children(), queued_ns / 1e9
 
     def _adopt(self) -> None:
-        self.pid, self.skip, self.cores = os.getpid(), 0, len(os.sched_getaffinity(0))
+        """Sets the clocks up for this process."""
+        self.pid = os.getpid()
+        self.skip = 0
+        self.cores = len(os.sched_getaffinity(0))
         self.schedstat = None
         with suppress_in_script(OSError):
             self.schedstat = _OpenFile("/proc/thread-self/schedstat")
@@ -114,6 +122,7 @@ def worker_id() -> int | None:
 
 
 def start_batch(batch: int, indices: Any, setups: Sequence[Setup] = ()) -> Any:
+    """Runs the setups, tells the listeners, starts the clocks, and returns the indices."""
     for setup in setups:
         with suppress_in_script(Exception):  # the worker does without it
             setup()
@@ -150,8 +159,12 @@ class QuickRun:
 
 
 class Recorder:
-    """Wraps the collate function, and records a `BATCH_RECORD` for each batch: in a worker to the
-    file at `path`, and otherwise to `own_rows`, since a write would hold up the step."""
+    """Wraps the collate function, and records a `BATCH_RECORD` for each batch.
+
+    A worker appends it to the file at `path`. The training process keeps it in `own_rows`, since a
+    write would hold up the step. `full_size` is a stream's batch size, by which a short batch is
+    told.
+    """
 
     def __init__(
         self,
@@ -184,6 +197,8 @@ class Recorder:
         began = clocks.began
         timed = began or short_by
         info = get_worker_info()
+        # In a worker, the default collate function also copies into shared memory. That time is
+        # noted, since it belongs to the handoff.
         shares = timed and info is not None and self._collate is default_collate
         collating = time.thread_time() if shares else math.inf
         batch = self._collate(samples)
@@ -228,7 +243,10 @@ class Recorder:
         return batch
 
     def _tokens(self, batch: Any) -> tuple[int, ...] | None:
-        """Once a batch is not token sequences, no later one is looked at."""
+        """Counts the batch's tokens.
+
+        Once a batch is not token sequences, no later one is looked at.
+        """
         self._may_have_tokens = False
         with suppress_in_script(Exception):
             tokens = count_tokens(batch)
@@ -242,6 +260,8 @@ class Recorder:
         self._own_rows.clear()
 
     def rows(self, origin: float) -> Array:
+        """All the records so far in the order of their batches, with times counted from
+        `origin`."""
         data = (self._path.read_bytes() if self._path else b"") + self._own_rows
         rows = np.frombuffer(data, BATCH_RECORD, len(data) // _ROW.size)
         rows = rows[rows["batch"].argsort(kind="stable")]

@@ -11,7 +11,8 @@ from ddp_bench.base.records.stacks import COLLATING, DECODING, GARBAGE, OTHER, P
 from ddp_bench.base.signals import OurHandler
 from ddp_bench.loader.hooks.user_code import file_and_line, is_user_code
 
-# The innermost of these frames says what the loader is doing. None: torch's own work, or ours.
+# The functions, by module and name, that say what part of a loader a stack is in. The innermost one
+# counts.
 _PARTS: dict[tuple[str, str], Part] = {
     _compat.FETCHING: "dataset",
     ("ddp_bench.trials.measure.sample_reader", "_fetch"): "dataset",
@@ -21,6 +22,7 @@ _PARTS: dict[tuple[str, str], Part] = {
     ("ddp_bench.loader.resizable.indices", "_draw"): "sampler",
     ("ddp_bench.job.in_rank.monitor", "waiting_for"): "wrapper",
 }
+# A stack that reaches one of these modules first is in torch's own work, or in ours.
 _MACHINERY = (
     "torch.utils.data.dataloader",
     _compat.WORKER_MODULE,
@@ -32,6 +34,7 @@ _MACHINERY = (
     "ddp_bench.trials.measure.breakdown",
     "ddp_bench.checks.compare.reader",
 )
+# A stack is decoding if it is in one of these functions, modules or calls.
 _DECODERS = {
     ("PIL.Image", "open"),
     ("PIL.ImageFile", "load"),
@@ -43,7 +46,7 @@ _DECODERS = {
 }
 _DECODING_MODULES = ("torchcodec.decoders.", "ddp_bench.loader.decoded.")
 _DECODING_CALLS = ("imread", "imdecode", "read_image", "decode_image", "decode_jpeg", "decode_png")
-_HANDLER_DEPTH = 8
+_HANDLER_DEPTH = 8  # our signal handler is never further up the stack than this
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 
 
@@ -52,7 +55,7 @@ def on_collection(phase: str, info: dict[str, int]) -> None:
 
 
 def outside_our_handler(frame: FrameType) -> FrameType:
-    """Another thread, or a second signal, may find the thread in the sampler's own handler."""
+    """The frame that our signal handler interrupted, if the stack is in that handler."""
     for each, _ in itertools.islice(traceback.walk_stack(frame), _HANDLER_DEPTH):
         if each.f_code is OurHandler.__call__.__code__ and each.f_back:
             frame = each.f_back
@@ -60,7 +63,10 @@ def outside_our_handler(frame: FrameType) -> FrameType:
 
 
 def site_of(innermost: FrameType) -> Site | None:
-    """None unless the stack is in a loader's dataset, collate function, sampler or wrapper."""
+    """Names the place that a stack is at.
+
+    None unless it is in a loader's dataset, collate function, sampler or wrapper.
+    """
     frames: list[FrameType] = []  # innermost first
     frame = innermost.f_back if _is_entering(innermost) else innermost
     while frame and (key := (_module(frame), frame.f_code.co_name)) not in _PARTS:
@@ -76,23 +82,30 @@ def site_of(innermost: FrameType) -> Site | None:
     own = next((number for number, each in enumerate(frames) if is_user_code(each)), None)
     if own is None:
         return Site(part, COLLATING if part == "collate" else _library_work(frames))
+    # Split the stack at the user's innermost frame, and name the call that it is making.
     called = frames[:own]
     callers = frames[own:]
     call = _library_name(called[-1]) if called else called_at(callers[0].f_code, callers[0].f_lasti)
     stage = DECODING if call.endswith(_DECODING_CALLS) else _stage(called)
     function = _name(next((f for f in callers if f.f_code.co_name not in _COMPREHENSIONS), frame))
-    return Site(
-        part, stage or f"{call} in {function}".removeprefix(" in "), file_and_line(callers[0])
-    )
+    if not stage:
+        stage = f"{call} in {function}" if call else function
+    return Site(part, stage, file_and_line(callers[0]))
 
 
 def _is_entering(frame: FrameType) -> bool:
-    """Python handles a signal as it enters a function, which has then spent nothing yet."""
+    """Whether a frame has only just been entered, and so has spent no time yet.
+
+    Python handles pending signals at that point.
+    """
     return frame.f_lasti <= 0 or dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RESUME"
 
 
 def _stage(frames: list[FrameType]) -> str | None:
-    """Decoding, or else the innermost callable object, which a transform is in any library."""
+    """Names the stage that library frames are in: decoding, or the innermost callable object.
+
+    A transform is a callable object in any library.
+    """
     for frame in frames:
         name = frame.f_code.co_name
         in_decoder = (_module(frame), name) in _DECODERS or name in _DECODING_CALLS
@@ -106,8 +119,10 @@ def _stage(frames: list[FrameType]) -> str | None:
 
 
 def _library_work(frames: list[FrameType]) -> str:
-    """With none of the user's code on the stack: the call from the dataset's library into another,
-    or else its innermost function."""
+    """Names a stack that has none of the user's code.
+
+    The name is the call from the dataset's library into another, or else its innermost function.
+    """
     inward = [
         frame
         for frame in reversed(frames)
@@ -126,15 +141,15 @@ def called_at(code: CodeType, offset: int) -> str:
     before = [each for each in dis.get_instructions(code) if each.offset <= offset]
     if not (before and "CALL" in before[-1].opname and hasattr(before[-1], "positions")):
         return ""  # Python 3.10 has no positions
+    # The loads that make up the name begin at the same place in the source as the call.
     starts = [getattr(each, "positions")[::2] for each in before]  # noqa: B009
     names = (
         each.argval
         for each, start in zip(before, starts, strict=True)
         if start == starts[-1] and each.opname.startswith("LOAD") and "CONST" not in each.opname
     )
-    return ".".join(name for name in dict.fromkeys(names) if isinstance(name, str)).removeprefix(
-        "self."
-    )
+    parts = [name for name in dict.fromkeys(names) if isinstance(name, str)]
+    return ".".join(parts).removeprefix("self.")
 
 
 def _module(frame: FrameType) -> str:
@@ -150,6 +165,7 @@ def _library_name(frame: FrameType) -> str:
 
 
 def _name(frame: FrameType) -> str:
+    """The name of a frame's function, or of its class where that is a callable object."""
     code = frame.f_code
     name = getattr(code, "co_qualname", None)
     if name is None and code.co_name in ("__call__", "forward") and "self" in code.co_varnames:

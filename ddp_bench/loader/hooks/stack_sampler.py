@@ -33,16 +33,16 @@ from ddp_bench.loader.hooks.sites import (
 )
 
 THREAD_NAME = "ddp-stacks"  # followed by a worker's id
-STUCK_S = 5.0
-_WAKE = signal.SIGRTMAX - 5
-_INTERVAL_S = 0.0113  # no multiple of a tick, or of a usual sample
-_SLOWER_AFTER_S = (1.5, 8.0, 30.0)  # of sampling: each time, with more in hand, it halves the rate
+STUCK_S = 5.0  # a batch that takes this long is reported, again and again
+_WAKE = signal.SIGRTMAX - 5  # the signal that wakes our thread
+_INTERVAL_S = 0.0113  # between two samples; it is no multiple of a tick, or of a usual batch
+_SLOWER_AFTER_S = (1.5, 8.0, 30.0)  # after so much sampling, each time, the rate is halved
 _WAKES_IN_VAIN = 12  # after so many wakes of our thread that found nothing new to count,
 _WAKES_LEFT_OUT = 8  # so many are left out
-_IDLE_S = 1.0
+_IDLE_S = 1.0  # our thread's pause while nothing is being sampled
 _PROMPT_S = 4e-4  # a later look has waited for the GIL, and so is not at a random moment
-_MOST_WEIGHT = 3  # of a look that found a wait with the GIL held
-_SET_NAME = 15
+_MOST_WEIGHT = 3  # a look that found a wait with the GIL held stands for at most so many
+_SET_NAME = 15  # PR_SET_NAME
 
 
 class StackSampler:
@@ -70,12 +70,12 @@ class StackSampler:
         self._on_stuck = on_stuck
         self._stuck_at = 0.0
         self._interval_ns = int(interval_s * 1e9)
-        self._counted = 0
+        self._counted = 0  # the intervals of CPU time that have been charged
         self._ident = threading.get_ident()
         self._thread = threading.get_native_id()
         self._clock = cpu_clock(self._thread, in_ticks=True)
         self._in_vain = 0
-        self._timers: list[ThreadTimer] = []
+        self._timers: list[ThreadTimer] = []  # the handler's, if there is one, and then _WAKE's
         self.running = False
         self._used_at = time.monotonic()
         self._sampled_s = 0.0
@@ -91,7 +91,8 @@ class StackSampler:
 
     def start(self) -> None:
         self._check_signal()
-        self.running, self._used_at = True, time.monotonic()
+        self.running = True
+        self._used_at = time.monotonic()
         gc.callbacks.append(on_collection)
         self._set_timers()
 
@@ -109,6 +110,7 @@ class StackSampler:
             del self._timers[0]
 
     def _may_signal(self) -> bool:
+        """Whether our signal is free to use, and can disturb nothing in the script."""
         handler = signal.getsignal(signals.SAMPLING)
         is_unused = handler is signal.SIG_DFL and not signals.is_handled(signals.SAMPLING)
         free = is_unused or isinstance(handler, signals.OurHandler)
@@ -120,7 +122,10 @@ class StackSampler:
             timer.start((self._counted + 1) * self._interval_ns, self._interval_ns)
 
     def _count_cpu(self, frame: FrameType | None) -> bool:
-        """A long call into C is sampled once, and is worth all the intervals that it took."""
+        """Charges the CPU time since the last sample, and returns whether there was any.
+
+        A long call into C is sampled once, and is worth all the intervals that it took.
+        """
         now = time.clock_gettime_ns(self._clock) // self._interval_ns
         intervals = now - self._counted
         self._counted = now
@@ -129,15 +134,20 @@ class StackSampler:
         return intervals > 0
 
     def _charge(self, frame: FrameType, seconds: float, waited: bool) -> None:
-        if site := site_of(frame := outside_our_handler(frame)):
-            if waited and site.name == DECODING:
-                site = site._replace(name=READING)
-            elif site.name == DECODING and not self.is_first and (found := cacheable_decode(frame)):
-                self.times.decodes.note(seconds, found)
-            if self.is_first and site.part in ("dataset", "collate"):
-                site = site._replace(part="start")
-            (self.times.wait_s if waited else self.times.cpu_s)[site] += seconds
-            self.times.approximate = self.approximate
+        """Adds the seconds to the site that the stack is at, as waiting or as CPU time."""
+        frame = outside_our_handler(frame)
+        site = site_of(frame)
+        if not site:
+            return
+        if waited and site.name == DECODING:
+            site = site._replace(name=READING)
+        elif site.name == DECODING and not self.is_first and (found := cacheable_decode(frame)):
+            self.times.decodes.note(seconds, found)
+        if self.is_first and site.part in ("dataset", "collate"):
+            site = site._replace(part="start")
+        by_site = self.times.wait_s if waited else self.times.cpu_s
+        by_site[site] += seconds
+        self.times.approximate = self.approximate
 
     def _frame(self) -> FrameType:
         with _no_collection():  # before Python 3.11.9, one in there could deadlock
@@ -146,6 +156,8 @@ class StackSampler:
     # The rest runs in our own thread.
 
     def _watch(self) -> None:
+        """The thread's loop: it looks for a wait at random moments, and counts CPU time when
+        woken."""
         signal.pthread_sigmask(signal.SIG_SETMASK, signals.script_signals() | {_WAKE})
         with suppress(Exception):
             ctypes.CDLL(None).prctl(_SET_NAME, self._name)
@@ -169,14 +181,18 @@ class StackSampler:
                     self._slow_down(pause_s)
 
     def _on_wake(self) -> None:
-        """Where the thread runs only Python, the handler is always first, and all that a wake does
-        is take the GIL from it. Then most are left out."""
+        """Counts CPU time, and leaves out the next wakes if they keep coming in vain.
+
+        Where the sampled thread runs only Python, the handler is always first, and all that a wake
+        does is take the GIL from it.
+        """
         self._in_vain = 0 if self._count_cpu(None) or self.approximate else self._in_vain + 1
         if self._in_vain >= _WAKES_IN_VAIN and self.running:
             first_ns = (self._counted + _WAKES_LEFT_OUT) * self._interval_ns
             self._timers[-1].start(first_ns, self._interval_ns)
 
     def _look(self, waits: "_Waits", due: float, pause_s: float) -> None:
+        """Charges the sampled thread's site if it is waiting, and reports a batch that is stuck."""
         now = time.monotonic()
         since = self.since
         if self.running and since:
@@ -193,6 +209,7 @@ class StackSampler:
             self._on_stuck(since, self._frame())
 
     def _slow_down(self, pause_s: float) -> None:
+        """Halves the sampling rate each time that the time sampled passes a mark."""
         self._sampled_s += pause_s
         if any(self._sampled_s - pause_s < mark_s <= self._sampled_s for mark_s in _SLOWER_AFTER_S):
             self._counted = sys.maxsize  # so that no count is made across the change
@@ -209,13 +226,18 @@ class _Waits:
         self._stat = f"/proc/self/task/{thread}/stat"
         self._its_queue = _RunQueue(thread)
         self._our_queue = _RunQueue(threading.get_native_id())
+        # At the last look: the time, its time on or waiting for a core, and our wait for one.
         self._before: tuple[float, float, float] | None = None
-        self._unseen_s = 0.0  # that it has waited by the clocks, less what the looks have found
+        self._unseen_s = 0.0  # its wait by the clocks, less what the looks have found
 
     def forget(self) -> None:
         self._before = None
 
     def seconds(self, late_s: float, pause_s: float) -> float:
+        """The seconds of waiting that this look stands for; 0 if the thread is working.
+
+        The look came `late_s` after it was due, and `pause_s` after the one before.
+        """
         now = time.monotonic()
         cpu_s = time.clock_gettime(self._clock)
         busy_s = cpu_s + self._its_queue.seconds()
@@ -226,16 +248,18 @@ class _Waits:
         waited_s = now - before[0] - (busy_s - before[1]) if before else 0.0
         found_s = 0.0
         if late_s < _PROMPT_S:
-            found_s = pause_s * (time.clock_gettime(self._clock) == cpu_s and self._is_asleep())
+            if time.clock_gettime(self._clock) == cpu_s and self._is_asleep():
+                found_s = pause_s
         elif before and late_s > max(sys.getswitchinterval() + _PROMPT_S, busy_s - before[1]):
             # It kept the GIL when asked for it, and used too little CPU time to have been working.
             # A look near the end of such a wait cannot tell, so this one stands for those too.
             found_s = max(0.0, min(self._unseen_s + waited_s, _MOST_WEIGHT * waited_s))
-        self._unseen_s += (waited_s - found_s) * bool(before)
+        if before:
+            self._unseen_s += waited_s - found_s
         return found_s
 
     def _is_asleep(self) -> bool:
-        """Opening the file releases the GIL, so a wait for that does not count."""
+        """Whether the thread is asleep. Opening the file frees the GIL, so a wait for that ends."""
         descriptor = os.open(self._stat, os.O_RDONLY)
         try:
             return os.read(descriptor, 128).rpartition(b") ")[2][:1] != b"R"
@@ -261,6 +285,7 @@ class _RunQueue:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
+    """Pauses garbage collection, on the Pythons where that is needed."""
     pauses = sys.version_info < (3, 12) and gc.isenabled()
     if pauses:
         gc.disable()

@@ -20,6 +20,7 @@ _INDICES = 1024  # and the most indices of its batch
 
 
 def report_stuck(worker: int | None, indices: Any, since: float, frame: FrameType) -> None:
+    """Writes where this process is, for the batch of `indices` that it began at `since`."""
     stack = "".join(traceback.format_stack(frame, _FRAMES))
     stuck = Stuck(os.getpid(), worker, since, _listed(indices), stack, site_of(frame))
     with suppress(OSError):
@@ -35,7 +36,7 @@ def read_stuck(folder: Path) -> Iterator[Stuck]:
 
 
 def _listed(indices: Any) -> str | None:
-    """A stream's indices are all None."""
+    """The indices as short text. None for a stream, whose indices are all None."""
     if indices is None or (type(indices) is list and all(each is None for each in indices)):
         return None
     short = reprlib.Repr()

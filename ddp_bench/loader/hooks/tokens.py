@@ -15,7 +15,7 @@ _LENGTH_KEYS = "lengths", "length", "input_lengths", "seq_lens", "seqlens"
 _OFFSET_KEYS = "cu_seqlens", "cu_seqlens_q", "cu_seq_lens_q"
 _REPEATS = 8  # a row that ends in so many equal ids may be padded
 
-NO_TOKENS = (0,) * (3 + SAMPLED_ROWS)
+NO_TOKENS = (0,) * (3 + SAMPLED_ROWS)  # those fields, for a batch that is not token sequences
 
 
 def count_tokens(batch: Any) -> tuple[int, ...] | None:
@@ -44,13 +44,24 @@ def _lengths(batch: Mapping[str, Any], ids: Any) -> Any:
         return np.count_nonzero(mask.reshape(rows, width), axis=1)
     for offsets in (_array(batch.get(key)) for key in _OFFSET_KEYS):
         if offsets is not None and offsets.ndim == 1 and 0 < offsets.max(initial=0) <= ids.size:
+            # Offsets give only the total, so it is spread evenly over the rows.
             return np.diff(np.linspace(0, offsets.max(), rows + 1).round())
     for lengths in (_array(batch.get(key)) for key in _LENGTH_KEYS):
         if lengths is not None and lengths.size == rows and lengths.max() <= width:
             return lengths.reshape(rows)
-    looks_padded = width > _REPEATS and (ids[:, -_REPEATS:] == ids[:, -1:]).all(axis=1).any()
-    looks_padded |= width > _REPEATS and (ids[:, :_REPEATS] == ids[:, :1]).all(axis=1).any()
-    return None if "attention_mask" in batch or looks_padded else np.full(rows, width)
+    # With nothing else to go by, the rows count as packed, unless they seem to be padded.
+    if "attention_mask" in batch or _looks_padded(ids):
+        return None
+    return np.full(rows, width)
+
+
+def _looks_padded(ids: Any) -> bool:
+    """Whether some row begins or ends with a run of one id."""
+    if ids.shape[1] <= _REPEATS:
+        return False
+    ends_alike = (ids[:, -_REPEATS:] == ids[:, -1:]).all(axis=1)
+    begins_alike = (ids[:, :_REPEATS] == ids[:, :1]).all(axis=1)
+    return bool(ends_alike.any() or begins_alike.any())
 
 
 def _array(value: Any) -> Any:

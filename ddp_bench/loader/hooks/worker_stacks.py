@@ -16,7 +16,7 @@ from ddp_bench.loader.hooks import recorder
 from ddp_bench.loader.hooks.stack_sampler import StackSampler
 from ddp_bench.loader.hooks.stuck import report_stuck
 
-_LONGEST_UNSENT_S = 2.0
+_LONGEST_UNSENT_S = 2.0  # the longest that a worker keeps its samples to itself
 _FIRST_WEIGHING_S = 0.3  # reading its own memory takes a worker milliseconds, so it is done rarely
 
 
@@ -27,19 +27,23 @@ class _WorkerStacks:
         self._path = path
         self._worker = recorder.worker_id()
         self._indices: Any = None
-        self._born = self._send_at = time.monotonic()
+        self._born = time.monotonic()
+        self._send_at = self._born
         self._weigh_at = self._born + _FIRST_WEIGHING_S
         self._sampler = StackSampler(self._worker, self._on_stuck)
         self._sampler.is_first = True
         self._sampler.start()
 
     def began(self, indices: Any) -> None:
-        self._indices, self._sampler.since = indices, time.monotonic()
+        self._indices = indices
+        self._sampler.since = time.monotonic()
 
     def ended(self, batch: Any) -> None:
+        """Counts the batch, and appends the samples to the file when that is due."""
         sampler = self._sampler
         now = time.monotonic()
-        sampler.times.batches += not sampler.is_first
+        if not sampler.is_first:  # the first batch's time counts as the worker's start
+            sampler.times.batches += 1
         sampler.since = 0.0
         sampler.is_first = False
         if now > self._send_at:  # often at first, since a worker may not live long
@@ -58,6 +62,7 @@ class _WorkerStacks:
 
 
 def sample_this_worker(path: Path) -> None:
+    """A `recorder.Setup`, which starts sampling this worker into the file at `path`."""
     if threading.current_thread() is threading.main_thread():
         recorder.listen("stacks", lambda: _WorkerStacks(path))
 

@@ -12,13 +12,14 @@ from typing import Any
 from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.loader.inspection.references import Named
 
-_DEPTH = 5
+_DEPTH = 5  # how far attributes are followed
 _SMALL = 64  # a longer container is data, not structure
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, io.IOBase)
 _NEVER_FINALIZED: list[Any] = []  # copies that would close what their originals still use
 
 
 def _attributes(thing: Any) -> dict[str, Any]:
+    """An object's attributes, or none if it is one that we do not look inside."""
     if isinstance(thing, _OPAQUE) or hasattr(type(thing), "__array__"):
         return {}
     return vars(thing) if hasattr(thing, "__dict__") else {}
@@ -61,6 +62,7 @@ def stale_epoch(dataset: Any) -> bool:
 
 
 def _shares_epoch(dataset: Any) -> bool:
+    """Whether the dataset keeps its epoch in shared memory, where running workers see it change."""
     return any("epoch" in path.lower() and is_shared(part) for path, part in held(dataset))
 
 
@@ -73,8 +75,11 @@ def is_shared(part: Any) -> bool:
 
 
 def shared_handles(objects: Iterable[Named], stream: bool) -> tuple[str, ...]:
-    """Those of `objects` through which even a child process would take data from its parent. For
-    a map-style dataset that is only a connection: it seeks in a file, and the probe sees that."""
+    """Names the objects through which even a child process would take data from its parent.
+
+    For a stream those are files, sockets, queues and iterators. For a map-style dataset it is only
+    a connection: that seeks in a file, and the probe sees it do so.
+    """
     is_handle = _is_stream_source if stream else _is_connection
     # A dataset that is its own iterator rewinds in __iter__.
     found = ((path, part) for path, part in objects if path != "dataset" and is_handle(part))
@@ -82,6 +87,7 @@ def shared_handles(objects: Iterable[Named], stream: bool) -> tuple[str, ...]:
 
 
 def _is_connection(part: Any) -> bool:
+    """Whether it is a TCP socket that is connected."""
     if issubclass(type(part), socket.socket) and part.family in (socket.AF_INET, socket.AF_INET6):
         with suppress_in_script(OSError):
             return bool(part.type == socket.SOCK_STREAM and part.getpeername())
@@ -89,6 +95,7 @@ def _is_connection(part: Any) -> bool:
 
 
 def _is_stream_source(part: Any) -> bool:
+    """Whether reading from it consumes something: a file, a socket, a queue or an iterator."""
     kind = type(part)
     if issubclass(kind, io.IOBase):
         return not part.closed and (part.readable() or not part.writable())
@@ -126,16 +133,19 @@ def files_of(dataset: Any) -> Iterator[str]:
         yield from dataset.files()
         return
     folders = []
-    named = False
+    named = False  # it has a list of files, which makes walking its folders needless
     for _, part in held(dataset):
         if isinstance(part, str | os.PathLike) and os.sep in str(part) and os.path.isdir(part):
             folders.append(part)
+        # A list may hold paths, or (path, label) pairs as ImageFolder's does.
         for entry in part if isinstance(part, list | tuple) else [part]:
             path = entry[0] if isinstance(entry, tuple | list) and entry else entry
             if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):
                 break
             named = named or entry is not part
             yield os.fspath(path)
-    for folder in [] if named else folders:
+    if named:
+        return
+    for folder in folders:
         for root, _, names in os.walk(os.fspath(folder)):
             yield from (os.path.join(root, name) for name in names)

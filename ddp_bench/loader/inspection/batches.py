@@ -17,18 +17,22 @@ def leaves(batch: Any) -> Iterator[Any]:
 
 
 def batch_bytes(batch: Any) -> int:
+    """The size of all the batch's contents."""
     return sum(_leaf_bytes(leaf) for leaf in leaves(batch))
 
 
 def count_samples(item: Any) -> int:
-    """The samples in something that the dataset batched itself: the length that all its fields
-    share. A list with no such length is ragged, one sample an entry; anything else is one sample.
+    """Counts the samples in something that the dataset batched itself.
+
+    That is the length which all its fields share. A list with no such length is ragged, with one
+    sample in each entry. Anything else is one sample.
     """
     if hasattr(item, "shape"):
         return int(item.shape[0]) if len(item.shape) else 1
     parts = _parts(item)
     if not parts:
         return 1
+    # A list of several like things is a list of samples, and not of fields.
     if isinstance(item, list) and len(parts) > 2 and len({_kind(part) for part in parts}) == 1:
         return len(parts)
     lengths = {len(part) if isinstance(part, list) else count_samples(part) for part in parts}
@@ -38,10 +42,12 @@ def count_samples(item: Any) -> int:
 
 
 def _kind(part: Any) -> tuple[type, Any, int]:
+    """What the samples in a list have in common: type, dtype and number of dimensions."""
     return type(part), getattr(part, "dtype", None), len(getattr(part, "shape", ()))
 
 
 def _parts(batch: Any) -> list[Any] | None:
+    """The fields or items of a container, or None for a leaf."""
     if isinstance(batch, Mapping):
         return list(batch.values())
     if isinstance(batch, list | tuple):

@@ -22,6 +22,9 @@ def digest(item: Any) -> bytes:
 
 
 def _feed(hasher: Any, item: Any, depth: int) -> None:
+    """Adds an item to the hash, with its type and size, so that different items cannot run
+    together.
+    """
     if isinstance(item, torch.Tensor):
         _feed_tensor(hasher, item, depth)
     elif isinstance(item, bytes | bytearray | memoryview):
@@ -59,6 +62,7 @@ def _feed_tensor(hasher: Any, tensor: torch.Tensor, depth: int) -> None:
 
 
 def _parts(item: Any) -> list[Any]:
+    """What a container or an object holds, in an order that is the same in every process."""
     if isinstance(item, Mapping):
         return sorted(item.items(), key=lambda entry: str(entry[0]))
     if isinstance(item, list | tuple):

@@ -13,7 +13,7 @@ from ddp_bench.base.records.parsing import nearest
 
 
 def check_reference(reference: str) -> tuple[str, str]:
-    """The module and the name. Refuses what is wrong on its face, and runs nothing."""
+    """Splits a reference into its module and name, and refuses a malformed one. It runs nothing."""
     module, _, name = reference.rpartition(":")
     if not module or not name.isidentifier():
         raise UserError(f"{reference!r} names no function: write file.py:name or module:name.")
@@ -26,6 +26,7 @@ def check_reference(reference: str) -> tuple[str, str]:
 
 
 def load_callable(reference: str) -> Callable[..., Any]:
+    """Imports the function that a reference names."""
     source, name = check_reference(reference)
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
@@ -43,6 +44,7 @@ def load_callable(reference: str) -> Callable[..., Any]:
 
 
 def call_factory(reference: str, *arguments: Any) -> Any:
+    """Calls the user's function, and turns its failure into an error that says how to mend it."""
     factory = load_callable(reference)
     try:
         return factory(*arguments)
@@ -54,12 +56,14 @@ def call_factory(reference: str, *arguments: Any) -> Any:
 
 
 def one_line(error: BaseException) -> str:
+    """An error's type and message, on one short line."""
     return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".:")[:400]
 
 
 def _import_file(path: Path) -> ModuleType:
     """Imports it under its own name, so that its siblings and spawned workers can too."""
     path = path.expanduser().resolve()
+    # Inside a package, its name begins with the package's.
     parts = [path.stem]
     root = path.parent
     while (root / "__init__.py").is_file() and root.name.isidentifier():
@@ -73,7 +77,8 @@ def _import_file(path: Path) -> ModuleType:
         name += "_"  # another module has its name
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     try:
         spec.loader.exec_module(module)
     except BaseException:

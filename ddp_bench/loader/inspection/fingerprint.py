@@ -13,6 +13,7 @@ import torch
 
 from ddp_bench.loader.inspection.references import SMALL, entries, references
 
+# Values of these types count by their repr.
 _PLAIN: tuple[type, ...] = (type(None), bool, int, float, complex, str, bytes, range, os.PathLike)
 _PLAIN += (torch.dtype, torch.device, np.generic)
 # Their objects hold ids, addresses and counters that differ in every run.
@@ -22,7 +23,7 @@ _PARTS = 20_000  # the most parts that go into a fingerprint
 
 
 def fingerprint(*things: Any, levels: int = _DEPTH) -> str:
-    """`levels` is how far it follows what they refer to."""
+    """A hash of the things and what they refer to, down to `levels` references away."""
     digest = hashlib.sha256()
     for thing in things:
         for part in itertools.islice(_parts(thing, {}, levels), _PARTS):
@@ -31,6 +32,7 @@ def fingerprint(*things: Any, levels: int = _DEPTH) -> str:
 
 
 def _parts(thing: Any, seen: dict[int, Any], levels: int) -> Iterator[str]:
+    """Yields the pieces of text that describe a thing. `seen` ends any circle of references."""
     kind = type(thing)
     if issubclass(kind, _PLAIN):
         yield repr(thing[:500] if isinstance(thing, str | bytes) else thing)
@@ -41,14 +43,16 @@ def _parts(thing: Any, seen: dict[int, Any], levels: int) -> Iterator[str]:
     seen[id(thing)] = thing  # kept alive, so that no later object gets its id
     for inner in _contents(thing):
         yield from _parts(inner, seen, levels - 1)
-    for name, value in () if issubclass(kind, set | frozenset) else references(thing):
+    if issubclass(kind, set | frozenset):  # its order differs between runs
+        return
+    for name, value in references(thing):
         if not _differs_between_runs(thing, name, value):
             yield name
             yield from _parts(value, seen, levels - 1)
 
 
 def _contents(thing: Any) -> Iterator[Any]:
-    """What `references` leaves out."""
+    """What describes a thing besides the objects that it refers to: its code, name or size."""
     kind = type(thing)
     if issubclass(kind, torch.Tensor | np.ndarray):
         yield from _of_array(thing)
@@ -67,7 +71,7 @@ def _contents(thing: Any) -> Iterator[Any]:
 
 
 def _of_array(array: Any) -> Iterator[str]:
-    """A small array is a setting, such as a crop's size. A large one is data."""
+    """An array's shape, and its values if it is small. A small one is a setting, not data."""
     yield f"{tuple(array.shape)} {array.dtype}"
     if isinstance(array, np.ndarray):
         if array.size <= SMALL and not array.dtype.hasobject:
@@ -77,7 +81,11 @@ def _of_array(array: Any) -> Iterator[str]:
 
 
 def _differs_between_runs(owner: Any, name: str, value: Any) -> bool:
-    """Seeds and process ids, a sampler's epoch, and the hash that `datasets` may draw at random."""
+    """Whether an attribute must be left out because it changes from run to run.
+
+    Those are seeds, process ids, a sampler's epoch, and the hash that `datasets` may draw at
+    random.
+    """
     name = name.strip("._")
     if type(value) is int:
         sampler = issubclass(type(owner), torch.utils.data.Sampler)

@@ -12,7 +12,7 @@ from ddp_bench.loader.inspection.references import Named
 
 
 def own_generators(objects: Iterable[Named]) -> list[Named]:
-    """With distinct names, since the transforms in one list have the same."""
+    """Picks the generators out of `objects`, and numbers any that have the same name."""
     named: dict[str, Any] = {}
     for path, part in objects:
         if is_generator(part):
@@ -31,6 +31,7 @@ def is_generator(part: Any) -> bool:
 
 
 def generator_states(generators: Sequence[Named]) -> dict[str, bytes]:
+    """A digest of each generator's state, by its name, to tell whether it has been drawn from."""
     return {name: digest(_state(generator)) for name, generator in generators}
 
 

@@ -27,8 +27,11 @@ def settings_of(loader: Loader) -> Settings:
 
 
 def altered(loader: Loader, **attributes: Any) -> Loader:
-    """A copy with no workers running. A subclass's constructor may take anything, so none is
-    called, and DataLoader's own guard against assignment is passed by."""
+    """Copies a loader, with these attributes changed and no workers running.
+
+    A subclass's constructor may take anything, so none is called. DataLoader's own guard against
+    assignment is passed by.
+    """
     twin = copy.copy(loader)
     if hasattr(type(twin), "__del__"):  # it would end the original's workers
         kind: Any = type(twin)
@@ -42,6 +45,7 @@ def altered(loader: Loader, **attributes: Any) -> Loader:
 
 @functools.cache
 def _without_finalizer(kind: type) -> type:
+    """A subclass whose `__del__` does nothing."""
     if kind.__del__ is _do_nothing:  # type: ignore[attr-defined]
         return kind
     return type(kind.__name__, (kind,), {"__del__": _do_nothing, "__module__": kind.__module__})
@@ -52,15 +56,21 @@ def _do_nothing(loader: Loader) -> None:
 
 
 def with_settings(loader: Loader, settings: Settings) -> Loader:
+    """Copies a loader with other settings.
+
+    With no workers, it drops the arguments that need some.
+    """
     need_workers = {} if settings.num_workers else {"timeout": 0, _compat.LOADER_CONTEXT: None}
     return altered(loader, **settings, **need_workers)
 
 
 def forking(loader: Loader) -> Loader:
+    """Copies a loader so that its workers are forked."""
     return altered(loader, **{_compat.LOADER_CONTEXT: multiprocessing.get_context("fork")})
 
 
 def start_method(loader: Loader) -> str:
+    """How the loader's workers would be started: fork, spawn or forkserver."""
     if loader.multiprocessing_context is not None:
         return str(loader.multiprocessing_context.get_start_method())
     # Asking without allow_none would fix the default, and the user could no longer set it.
@@ -86,18 +96,23 @@ def index_sampler(loader: Loader) -> Any:
 
 
 def with_index_sampler(loader: Loader, sampler: Any) -> Loader:
+    """Copies a loader so that it draws its batches' indices from `sampler`."""
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     return altered(loader, **{name: sampler})
 
 
 def set_epoch(loader: Loader, epoch: int) -> None:
-    """Tells the samplers. The dataset's own `set_epoch` is the training script's to call."""
+    """Tells the samplers the epoch.
+
+    The dataset's own `set_epoch` is the training script's to call.
+    """
     for sampler in (loader.batch_sampler, getattr(loader.batch_sampler, "sampler", loader.sampler)):
         if tell := getattr(sampler, "set_epoch", None):
             tell(epoch)
 
 
 def batches_in(loader: Loader) -> int | None:
+    """The loader's length, or None if it has none."""
     try:
         return len(altered(loader))  # len() leaves a mark on the loader of a stream
     except (TypeError, NotImplementedError):

@@ -13,7 +13,7 @@ from ddp_bench.loader.inspection.loaders import Loader
 from ddp_bench.loader.inspection.references import attributes, entries
 
 SingleReader = Literal["a batch each", "one batch, split"]
-_DEPTH = 4
+_DEPTH = 4  # how far inside a wrapper its DataLoader is looked for
 
 
 def unwrap(data: Any) -> Any:
@@ -25,6 +25,7 @@ def unwrap(data: Any) -> Any:
         return data
     if issubclass(kind, DataLoader) and kind.__iter__ is DataLoader.__iter__:
         return data
+    # Search level by level. A wrapper around several loaders is left as it is.
     level = [data]
     for _ in range(_DEPTH):
         level = [part for owner in level for part in _parts(owner)]
@@ -35,7 +36,7 @@ def unwrap(data: Any) -> Any:
 
 
 def single_reader(data: Any) -> SingleReader | None:
-    """For a loader that Accelerate has rank 0 read for all ranks: what it fetches in a step."""
+    """Says what rank 0 fetches in a step, if Accelerate has it read for all ranks; else None."""
     if any(base.__name__ == "DataLoaderDispatcher" for base in type(data).__mro__):
         return "one batch, split" if data.split_batches else "a batch each"
     return None
@@ -56,9 +57,11 @@ def why_fixed(loader: Loader) -> str | None:
 
 
 def restartable(loader: Loader) -> Loader:
-    """For a loader that keeps one endless iterator: a stock DataLoader with the same dataset,
-    indices and settings, whose workers persist. The original's iterator is never read. Any other
-    loader is returned as it is."""
+    """Replaces a loader that keeps one endless iterator by one that can be started again.
+
+    That is a stock DataLoader with the same dataset, indices and settings, whose workers persist.
+    The original's iterator is never read. Any other loader is returned as it is.
+    """
     if not why_fixed(loader):
         return loader
     state = {name: part for name, part in vars(loader).items() if not isinstance(part, Iterator)}
@@ -89,6 +92,7 @@ def _is_loader(part: Any) -> bool:
 
 
 def _parts(owner: Any) -> list[Any]:
+    """The objects that a wrapper holds, among which its DataLoader may be."""
     if issubclass(type(owner), type | types.ModuleType | types.FunctionType):
         return []
     parts = attributes(owner)

@@ -7,6 +7,7 @@ faulted in and zeroed again. That is an eighth of the CPU time of an ImageNet pi
 import ctypes
 import os
 
+# The numbers of two of mallopt's parameters.
 _TRIM_THRESHOLD = -1
 _MMAP_THRESHOLD = -3
 _KEPT_BYTES = 2**29  # a worker never keeps more than it once had in use

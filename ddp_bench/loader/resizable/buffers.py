@@ -49,9 +49,9 @@ LEAST_BYTES = 2**18  # a smaller tensor gains nothing from a buffer
 IDLE_S = 1.0  # a worker with nothing to do for so long gives up its buffers
 _IDLE_CPU_S = 0.001  # the most CPU time that an idle worker uses in that time
 _MOST_BUFFERS = 128  # beyond these the oldest are left to the script, which evidently keeps them
-_UNUSED_BATCHES = 8  # after which a free buffer is given up
-_MOST_WASTE = 1.5  # a buffer may be so much larger than its tensor
-_MOST_LEAVES = 64  # of a batch, that are looked at
+_UNUSED_BATCHES = 8  # a free buffer that has gone unused for so many batches is given up
+_MOST_WASTE = 1.5  # a buffer may be so many times the size of its tensor
+_MOST_LEAVES = 64  # only so many of a batch's parts are looked at
 
 
 def reuse_buffers() -> None:
@@ -87,6 +87,7 @@ class _Buffer:
         return _State.LENT if self.is_locked() else _State.FREE
 
     def is_locked(self) -> bool:
+        """Whether any other process or descriptor still holds this buffer's shared lock."""
         try:
             fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -177,6 +178,7 @@ class _Lender:
                     self._copy_of[storage] = copy
 
     def _new_storage(self, size: int) -> UntypedStorage | None:
+        """A storage in a free buffer, or None if there is none for this thread."""
         if threading.get_native_id() != self._main_thread or not (buffer := self._pool.take(size)):
             return None
         storage = buffer.new_storage(size)
@@ -184,7 +186,7 @@ class _Lender:
         return storage
 
     def _stack(self, samples: Sequence[Any]) -> Tensor | None:
-        """What the default collate function makes of plain tensors, in a buffer; or None."""
+        """Stacks plain tensors into a buffer, as the default collate function would; else None."""
         first = samples[0]
         if not _is_plain(first) or len(samples) * first.nbytes <= LEAST_BYTES:
             return None
@@ -210,6 +212,7 @@ class _Lender:
         return reductions.reduce_storage(sent.clone())  # moving it would strand its NumPy views
 
     def _drop_when_idle(self, clock: int) -> None:
+        """The third thread's loop. `clock` counts the main thread's CPU time."""
         with suppress_in_script(OSError):  # the main thread has ended
             while True:
                 cpu_s = time.clock_gettime(clock)

@@ -8,7 +8,7 @@ from ddp_bench.loader.hooks.costs import BatchCosts
 from ddp_bench.loader.safety.worker_watch import WorkerReport
 
 _log = logging.getLogger(__name__)
-_REMEMBERED_SETTINGS = 16
+_REMEMBERED_SETTINGS = 16  # the earlier settings that are kept to fall back on
 
 
 class LoaderControl:
@@ -50,6 +50,7 @@ class LoaderControl:
         return self.settings if self.may_resize else self.script_settings
 
     def now_running(self, settings: Settings) -> None:
+        """Notes the settings that an iterator has put into effect."""
         if settings != self.running:
             self._earlier = [*self._earlier[-_REMEMBERED_SETTINGS:], self.running]
         self.running = settings

@@ -26,6 +26,7 @@ class Packed(NamedTuple):
 
 
 def pack(answer: Any) -> Packed:
+    """Pickles an answer, and collects the descriptors of its shared memory."""
     file = io.BytesIO()
     referred_to = descriptors.dump(reduction.ForkingPickler(file), answer)
     file.write(_COUNT.pack(len(referred_to)))

@@ -36,6 +36,9 @@ class IndexStream:
         self._batch_size = self._present_batch_size()
 
     def advance(self) -> None:
+        """Notes that the script's loader would draw a batch now, and draws it unless we already
+        have.
+        """
         if self.due < self._drawn or self._draw():
             self.due += 1
 
@@ -67,6 +70,7 @@ class IndexStream:
         return self._sampler.batch_size if follows else None
 
     def _draw(self) -> bool:
+        """Draws one batch from the sampler, and returns whether there was one."""
         began = time.monotonic()
         try:
             self._ready.append(next(self._iterator))

@@ -57,6 +57,7 @@ class _Batches:
         self._maker = BatchMaker(control, spec, loaders.start_method(loader), keeps_template)
 
     def begin_epoch(self, sampler: Any, iterator: Iterator[Any]) -> None:
+        """Draws as many batches as the script's loader would at `iter`, and sends them out."""
         control = self._control
         self._earlier_batches += self._indices.due
         self._maker.tasks.clear()
@@ -68,6 +69,7 @@ class _Batches:
         self._send_tasks()
 
     def next_batch(self) -> Any:
+        """Lets the tuner act, waits for the next batch in order, and refills the queue."""
         control = self._control
         maker = self._maker
         indices = self._indices
@@ -105,14 +107,13 @@ class _Batches:
         """Fills the queue as far as the settings and the sampler allow."""
         tasks = self._maker.tasks
         while len(tasks) < self._maker.settings.queued_batches and (drawn := self._indices.take()):
-            tasks.append(
-                Task(
-                    number=self._issued,
-                    seed_number=self._earlier_batches + self._issued,
-                    record_number=self._control.costs.new_number(),
-                    indices=drawn[0],
-                )
+            task = Task(
+                number=self._issued,
+                seed_number=self._earlier_batches + self._issued,
+                record_number=self._control.costs.new_number(),
+                indices=drawn[0],
             )
+            tasks.append(task)
             self._issued += 1
         self._maker.dispatch()
 

@@ -1,5 +1,7 @@
 """Turns tasks into batches, in order, while the workers change and whatever fails on the way.
 
+The maker runs in the training process. The workers' side is in `worker_loop`.
+
 A task is in one of three states (`TaskState`):
 
     WAITING  --dispatch()-->  SENT  --the worker's receiving thread-->  ANSWERED  --take_first()
@@ -11,6 +13,7 @@ What happens when a worker dies depends on whose it is:
 
 - One that the script asked for, while we ask no more of the machine than the script does, is the
   script's own failure. The maker raises the error that torch would raise.
+- So is the death of one of the script's workers when there is no template to replace it from.
 - Any other death may be our doing, such as a lack of memory. The worker's tasks go to the others,
   and the settings go back to the last ones that asked less. The dead worker may have held a lock
   that the others need, so if one of the next few batches is long overdue, torch's error is raised.
@@ -40,6 +43,7 @@ from ddp_bench.loader.resizable.worker_loop import WorkerSpec
 # After a worker's death, a batch is overdue after this time plus ten times the slowest batch's.
 LOST_BATCH_S = 5.0
 _POLL_S = 0.05
+# An error with one of these words means that memory or descriptors ran out.
 _EXHAUSTED = re.compile("shared memory|shm|No space left|Too many open files|MemoryError|mmap")
 _DIED = "DataLoader worker (pid(s) {}) {}"  # as torch words it
 

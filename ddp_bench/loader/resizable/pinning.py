@@ -17,7 +17,7 @@ def pin_function() -> Pin | None:
         return None
     device = torch.get_device_module(torch.accelerator.current_accelerator())
     index = device.current_device()
-    prepared = threading.local()
+    prepared = threading.local()  # its `done` is set in each thread that is ready to pin
     prepared.done = True
 
     def pin(batch: Any) -> Any:

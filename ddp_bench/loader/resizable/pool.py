@@ -14,7 +14,7 @@ from ddp_bench.loader.resizable.worker import Task, TaskState, Worker
 from ddp_bench.loader.resizable.worker_loop import WorkerSpec
 
 _EXIT_S = 5.0  # what torch allows each of the script's workers to leave in
-_SILENT_S = 1.0  # after which we ask the kernel whether a busy worker is still alive
+_SILENT_S = 1.0  # a busy worker that is silent for so long is checked for being alive
 
 
 class WorkerPool:
@@ -165,6 +165,7 @@ class WorkerPool:
         return [*self.workers, *self._retired]
 
     def _new_worker(self, worker_id: int, count: int) -> Worker:
+        """Starts a worker: from this process at `iter(loader)`, and later from the template."""
         spec = self._spec
         template = self._template
 
@@ -179,12 +180,15 @@ class WorkerPool:
         return worker
 
     def _can_work(self, worker: Worker) -> bool:
-        """A task would be held up in a new worker that first imports the script or initializes."""
+        """Whether a worker may get a task yet.
+
+        One that is still starting slowly would hold it up.
+        """
         starts_slowly = self._has_init_fn or not self._forks
         return bool(worker.ready) or not (worker.joined_late and starts_slowly)
 
     def _must_stay(self, worker: Worker) -> bool:
-        """One of the script's own workers stays, idle, if it could not be started again unseen."""
+        """Whether an idle worker must be kept, because the script would notice its restart."""
         return worker.id < self._script_workers and (self._has_init_fn or not self.has_template)
 
 

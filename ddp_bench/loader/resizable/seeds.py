@@ -27,6 +27,7 @@ class SeedKeys:
         self._memory = multiprocessing.RawArray("B", _KEYS_BYTES + 1)  # and a 1, once written
 
     def write_once(self) -> None:
+        """Writes this process's keys, unless they have been written."""
         if not self.read():  # a worker 0 that replaces a dead one keeps the first one's keys
             digests = (hashlib.blake2b(state, digest_size=_KEY_BYTES) for state in _states())
             self._memory[:_KEYS_BYTES] = b"".join(each.digest() for each in digests)

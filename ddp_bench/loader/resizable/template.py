@@ -18,7 +18,7 @@ from ddp_bench.base.process.frozen import Frozen
 from ddp_bench.base.suppression import suppress
 from ddp_bench.loader.resizable.worker_loop import WorkerSpec, run_worker
 
-_REQUEST = struct.Struct("=2i")  # the worker's id, and the number of workers
+_REQUEST = struct.Struct("=2i")  # a request for a worker: its id, and the number of workers
 _POLL_S = 1.0
 _FORK = multiprocessing.get_context("fork")
 
@@ -122,6 +122,7 @@ class _ForkedProcess:
         return self.exitcode is None
 
     def join(self, timeout: float | None = None) -> None:
+        """Reads what the template has reported: first the worker's pid, and then its exit code."""
         while self._exitcode is None and self._status.poll(timeout):
             try:
                 number = self._status.recv()
@@ -165,6 +166,7 @@ def _serve(
     listening = [requests]
 
     def work(worker_id: int, count: int, channel: Connection) -> None:
+        """Runs in the new worker, which first closes the template's own descriptors."""
         requests.close()
         for end in (status, *workers.values()):
             end.close()
@@ -173,12 +175,14 @@ def _serve(
     with suppress(OSError):
         while (listening or workers) and os.getppid() == rank_pid:
             ready = connection.wait([*listening, *(each.sentinel for each in workers)], _POLL_S)
+            # Report the workers that have ended.
             for process in list(workers):
                 if process.sentinel in ready or not process.is_alive():
                     process.join()
                     with workers.pop(process) as ended, suppress(OSError):
                         ended.send(process.exitcode)
                     process.close()
+            # Fork a worker for a new request. An empty one means that the pool has closed.
             if requests in ready:
                 request, descriptors, _, _ = socket.recv_fds(requests, _REQUEST.size, 2)
                 if not request:

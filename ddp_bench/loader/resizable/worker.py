@@ -51,6 +51,7 @@ class Task:
         return TaskState.SENT if self.worker else TaskState.WAITING
 
     def wait_again(self) -> None:
+        """Sets the task back to WAITING."""
         self.worker = self.answer = self.pin_error = None
 
     def batch(self) -> Any:
@@ -112,6 +113,7 @@ class Worker:
         self._thread.start()
 
     def send(self, task: Task, indices: Any) -> None:
+        """Sends a task to the worker. `indices` is what it unpickles in place of the task's own."""
         self._tickets += 1
         message = ForkingPickler.dumps((self._tickets, task.seed_number, indices))
         self.last_sent_at = time.monotonic()
@@ -130,7 +132,10 @@ class Worker:
             raise
 
     def ask_to_stop(self) -> None:
-        """It leaves once it has finished the batch that it is making."""
+        """Closes our side of the socket.
+
+        The worker leaves once it has finished its present batch.
+        """
         with suppress_in_script(OSError):
             self._handoff.socket.shutdown(socket.SHUT_WR)
 
@@ -153,6 +158,7 @@ class Worker:
     # The rest runs in the receiving thread.
 
     def _receive(self) -> None:
+        """The thread's loop: it takes the worker's `Ready`, and then its answers until it ends."""
         try:
             ready: Ready = self._handoff.receive()
             self.busy_since = time.monotonic()
@@ -167,6 +173,7 @@ class Worker:
         self._news.set()
 
     def _deliver(self, answer: BatchAnswer) -> None:
+        """Pins the batch if asked, and puts it into its task, unless that was given to another."""
         task = self.unfinished.get(answer.ticket)
         self.slowest_batch_s = max(self.slowest_batch_s, time.monotonic() - self.busy_since)
         if task and task.worker is self:
@@ -176,5 +183,6 @@ class Worker:
             except Exception:
                 task.pin_error = _compat.wrap_exception(self.id)
             task.answer = answer
-        self.has_answered, self.busy_since = True, time.monotonic()
+        self.has_answered = True
+        self.busy_since = time.monotonic()
         self.unfinished.pop(answer.ticket, None)

@@ -73,6 +73,7 @@ def run_worker(spec: WorkerSpec, worker_id: int, count: int, channel: Connection
         watch = WorkerWatch(spec.dataset, spec.collate_fn, is_on=spec.watches_dataset)
         _compat.set_worker_info(watch.worker_info(worker_id, count, spec.base_seed + worker_id))
         init_error = _initialize(spec, worker_id, watch)
+        # Wait for worker 0 to write the seed keys.
         while not (keys := spec.seed_keys.read()) and not stopped.wait(_KEYS_POLL_S):
             pass
         answers.put(pack(Ready(time.process_time())))
@@ -117,6 +118,7 @@ def _read(channel: Connection, tasks: queue.SimpleQueue[bytes], stopped: threadi
 
 
 def _write(handoff: Handoff, answers: queue.SimpleQueue[Packed]) -> None:
+    """Moves answers from the queue to the socket, until that closes."""
     with suppress(OSError):
         while True:
             handoff.send(answers.get())

@@ -1,4 +1,4 @@
-"""Describes one rank's loader."""
+"""Describes one rank's loader, by probing its dataset in a child process."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from ddp_bench.loader.inspection.loaders import Loader
 from ddp_bench.loader.safety.inspection import spec_of
 from ddp_bench.loader.safety.probe import probe
 
-_SPEC = "_ddp_bench_spec"
+_SPEC = "_ddp_bench_spec"  # the attribute in which a copy of a loader keeps its description
 
 
 def described(loader: Loader, place: RankInfo, spawn: bool) -> tuple[Loader, LoaderSpec]:
@@ -19,7 +19,11 @@ def described(loader: Loader, place: RankInfo, spawn: bool) -> tuple[Loader, Loa
 
 
 def describe(loader: Loader, is_users: bool, spawn: bool = False) -> LoaderSpec:
-    """Reads a few samples in a child process, and none in this one. For `spawn`, see `probe`."""
+    """Describes the loader. It reads a few samples in a child process, and none in this one.
+
+    `is_users` says that the loader's settings are the user's own, and not just our defaults. For
+    `spawn`, see `probe`.
+    """
     known: LoaderSpec | None = vars(loader).get(_SPEC)
     if known:
         return known

@@ -3,7 +3,6 @@
 A trial lasts a second, and a worker that is still growing then has not been shown to fit.
 """
 
-import itertools
 import os
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from ddp_bench.base.records.settings import Settings
 from ddp_bench.loader.inspection import loaders
 from ddp_bench.loader.inspection.as_worker import acting_as_worker
 
-_LOOK_S = 0.3  # from one reading of the memory to the next, at least
+_LOOK_S = 0.3  # the least time between two readings of the memory
 _LEVEL = 0.1  # growth has ended once a batch adds less than this share of what the first ones did
 
 
@@ -40,19 +39,20 @@ def measure_growth(
             sizes = [process.memory_info().rss]
             looked_at = time.monotonic()
             first_rate = None
-            batches = itertools.count(1)
+            batches = 0  # since the last reading
             for _ in loader:
                 tick()
-                since_look = next(batches)
+                batches += 1
                 if time.monotonic() < looked_at + _LOOK_S:
                     continue
                 sizes.append(process.memory_info().rss)
-                rate = (sizes[-1] - sizes[-2]) / since_look
+                rate = (sizes[-1] - sizes[-2]) / batches
                 first_rate = rate if first_rate is None else first_rate
-                if rate <= _LEVEL * first_rate or time.monotonic() > deadline:
-                    return WorkerGrowth(max(sizes) - sizes[0], rate <= _LEVEL * first_rate)
+                has_ended = rate <= _LEVEL * first_rate
+                if has_ended or time.monotonic() > deadline:
+                    return WorkerGrowth(max(sizes) - sizes[0], has_ended)
                 looked_at = time.monotonic()
-                batches = itertools.count(1)
+                batches = 0
         return WorkerGrowth(max(*sizes, process.memory_info().rss) - sizes[0], True)
 
     return run_isolated(read, seconds + 60)

@@ -50,6 +50,7 @@ def spec_of(loader: DataLoader[Any], place: RankInfo, facts: DatasetFacts) -> Lo
 
 
 def _fetches_one_by_one(loader: DataLoader[Any]) -> bool:
+    """Whether the loader reads a batch's samples singly, so that `__getitems__` could help."""
     dataset = loader.dataset
     while type(dataset) is Subset:  # whose `__getitems__` only passes the call on
         dataset = dataset.dataset

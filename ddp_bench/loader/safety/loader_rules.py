@@ -76,12 +76,14 @@ def why_not_resizable(loader: loaders.Loader) -> str | None:
 
 def why_own_generator(objects: Sequence[Named]) -> str | None:
     """A sentence, if one of the dataset's parts is a random generator that torch does not seed."""
-    for name, _ in own_generators(objects):
-        return (
-            f"The dataset has a random generator of its own ({name}), so a batch depends on which "
-            "worker makes it."
-        )
-    return None
+    generators = own_generators(objects)
+    if not generators:
+        return None
+    name, _ = generators[0]
+    return (
+        f"The dataset has a random generator of its own ({name}), so a batch depends on which "
+        "worker makes it."
+    )
 
 
 def fixes_order_at_start(sampler: Any) -> bool:

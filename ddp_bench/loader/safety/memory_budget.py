@@ -8,16 +8,20 @@ from ddp_bench.base.records.loader_spec import LoaderSpec
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trace import Trace
 
-DEFAULT_SHARE = 0.5  # of what is free, for a node's loaders, where the user sets no limit
-_SAFE_SHARE = 0.8  # of what is free
-_FORKED_BYTES = 40 * 2**20  # a worker's own memory, until one has been measured
+DEFAULT_SHARE = 0.5  # a node's loaders may take this share of its free memory, by default
+_SAFE_SHARE = 0.8  # and never more than this share of it, or of /dev/shm
+# A worker's own memory is taken to be this much, until one has been measured.
+_FORKED_BYTES = 40 * 2**20
 _SPAWNED_BYTES = 400 * 2**20
 
 
 class MemoryBudget:
-    """Learns the sizes of batches and workers from the runs that it is shown, and how a worker
+    """Says whether a setting fits in memory and in /dev/shm, on every node.
+
+    It learns the sizes of batches and workers from the runs that it is shown, and how a worker
     grows over an epoch from the dataset probe. `ranks_on_node` is for a caller that has only its
-    own rank's spec."""
+    own rank's spec.
+    """
 
     def __init__(
         self, specs: Sequence[LoaderSpec], max_memory: int | None = None, ranks_on_node: int = 1
@@ -25,18 +29,23 @@ class MemoryBudget:
         ranks = Counter(spec.place.host for spec in specs)
         self._nodes = [(max(ranks_on_node, ranks[spec.place.host]), spec.place) for spec in specs]
         self._max_memory = max_memory
-        self._copied = max(spec.facts.copied_bytes for spec in specs)
-        self._cache = max(map(_cache_bytes, specs))
+        self._copied = max(spec.facts.copied_bytes for spec in specs)  # by reading, in each worker
+        self._cache = max(map(_cache_bytes, specs))  # what the dataset keeps of its samples
         self._forked = specs[0].start_method == "fork"
-        self._batch = self._shared = self._measured = self._grown = 0
+        # The largest sizes seen so far, in bytes.
+        self._batch = 0
+        self._shared = 0  # a batch's part in /dev/shm
+        self._measured = 0  # a worker's private memory
+        self._grown = 0  # what a worker adds to that after a trial
 
     def learn(self, traces: Sequence[Trace]) -> None:
+        """Takes the sizes that a run's ranks measured."""
         for trace in traces:
             worker_bytes = trace.memory.worker_bytes if trace.memory else 0
             self.learn_sizes(trace.batch_bytes, trace.shared_bytes, worker_bytes)
 
     def learn_sizes(self, batch_bytes: int, shared_bytes: int, worker_bytes: int = 0) -> None:
-        """Of a batch, of its part in /dev/shm, and of a worker's private memory."""
+        """Takes the size of a batch, of its part in /dev/shm, and of a worker's private memory."""
         self._batch = max(self._batch, batch_bytes)
         self._shared = max(self._shared, shared_bytes)
         self._measured = max(self._measured, worker_bytes)
@@ -46,15 +55,11 @@ class MemoryBudget:
         self._grown = max(self._grown, added_bytes)
 
     def lacks(self, settings: Settings) -> str | None:
-        """Why the setting does not fit on some node, and the remedy."""
+        """Says why the setting does not fit on some node, with the remedy. None if it fits."""
         if not settings.num_workers:
             return None
         in_flight = settings.queued_batches + 2  # the step's batch, and the one being taken
-        own = self._measured or _FORKED_BYTES + 2 * self._batch
-        own = max(own, _FORKED_BYTES + self._grown if self._grown else 0)
-        # Over the epochs, each persistent worker is sent every sample, and keeps it.
-        cache = self._cache // (1 if settings.persistent_workers else settings.num_workers)
-        worker = max(own, 0 if self._forked else _SPAWNED_BYTES) + self._copied + cache
+        worker = self._worker_bytes(settings)
         queue = in_flight * self._batch * (2 if settings.pin_memory else 1)
         for ranks, place in self._nodes:
             shm = ranks * in_flight * self._shared
@@ -77,6 +82,17 @@ class MemoryBudget:
                     "limit, or use a smaller batch."
                 )
         return None
+
+    def _worker_bytes(self, settings: Settings) -> int:
+        """The memory that one worker will have taken after several epochs."""
+        own = self._measured or _FORKED_BYTES + 2 * self._batch
+        if self._grown:
+            own = max(own, _FORKED_BYTES + self._grown)
+        if not self._forked:
+            own = max(own, _SPAWNED_BYTES)
+        # Over the epochs, each persistent worker is sent every sample, and keeps it.
+        cache = self._cache // (1 if settings.persistent_workers else settings.num_workers)
+        return own + self._copied + cache
 
 
 def _cache_bytes(spec: LoaderSpec) -> int:

@@ -13,11 +13,13 @@ from torch.utils.data import Dataset
 from ddp_bench.loader.inspection.attributes import is_shared
 from ddp_bench.loader.inspection.references import Named, attributes, is_users, nested_code
 
+# The methods that a loader calls as it reads.
 _READING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__", "forward")
 
 
 def assignment(objects: Sequence[Named]) -> str | None:
     """Where the script assigns to an attribute or a global that the dataset reads."""
+    # Which object has each attribute, and which names the dataset's own code reads.
     instances = [(path, part) for path, part in objects if _has_settings(part)]
     owners = {name: path for path, part in reversed(instances) for name in attributes(part)}
     functions = [part for _, part in objects if type(part) is types.FunctionType]
@@ -35,8 +37,7 @@ def assignment(objects: Sequence[Named]) -> str | None:
 
 
 def mutating_method(objects: Sequence[Named]) -> str | None:
-    """A method of the user's that can change what the dataset reads. Unlike a plain assignment, it
-    may change what is hard to compare."""
+    """Names a method of the user's that can change what the dataset reads, if there is one."""
     for part in {type(part): part for _, part in objects if _has_settings(part)}.values():
         shared = {name for name, value in attributes(part).items() if is_shared(value)}
         for name, code in _outside_reading(type(part)):
@@ -60,11 +61,12 @@ def switch(objects: Sequence[Named]) -> str | None:
 
 
 def _has_settings(part: Any) -> bool:
+    """Whether it is an instance with attributes that a script could change."""
     return not issubclass(type(part), type | types.ModuleType) and bool(attributes(part))
 
 
 def _outside_reading(kind: type) -> Iterator[tuple[str, types.CodeType]]:
-    """The public methods and setters that reading does not call."""
+    """Yields the name and code of each public method and setter that reading does not call."""
     members = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
     setters = {f"{n} (a setter)": v.fset for n, v in members.items() if isinstance(v, property)}
     methods = {
@@ -84,13 +86,14 @@ def _outside_reading(kind: type) -> Iterator[tuple[str, types.CodeType]]:
 
 
 def _assigned(code: types.CodeType, operation: str) -> Iterable[str]:
+    """The names that the code assigns to with this bytecode operation."""
     if dis.opmap[operation] not in code.co_code[::2]:
         return ()
     return [step.argval for step in dis.get_instructions(code) if step.opname == operation]
 
 
 def _returns_nothing(code: types.CodeType) -> bool:
-    """Such a method is called for its effect, as one that shuffles a list in place is."""
+    """Whether a function only ever returns None, and so must be called for its effect."""
     steps = list(dis.get_instructions(code))
     results = [
         step if step.opname == "RETURN_CONST" else before

@@ -13,9 +13,10 @@ _RESEED = "Seed it from torch.utils.data.get_worker_info().seed in a worker_init
 
 
 class SafetyPolicy:
-    """Knows each rank's loader, and learns from the trials that it is shown.
+    """Decides whether settings are safe for a loader, meaning that they would not change its data.
 
-    `probe_stream` says why two workers would repeat a stream, and is called at most once.
+    It knows each rank's loader, and learns from the trials that it is shown. `probe_stream` says
+    why two workers would repeat a stream, and is called at most once.
     """
 
     def __init__(
@@ -27,13 +28,16 @@ class SafetyPolicy:
         self._stream = specs[0].stream
         self._own = specs[0].own_settings or Settings()
         self._probe_stream = probe_stream
-        self._stream_verdict = list[str | None]()
-        self._whole: dict[int, int] = {}  # samples in an epoch, by workers
+        self._stream_was_probed = False
+        self._stream_objection: str | None = None
+        # By number of workers: the samples in a whole epoch, and in one that was cut short.
+        self._whole: dict[int, int] = {}
         self._at_least: dict[int, int] = {}
         self._shared_file: str | None = self._fact("shared_file")
         self.handles: tuple[str, ...] = self._fact("handles") or ()
 
     def learn(self, settings: Settings, observation: Observation, traces: Sequence[Trace]) -> None:
+        """Takes what a trial has shown: a file that workers share, and a stream's length."""
         if file := next((trace.shared_file for trace in traces if trace.shared_file), None):
             self._shared_file = file
         if self._stream:
@@ -41,7 +45,10 @@ class SafetyPolicy:
             counts[settings.num_workers] = observation.samples
 
     def objection(self, settings: Settings, probe: bool = True) -> str | None:
-        """Why the setting would change the data. Without `probe`, it goes by what is known."""
+        """Says why the settings would change the data, or None if they are safe.
+
+        Without `probe` it reads nothing, and goes by what is already known.
+        """
         for spec in self._specs:
             if spec.fixed_settings and settings != spec.own_settings:
                 return spec.fixed_settings
@@ -104,10 +111,11 @@ class SafetyPolicy:
         return [Notice(kind=kind, message=message) for kind, message in found.items()]
 
     def _fact(self, name: str) -> Any:
-        """From the first rank whose probe found it."""
+        """One of the dataset's facts, from the first rank whose probe found it."""
         return next(filter(None, (getattr(spec.facts, name) for spec in self._specs)), None)
 
     def _frozen_dataset(self, settings: Settings) -> str | None:
+        """Objects to persistent workers if the script may change its dataset between epochs."""
         if not settings.persistent_workers:
             return None
         if any(spec.stale_epoch for spec in self._specs):
@@ -124,6 +132,7 @@ class SafetyPolicy:
         return None
 
     def changes_as_it_is_read(self) -> str | None:
+        """Objects to any workers if making a batch changes the dataset."""
         if part := self._fact("changes_itself"):
             return (
                 f"Workers are not advised: making a batch changes {part}, and each worker would "
@@ -132,6 +141,7 @@ class SafetyPolicy:
         return None
 
     def _shared_with_workers(self) -> str | None:
+        """Objects to any workers if the dataset holds an open file or connection."""
         if self.handles:
             return (
                 f"The dataset holds something open ({self.handles[0]}), which workers would share "
@@ -145,16 +155,14 @@ class SafetyPolicy:
         return None
 
     def _repeated_draws(self, settings: Settings) -> str | None:
-        """Refuses only a kind of repeat that the user's own settings do not already have."""
+        """Objects to workers that would repeat random draws, unless the user's own already do."""
         own = self._own
-        if settings.num_workers > 1 >= own.num_workers and (
-            source := self._fact("repeats_in_workers")
-        ):
+        source = self._fact("repeats_in_workers")
+        if source and settings.num_workers > 1 and own.num_workers <= 1:
             return f"Every worker would make the same random draws, from {source}. {_RESEED}"
-        restarts = own.num_workers and not own.persistent_workers
-        if not (settings.persistent_workers or restarts) and (
-            source := self._fact("repeats_each_epoch")
-        ):
+        source = self._fact("repeats_each_epoch")
+        already_restarts = own.num_workers and not own.persistent_workers
+        if source and not (settings.persistent_workers or already_restarts):
             return f"Every epoch's workers would repeat the same draws, from {source}. {_RESEED}"
         return None
 
@@ -165,13 +173,17 @@ class SafetyPolicy:
         return f"The stream raises with over {most} workers on a rank. Split it into more shards."
 
     def _repeated_stream(self, settings: Settings, probe: bool) -> str | None:
+        """Objects to several workers if the stream does not split itself among them."""
         if settings.num_workers < 2 or not self._stream:
             return None
-        if probe and self._probe_stream and not self._stream_verdict:
-            self._stream_verdict.append(self._probe_stream())
-        return next(iter(self._stream_verdict), None)
+        if probe and self._probe_stream and not self._stream_was_probed:
+            self._stream_objection = self._probe_stream()
+            self._stream_was_probed = True
+        return self._stream_objection
 
     def _changed_length(self, workers: int) -> str | None:
+        """Objects to workers with which a stream's epoch had another length than with the
+        fewest."""
         fewest = min(self._whole, default=workers)
         if fewest >= workers:
             return None

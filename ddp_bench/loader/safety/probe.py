@@ -33,9 +33,9 @@ from ddp_bench.loader.safety.inspection import objects_of, visible_facts
 from ddp_bench.loader.safety.probe_worker import SAMPLE, ProbeWorker, Read
 from ddp_bench.loader.safety.shared_pages import copied_bytes
 
-PATIENCE_S = 0.6  # for one fork's reads
-_SUSPECT_PATIENCE_S = 2.5  # where the dataset holds a generator, a thread or a shared lock
-_MANY_WORKERS = 64
+PATIENCE_S = 0.6  # the time allowed for one fork's reads
+_SUSPECT_PATIENCE_S = 2.5  # the same, where the dataset holds a generator, a thread or a lock
+_MANY_WORKERS = 64  # a stream that works with so many workers is taken to work with any number
 _CHEAPER = 0.5  # a second read that takes under this share of the first suggests a cache
 _COSTLY_S = 1e-4  # cheaper first reads are too noisy to tell
 _WARM_UP_S = 1e-3  # the most that a new process adds to a read after its first
@@ -46,7 +46,7 @@ _THREADED = ("concurrent.futures.", "multiprocessing.pool", "asyncio.")
 _POLL_S = 0.05  # between two looks at the probe's process
 _DEADLOCK_S = 0.4  # a process that waits so long for threads that the fork has lost is stuck
 _TIMED_DEADLOCK_S = 1.2  # the same, for any other wait
-_SPAWN_S = 20.0  # for a new interpreter to import the script
+_SPAWN_S = 20.0  # the time allowed for a new interpreter to import the script
 
 
 def probe(
@@ -54,10 +54,11 @@ def probe(
     patience_s: float = PATIENCE_S,
     spawn: bool = False,
 ) -> DatasetFacts:
-    """What a slow dataset does not show within `patience_s` keeps its default in the record.
+    """Finds out how the loader's dataset behaves in a worker.
 
-    A loader that asks for `spawn` is never forked. A spawned probe takes seconds, so it is made
-    only with `spawn`, or where the dataset holds a generator.
+    What a slow dataset does not show within `patience_s` keeps its default in the record. A loader
+    that asks for `spawn` is never forked. A spawned probe takes seconds, so it is made only with
+    `spawn`, or where the dataset holds a generator.
     """
     objects = objects_of(loader)
     generators = own_generators(objects)
@@ -69,7 +70,8 @@ def probe(
     forks = not loaders.asks_for_spawn(loader)
     if facts.handles or facts.fork_problem or not (forks or spawn or generators):
         return facts
-    threads = next((f"{p} ({type(o).__name__})" for p, o in objects if has_threads(o)), None)
+    threaded = (f"{path} ({type(part).__name__})" for path, part in objects if has_threads(part))
+    threads = next(threaded, None)
     locks = any(type(part).__module__ == "multiprocessing.synchronize" for _, part in objects)
     if generators or threads or locks:  # killing a reader that holds a lock would hang the job
         patience_s = max(patience_s, _SUSPECT_PATIENCE_S)
@@ -97,6 +99,11 @@ def _with_second_reads(
     objects: Sequence[Named],
     patience_s: float,
 ) -> DatasetFacts:
+    """Adds what reading the same samples twice has shown: random state, and caches.
+
+    If something changed between the two reads, further workers are run to see whether it changes
+    alike in the next epoch and in a neighbouring worker.
+    """
     pairs = list(zip(outcome.first, outcome.second, strict=False))
     if not pairs:
         return facts
@@ -131,8 +138,11 @@ def _with_second_reads(
 
 
 def _most_workers(worker: ProbeWorker, patience_s: float) -> int | None:
-    """WebDataset, for one, raises in a worker that has no shard. The last worker is the first to
-    have none, so this tries that one."""
+    """The most workers that a stream can have without raising, or None if it has no limit.
+
+    WebDataset, for one, raises in a worker that has no shard. The last worker is the first to have
+    none, so this tries that one.
+    """
 
     def fails(last: int) -> bool:
         return bool(run_worker(replace(worker, worker=last, samples=1), patience_s).error)
@@ -143,11 +153,15 @@ def _most_workers(worker: ProbeWorker, patience_s: float) -> int | None:
 
 
 def _typical_s(reads: Sequence[Read]) -> float:
+    """The median time of the reads, leaving out the first."""
     return statistics.median(read.seconds for read in reads[1:] or reads)
 
 
 def _first_read_s(reads: Sequence[Read]) -> float:
-    """A new process is slow for a few reads, but a cache that is filling is slow for them all."""
+    """The time to read a sample for the first time.
+
+    A new process is slow for a few reads, but a cache that is filling is slow for them all.
+    """
     if (typical_s := _typical_s(reads)) > _WARM_UP_S:
         return typical_s
     return min((read.seconds for read in reads if read.seconds > 0), default=0.0)
@@ -156,7 +170,9 @@ def _first_read_s(reads: Sequence[Read]) -> float:
 def _same_in_both(names: Sequence[str], ours: ProbeOutcome, theirs: ProbeOutcome) -> str | None:
     """Which of the things that change from read to read changed alike in two workers."""
     pairs = list(zip(ours.first + ours.second, theirs.first + theirs.second, strict=False))
-    for name in names if theirs.second else ():
+    if not theirs.second:
+        return None
+    for name in names:
         if all(one.states[name] == other.states[name] for one, other in pairs):
             return "state that changes as it is read" if name == SAMPLE else name
     return None
@@ -176,28 +192,38 @@ def _not_drawn_from(
 
 
 def _retained(outcome: ProbeOutcome, objects: Sequence[Named], least: int) -> int:
-    """What each new sample leaves allocated, where a second read of it leaves nothing."""
-    bounded = any(type(o) is CACHED_FUNCTION and o.cache_info().maxsize for _, o in objects)
+    """The bytes that each new sample leaves allocated, where a second read of it leaves none."""
+    bounded = any(
+        type(part) is CACHED_FUNCTION and part.cache_info().maxsize for _, part in objects
+    )
     if bounded or len(outcome.second) < 2:
         return 0
-    first, second = ([r.retained_bytes for r in rs[1:]] for rs in (outcome.first, outcome.second))
+    first = [read.retained_bytes for read in outcome.first[1:]]
+    second = [read.retained_bytes for read in outcome.second[1:]]
     return int(statistics.median(first)) if min(first) > max(least, 2 * min(second)) else 0
 
 
 def has_threads(part: object) -> bool:
+    """Whether the object is a running thread, or a pool that has some."""
     started = isinstance(part, threading.Thread) and part.ident is not None
     return started or str(type(part).__module__).startswith(_THREADED)
 
 
 def _gpu_tensor(objects: Sequence[Named], loader: loaders.Loader) -> str | None:
-    """For a dataset that is not read here. In one that is, only a tensor that it uses counts."""
-    for path, part in objects if loaders.asks_for_spawn(loader) else ():
+    """Names a tensor on the GPU in a dataset that asks for `spawn`, and so is not read here.
+
+    In a dataset that is read, only a tensor that it really uses counts.
+    """
+    if not loaders.asks_for_spawn(loader):
+        return None
+    for path, part in objects:
         if issubclass(type(part), torch.Tensor) and part.is_cuda:
             return f"{path} is on the GPU, and a forked process cannot use CUDA."
     return None
 
 
 def _fork_problem(outcome: ProbeOutcome, threads: str | None) -> str:
+    """Explains why the dataset cannot be read in a fork, with the remedy."""
     remedy = "Create it on first use in each process, or pass multiprocessing_context='spawn'."
     if not outcome.deadlocked:
         advice = "Keep the data on the CPU." if "CUDA" in (outcome.error or "") else remedy
@@ -220,14 +246,19 @@ class ProbeOutcome:
 
 
 def run_worker(worker: ProbeWorker, patience_s: float, has_threads: bool = False) -> ProbeOutcome:
-    """With `has_threads`, a wait that polls with a timeout also counts as a deadlock."""
+    """Runs a probe worker in a child process, and gathers its reads for up to `patience_s`.
+
+    It stays longer only to settle whether the child is deadlocked. With `has_threads`, a wait that
+    polls with a timeout also counts as a deadlock.
+    """
     outcome = ProbeOutcome()
     start = _spawned(worker) if loaders.asks_for_spawn(worker.loader) else _forked(worker)
     with start as (pid, channel), suppress_in_script(EOFError, OSError):
         if not channel.poll(_SPAWN_S):
             return outcome
         watchdog = channel.recv()
-        began = running_at = time.monotonic()
+        began = time.monotonic()
+        running_at = began  # when it was last seen not to be waiting for its own threads
         while (now := time.monotonic()) < began + patience_s or running_at < now - 2 * _POLL_S:
             if channel.poll(_POLL_S):
                 message = channel.recv()
@@ -235,7 +266,8 @@ def run_worker(worker: ProbeWorker, patience_s: float, has_threads: bool = False
                 if not isinstance(message, Read):
                     outcome.error = message
                     break
-                (outcome.second if message.again else outcome.first).append(message)
+                reads = outcome.second if message.again else outcome.first
+                reads.append(message)
             elif not waits_for_own_threads(pid, watchdog, timed=has_threads):
                 running_at = time.monotonic()
             elif now - running_at > (
@@ -254,7 +286,7 @@ def _forked(worker: ProbeWorker) -> Iterator[tuple[int, Any]]:
 
 @contextlib.contextmanager
 def _spawned(worker: ProbeWorker) -> Iterator[tuple[int, Any]]:
-    """The channel of a process that could not start is at its end."""
+    """Starts the worker in a new interpreter. If that fails, its channel is already at its end."""
     ours, theirs = multiprocessing.Pipe()
     context: Any = multiprocessing.get_context(loaders.start_method(worker.loader))
     process = context.Process(target=worker, args=(theirs,))

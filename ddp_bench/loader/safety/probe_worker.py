@@ -48,9 +48,9 @@ _SAMPLE_ANY_INDEX = (
 class Read:
     """One read of one sample."""
 
-    number: int  # of the sample, from 0
+    number: int  # the sample's place in the pass, from 0
     again: bool  # it is in the second pass
-    seconds: float  # less the time spent waiting for a core
+    seconds: float  # without the time spent waiting for a core
     states: dict[str, bytes]  # digests of the sample and of each generator, after the read
     sample_bytes: int
     retained_bytes: int  # still allocated after the sample was dropped
@@ -95,6 +95,7 @@ class ProbeWorker:
             yield from self._read_twice(keys, positions)
 
     def _read_twice(self, keys: list[Any], positions: Any) -> Iterator[Read]:
+        """Reads the same few samples in two passes, and measures each read."""
         stream = loaders.is_stream(self.loader)
         samples = self.samples
         for again in (False, True):
@@ -123,6 +124,7 @@ class ProbeWorker:
                     break
 
     def _keys(self) -> list[Any]:
+        """A few indices that the loader's sampler might give."""
         loader = self.loader
         drawn = loaders.index_sampler(loader)
         sampler = drawn.sampler if type(drawn) is torch_data.BatchSampler else drawn
@@ -138,6 +140,7 @@ class ProbeWorker:
         dataset's own state can change it. `torch.initial_seed()` stays the worker's."""
         seed_global_generators(number)
         state = torch.get_rng_state()
+        # The first eight bytes of torch's state are its initial seed.
         state.numpy()[:8].view(np.uint64)[0] = self.base_seed + self.worker
         torch.set_rng_state(state)
 
@@ -176,11 +179,12 @@ def _fill_empty_arrays() -> None:
 
 
 def _clock_s() -> float:
+    """A clock that stands still while this thread waits for a core."""
     return time.perf_counter() - scheduler_seconds().queued_s
 
 
 def _heap_bytes() -> int:
+    """Estimates the bytes that Python and malloc have in use."""
     heap = psutil.heap_info() if hasattr(psutil, "heap_info") else None  # glibc only
-    return _BLOCK_BYTES * sys.getallocatedblocks() + (
-        heap.heap_used + heap.mmap_used if heap else 0
-    )
+    in_malloc = heap.heap_used + heap.mmap_used if heap else 0
+    return _BLOCK_BYTES * sys.getallocatedblocks() + in_malloc

@@ -17,14 +17,14 @@ from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.loader.inspection import references as refs
 from ddp_bench.loader.inspection.references import SMALL, Named
 
-Reader = Callable[[], Iterable[Any]]
+Reader = Callable[[], Iterable[Any]]  # it returns some of an object's present values
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath)
 _CODE = (type, types.FunctionType)
 _MOST_OBJECTS = 6000
-_FIRST_BYTES = 512  # that are compared of a long array
-_FIRST_ITEMS = 4  # that are compared of a long container
-# Other libraries keep caches in private attributes, and fill them as they are read.
+_FIRST_BYTES = 512  # only so much of a long array is compared
+_FIRST_ITEMS = 4  # and only so many items of a long container
+# Other libraries keep caches in looks_at_private attributes, and fill them as they are read.
 _PRIVATE_STATE_IN = ("torch", "torchvision", "multiprocessing", "datasets")
 
 
@@ -67,7 +67,7 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 def _look_into(thing: Any) -> tuple[list[Named], list[Reader]]:
-    """What it refers to, and the functions that read its present values."""
+    """Returns the objects that `thing` refers to, and the readers of its present values."""
     kind = type(thing)
     if issubclass(kind, random.Random):  # `own_generators` finds these
         return [], []
@@ -76,23 +76,28 @@ def _look_into(thing: Any) -> tuple[list[Named], list[Reader]]:
         return _attributes(thing.__self__, names.__contains__, [("", each) for each in functions])
     parts = list(refs.references(thing))
     if issubclass(kind, _CODE):
-        return parts, [lambda: (part for _, part in refs.references(thing))] if parts else []
-    readers = [read] if (read := _contents_reader(thing)) else []
+        if not parts:
+            return [], []
+        return parts, [lambda: (part for _, part in refs.references(thing))]
+    read = _contents_reader(thing)
+    readers = [read] if read else []
     if not parts or kind in (list, tuple, dict):
         return parts, readers
     library = str(kind.__module__).partition(".")[0]
-    private = library in _PRIVATE_STATE_IN or any(map(refs.is_users_class, kind.__mro__))
+    looks_at_private = library in _PRIVATE_STATE_IN or any(map(refs.is_users_class, kind.__mro__))
     if library == "pandas":
         return [], readers
     attributes = refs.attributes(thing)
     others = [(name, part) for name, part in parts if name[1:] not in attributes]
-    parts, more = _attributes(thing, lambda name: private or name[:1] != "_", others)
+    parts, more = _attributes(thing, lambda name: looks_at_private or name[:1] != "_", others)
     return parts, readers + more
 
 
 def _attributes(
     owner: Any, wanted: Callable[[str], bool], others: list[Named]
 ) -> tuple[list[Named], list[Reader]]:
+    """Like `_look_into`, for an object's `wanted` attributes. `others` are added to its parts."""
+
     def read() -> list[Any]:
         found = refs.attributes(owner) if has_slots or own is None else own
         return [value for name, value in found.items() if wanted(name)]
@@ -105,8 +110,11 @@ def _attributes(
 
 
 def _used_by(method: types.MethodType) -> tuple[set[str], list[Any]]:
-    """The attributes that a method names, and the methods that it calls. Its object may hold the
-    whole job, as a LightningDataModule does that collates."""
+    """The attributes that a method names, and the methods that it calls.
+
+    Only those are looked at, because its object may hold the whole job, as a LightningDataModule
+    does that also collates.
+    """
     functions = [method.__func__]
     names = set[str]()
     for function in functions:
@@ -115,7 +123,8 @@ def _used_by(method: types.MethodType) -> tuple[set[str], list[Any]]:
             names.add(name)
             member = inspect.getattr_static(type(method.__self__), name, None)
             member = member.fget if isinstance(member, property) else member
-            functions += [member] if member is not None else []
+            if member is not None:
+                functions.append(member)
     return names, functions
 
 
@@ -140,5 +149,6 @@ def _contents_reader(thing: Any) -> Reader | None:
 
 
 def _tensor_start(tensor: torch.Tensor) -> bytes:
+    """The tensor's first bytes, read without an operation that torch could record."""
     plain = tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous()
     return ctypes.string_at(tensor.data_ptr(), min(tensor.nbytes, _FIRST_BYTES)) if plain else b""

@@ -21,7 +21,7 @@ from ddp_bench.base.records.settings import Settings
 from ddp_bench.loader.inspection import loaders
 from ddp_bench.loader.inspection.digest import digest
 
-_SAMPLES = 8  # from each of two workers
+_SAMPLES = 8  # the samples that are compared from each of two workers
 _READ_ON_S = 0.7  # a stream that shuffles is read for so long, to see whether the workers overlap
 _SAME_SEED = "Shuffle with the same seed in every worker, or only after the split."
 _REMEDY = "Split it in __iter__ by torch.utils.data.get_worker_info()."
@@ -50,6 +50,7 @@ class _WatchSplit:
         self._shuffles: bool | None = None
 
     def start(self, worker: int) -> None:
+        """The `worker_init_fn`. It runs the user's own, and notes the random state after it."""
         info = get_worker_info()
         watch = self
 
@@ -62,7 +63,8 @@ class _WatchSplit:
                     watch._note_split()
                 return getattr(info, name)
 
-        self._worker, self._seeded = worker, _random_state()
+        self._worker = worker
+        self._seeded = _random_state()
         _compat.set_worker_info(Watched())
         if self._start:
             self._start(worker)
@@ -70,12 +72,14 @@ class _WatchSplit:
         self._at_split = None
 
     def _note_split(self) -> None:
+        """Called whenever the stream asks for the number of workers."""
         self._mark.touch()
         if not self._asked and _random_state() != self._seeded:
             self._at_split = _random_state()
         self._asked = True
 
     def collate(self, samples: Any) -> _Seen:
+        """The collate function. In place of the batch, it returns what has been seen."""
         if self._shuffles is None:
             self._shuffles = _random_state() != self._seeded
         return _Seen(self._worker, digest(samples), self._shuffles, self._at_split)
@@ -86,7 +90,10 @@ def _random_state() -> bytes:
 
 
 def isolated_repeats(loader: loaders.Loader, timeout_s: float = 20.0) -> str | None:
-    """`stream_repeats` in a fork, for a user's own process. A failed check counts against it."""
+    """Runs `stream_repeats` in a fork, to spare the user's process.
+
+    A failed check is an objection.
+    """
 
     def check() -> str | None:
         keep_temporaries_in(Path(scratch))
@@ -136,7 +143,8 @@ def stream_repeats(
     if not mark.exists():
         return f"The stream is not sharded by worker, so each would give all of it. {_REMEDY}"
     are_distinct = all(len(set(own)) == len(own) for own in contents)
-    if are_distinct and len(shared := set(contents[0]) & set(contents[1])) > 1:
+    shared = set(contents[0]) & set(contents[1])
+    if are_distinct and len(shared) > 1:
         return f"Two workers both gave {len(shared):,} of the same samples. {_SAME_SEED}"
     if latest[0].state_at_split != latest[1].state_at_split:
         return (

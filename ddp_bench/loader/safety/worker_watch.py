@@ -91,6 +91,10 @@ class WorkerWatch:
         return WorkerReport(self._reason, peak_private_bytes(os.getpid()) or 0)
 
     def _look(self) -> DatasetState | None:
+        """Notes the dataset's present state.
+
+        A dataset that cannot be looked into keeps its workers.
+        """
         with suppress(Exception):
             return DatasetState(self._dataset, self._collate_fn)
         self._reason = _CANNOT_WATCH

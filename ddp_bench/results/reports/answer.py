@@ -16,7 +16,7 @@ from ddp_bench.results.reports.cases import CaseView, case_name, cases_of, is_em
 from ddp_bench.results.reports.watched import LoaderView
 
 _MOST_ACTIONS = 3
-_NO_NEW_CODE = 1.1  # a change of settings comes before one that gains up to so much more
+_NO_NEW_CODE = 1.1  # a change of settings ranks above a change of code that gains up to this more
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class Action:
     """One thing to do, as a numbered line of the answer."""
 
     change: str  # a sentence
-    gain: str  # with whether it was measured
+    gain: str  # such as "2.1×, predicted"
     note: str = ""
     code: str | None = None
-    worth: float = 0.0  # to rank by
+    worth: float = 0.0  # the speed-up of the whole job, by which actions are ranked
     target: Hashable = None  # what it changes, where two loaders may have that in common
 
     def __str__(self) -> str:
@@ -46,6 +46,7 @@ class Answer:
 
 
 def answer_of(run: Run) -> Answer:
+    """The answer for any kind of run. Of several cases or loaders, it speaks of the chief one."""
     if run.loaders:
         return _watched(run)
     cases = [case for case in cases_of(run) if case.recommendation]
@@ -61,6 +62,7 @@ def answer_of(run: Run) -> Answer:
 
 
 def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
+    """The answer for a sweep or a tuning, about its chief recommendation."""
     name = case_name(run, pick.dataset, pick.world_size)
     rate = pick.samples_per_s
     arguments = recommendations.advice(run, pick).arguments
@@ -89,7 +91,7 @@ def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
         verdict += f"; the {step} could take {units.ratio(ceiling / rate)} that"
     elif emulated:
         verdict += " (emulated)"
-    mark = ", emulated" * emulated
+    mark = ", emulated" if emulated else ""
     actions = []
     kept = any(notice.kind == "kept" for notice in run.warnings) and len(run.recommendations) == 1
     if pick.settings != Settings() and not kept:
@@ -97,7 +99,7 @@ def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
         gain = f"{units.ratio(over)} PyTorch's defaults" if over else "among the fastest"
         actions.append(Action(f"Set {arguments}", f"{gain}, measured{mark}"))
     further = [
-        _action(what_if, mark, "a further " * len(actions))
+        _action(what_if, mark, "a further " if actions else "")
         for what_if in _what_ifs(diagnosis)
         if not (what_if.cause == "cpu" and is_synthetic(pick.dataset))  # that code is ours
     ]
@@ -107,6 +109,7 @@ def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
 
 
 def _rate(trial: Trial) -> str:
+    """A trial's rate in words: in tokens and padding if it has those, and otherwise in samples."""
     if trial.tokens_per_s is None:
         return f"{units.rate(trial.samples_per_s)} samples/s"
     return f"{units.rate(trial.tokens_per_s)} tokens/s with {units.share(trial.padding)} padding"
@@ -124,7 +127,8 @@ def _recommended_by_run(pick: Recommendation, arguments: str) -> Answer:
 
 
 def _watched(run: Run) -> Answer:
-    """It is about the loader that costs the job most, or else the training loader."""
+    """The answer for a watched job: about the loader that costs it most, or else the training
+    one."""
     views = watched.loaders_of(run)
     total_s = sum(view.seconds for view in views)
     costly = [
@@ -132,7 +136,7 @@ def _watched(run: Run) -> Answer:
     ]
     view = max(costly, key=lambda each: each.lost * each.seconds, default=views[0])
     trial = view.trial
-    slowed = view.history.step_core_wait
+    core_wait = view.history.step_core_wait
     ranks = units.count(trial.world_size, rank_noun(run))
     rate = f"({_rate(trial)}, {ranks})"
     waits = f"waits for data {units.share(view.lost)} of the time"
@@ -143,7 +147,8 @@ def _watched(run: Run) -> Answer:
     if view.keeps_up:
         verdict = f"{view.label} keeps up: the job {waits} {rate}."
     else:
-        slowed *= slowed >= CORE_WAIT_WORTH_SAYING
+        slowed = core_wait if core_wait >= CORE_WAIT_WORTH_SAYING else 0.0
+        # From the rounded shares, so that the sentence's figures agree with each other.
         most = 1 / max(1e-3, (1 - round(view.lost, 2)) * (1 - round(slowed, 2)))
         verdict = f"{view.label} {waits} {rate}."
         if slowed:
@@ -159,20 +164,20 @@ def _watched(run: Run) -> Answer:
         ranked.setdefault(action.target or action.change, action)
     is_fine = view.keeps_up and view.diagnosis.cause != "padding"
     findings = view.diagnosis.findings_with_kinds()
-    said = [each.text for each in findings[:1] if not is_fine]
+    said = [] if is_fine else [each.text for each in findings[:1]]
     said += [each.text for each in findings if each.kind == "token_imbalance"]
     why = " ".join(dict.fromkeys(said))
     return Answer(verdict, tuple(ranked.values())[:_MOST_ACTIONS], why, is_fine, view)
 
 
 def _loader_actions(run: Run, view: LoaderView, is_subject: bool, total_s: float) -> list[Action]:
-    """Each gain is this loader's. They are ranked by the time that they save the job."""
+    """What to do about one loader. Each gain is the loader's, and each `worth` the whole job's."""
 
     def worth(gain: float) -> float:
         return 1 / (1 - view.seconds / total_s * (1 - 1 / gain))
 
     actions = []
-    of = f" for {view.label}" * (not is_subject)
+    of = "" if is_subject else f" for {view.label}"
     pick = view.recommendation
     start = view.history.initial_settings
     if pick and pick.settings != start:
@@ -183,12 +188,10 @@ def _loader_actions(run: Run, view: LoaderView, is_subject: bool, total_s: float
         note = said.flags or (
             "--tune has done this." if view.history.changes and not pick.predicted else ""
         )
-        if gain and worth(gain) >= WORTH_SAYING - 0.02 * is_subject and gain >= WORTH_SAYING:
-            actions.append(
-                Action(
-                    change, f"{units.ratio(gain)}, {basis}", note, None, worth(gain * _NO_NEW_CODE)
-                )
-            )
+        least_worth = WORTH_SAYING - 0.02 if is_subject else WORTH_SAYING
+        if gain and gain >= WORTH_SAYING and worth(gain) >= least_worth:
+            said_gain = f"{units.ratio(gain)}, {basis}"
+            actions.append(Action(change, said_gain, note, worth=worth(gain * _NO_NEW_CODE)))
         elif not gain and is_subject and view.history.changes:
             actions.append(Action(change, "gain not measured", note, None, WORTH_SAYING))
     for what_if in _what_ifs(view.diagnosis):
@@ -203,10 +206,11 @@ def _what_ifs(diagnosis: Diagnosis | None) -> tuple[WhatIf, ...]:
 
 
 def _action(what_if: WhatIf, after: str, before: str) -> Action:
-    """Other hardware is the last resort, whatever it gains."""
+    """Turns a what-if into an action. `before` and `after` are words to put around its gain."""
     basis = "measured" if what_if.measured else "predicted"
-    worth = 1.0 if what_if.cause == "cores" else what_if.gain
-    gain = f"{before}{'up to ' * what_if.upper_bound}{units.ratio(what_if.gain)}, {basis}{after}"
+    worth = 1.0 if what_if.cause == "cores" else what_if.gain  # other hardware is the last resort
+    bound = "up to " if what_if.upper_bound else ""
+    gain = f"{before}{bound}{units.ratio(what_if.gain)}, {basis}{after}"
     target = None
     if what_if.kind not in (None, "settings"):
         target = what_if.kind, what_if.cause, what_if.where, what_if.stage

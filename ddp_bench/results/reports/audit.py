@@ -7,6 +7,7 @@ from ddp_bench.base.records.audit import Audit, Kind
 
 
 def audit_text(audit: Audit) -> str:
+    """The whole report: the verdict, each finding, what was not checked, and the totals."""
     steps = ["unknown" if count is None else str(count) for count in audit.steps_by_rank]
     lines = [
         _verdict(audit),
@@ -38,11 +39,17 @@ def _verdict(audit: Audit) -> str:
     ]
     if kinds:
         return f"The ranks do not get the data that they should: {', '.join(dict.fromkeys(kinds))}."
-    warned = ", but see the warnings" * any(f.severity == "warning" for f in audit.findings)
-    return f"No error was found{' in the checks that ran' * bool(audit.unchecked)}{warned}."
+    verdict = "No error was found"
+    if audit.unchecked:
+        verdict += " in the checks that ran"
+    if any(finding.severity == "warning" for finding in audit.findings):
+        verdict += ", but see the warnings"
+    return f"{verdict}."
 
 
 def _totals(audit: Audit) -> str:
+    """The last line, which counts the errors, the warnings and the checks that were not run."""
+
     def counted(kinds: list[Kind], noun: str, suffix: str = "") -> str:
         allowed = sum(kind in audit.allowed for kind in kinds)
         return units.count(len(kinds), noun) + suffix + (f" ({allowed} allowed)" if allowed else "")

@@ -26,6 +26,7 @@ class Cell(NamedTuple):
 
 
 def stage_bars(breakdown: Breakdown) -> list[Bar]:
+    """A bar for each of the costliest stages, split into CPU time and waiting."""
     bars = []
     for stage in breakdown.stages[:_MOST_BARS]:
         if stage.share >= 0.01:
@@ -38,7 +39,7 @@ def stage_bars(breakdown: Breakdown) -> list[Bar]:
 def rank_cells(
     waits: tuple[float, ...], ranks: tuple[int, ...] = (), nodes: tuple[int, ...] = ()
 ) -> dict[int, list[Cell]]:
-    """By node; none for a single rank."""
+    """Each rank's square, by node. A single rank gets no chart."""
     if len(waits) < 2:
         return {}
     ranks = ranks if len(ranks) == len(waits) else tuple(range(len(waits)))

@@ -32,7 +32,7 @@ class CaseView:
 
 
 def cases_of(run: Run) -> list[CaseView]:
-    """Those that we measured ourselves. A watched job's loaders are in `watched.loaders_of`."""
+    """Groups the trials that we ran ourselves. A watched job's are in `watched.loaders_of`."""
     groups: dict[tuple[str, int, Variant], list[Trial]] = {}
     for trial in (trial for trial in run.trials if trial.loader is None):
         groups.setdefault((trial.dataset, trial.world_size, trial.variant), []).append(trial)

@@ -73,6 +73,7 @@ def benchmark_table(measured: Sequence[tuple[str, Trial]]) -> str:
 
 
 def _headline(comparison: Comparison) -> str:
+    """The report's first sentences: the change in speed, its reason, and how to learn more."""
     sentences = []
     if comparison.ratio is not None:
         sentences.append(_speed(comparison, comparison.ratio))
@@ -87,6 +88,7 @@ def _headline(comparison: Comparison) -> str:
 
 
 def _speed(comparison: Comparison, ratio: float) -> str:
+    """A sentence on how much faster or slower the new version is, set against the margin."""
     subject = "In the worst case, the new" if len(comparison.cases) > 1 else "The new"
     margin = f"the {comparison.margin * 100:g}% margin"
     low, high = comparison.interval or (0.0, math.inf)
@@ -105,7 +107,12 @@ def _findings(comparison: Comparison) -> Iterator[tuple[str, str]]:
     for stage in (comparison.stages or ())[:_MOST_PLACES]:
         change_s = stage.new_s - stage.base_s
         place = f"at {stage.where} ({stage.name})" if stage.where else f"in {stage.name}"
-        status = ", which is gone" if not stage.new_s else "" if stage.base_s else ", which is new"
+        if not stage.new_s:
+            status = ", which is gone"
+        elif not stage.base_s:
+            status = ", which is new"
+        else:
+            status = ""
         amount = f"{'+' if change_s > 0 else '-'}{units.duration(abs(change_s))}"
         yield "Place", f"{amount} a sample {place}{status}."
     if comparison.data_note:

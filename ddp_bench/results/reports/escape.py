@@ -15,15 +15,17 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|#~$&@]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=\d
 
 
 def lines(text: str) -> str:
-    """Without colour codes, and with other control codes spelled out, as `\\x1b`."""
+    """Makes text safe for a terminal: drops colour codes, and spells out other control codes."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], _COLOUR.sub("", text))
 
 
 def line(text: str) -> str:
+    """Like `lines`, and joins the text into one line."""
     return lines(re.sub(r"[\t\r\n]+", " ", text))
 
 
 def markdown(text: str) -> str:
+    """Makes one line of text show as it is in Markdown."""
     return _MARKUP.sub(r"\\\g<0>", line(text).strip())
 
 

@@ -1,5 +1,6 @@
 """Ranks the watched jobs in a folder of runs by the time that they lost waiting for data."""
 
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,15 @@ from ddp_bench.results.reports import watched
 from ddp_bench.results.reports.answer import answer_of
 from ddp_bench.results.store.runs import read_run
 
-_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
+# Modules that `python -m` runs only to start the user's own script.
+_LAUNCHERS = (
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "accelerate.commands.launch",
+    "deepspeed.launcher.runner",
+)
+# Programs to which `-m` means a Python module. To srun, for one, it means something else.
+_RUNS_MODULES = ("python", "torchrun", "accelerate")
 
 
 def read_fleet(folder: Path) -> Fleet:
@@ -39,7 +48,10 @@ def read_fleet(folder: Path) -> Fleet:
 
 
 def by_name(jobs: Sequence[JobWaste]) -> list[JobWaste]:
-    """The sum of each name's runs, the most wasteful first. `jobs` must be in that order too."""
+    """Sums the runs of each name, and returns the sums with the most wasteful first.
+
+    `jobs` must be in that order too, since a sum takes its cause and remedy from its first run.
+    """
     named = defaultdict[str, list[JobWaste]](list)
     for job in jobs:
         named[job.name].append(job)
@@ -60,6 +72,7 @@ def by_name(jobs: Sequence[JobWaste]) -> list[JobWaste]:
 
 
 def _run_folders(folder: Path) -> Iterator[Path]:
+    """The folders below this one that hold a run."""
     for parent, folders, files in os.walk(folder):
         folders.sort()
         if "run.json" in files:
@@ -76,6 +89,7 @@ def _why_not_ranked(run: Run) -> str | None:
 
 
 def _waste_of(run: Run, path: Path) -> JobWaste:
+    """Works out the rank-hours that one run spent and lost, with its cause and first remedy."""
     views = watched.loaders_of(run)
     answer = answer_of(run)
     ranks = run.job_ranks or max(trial.world_size for trial in run.trials)
@@ -87,16 +101,22 @@ def _waste_of(run: Run, path: Path) -> JobWaste:
     )
     seconds = run.seconds or sum(view.seconds for view in views)
     diagnosis = answer.subject.diagnosis if answer.subject else None
-    remarks = ["unfinished"] * (not run.complete) + ["earlier release"] * (run.job_ranks is None)
+    remarks = []
+    if not run.complete:
+        remarks.append("unfinished")
+    if run.job_ranks is None:  # earlier releases did not store it
+        remarks.append("earlier release")
+    # The earliest releases stored no command. The file that built the loader then stands in.
+    command = run.options.get("command") or [run.loaders[0].loader.partition(":")[0]]
     used_nvml = any(trial.nvml_utilization is not None for trial in run.trials)
     return JobWaste(
-        name=run.slurm_job_name or _script_name(run.options.get("command") or ()),
+        name=run.slurm_job_name or _script_name(command),
         run_dir=str(path),
         ranks=ranks,
         on_gpus=bool(run.ranks_had_gpus or used_nvml),
         rank_hours=ranks * seconds / 3600,
         lost_rank_hours=ranks * min(lost_s, seconds) / 3600,  # loaders that are zipped wait at once
-        cause=diagnosis and (diagnosis.cause or diagnosis.bottleneck),
+        cause=(diagnosis.cause or diagnosis.bottleneck) if diagnosis else None,
         remedy=str(answer.actions[0]) if answer.actions else None,
         remarks=tuple(remarks),
     )
@@ -105,7 +125,10 @@ def _waste_of(run: Run, path: Path) -> JobWaste:
 def _script_name(command: Sequence[object]) -> str:
     """The first Python file or module in a launch line, or else its program."""
     words = " ".join(map(str, command)).split()  # a shell line may be a single word
-    for before, word in zip(["", *words], words, strict=False):
-        if word.endswith(".py") or (before == "-m" and word not in _LAUNCHERS):
+    runs_modules = False
+    for before, word in itertools.pairwise(["", *words]):
+        is_module = runs_modules and before == "-m" and word not in _LAUNCHERS
+        if is_module or word.endswith(".py"):
             return PurePath(word).name
+        runs_modules = runs_modules or PurePath(word).name.startswith(_RUNS_MODULES)
     return PurePath(words[0]).name if words else "unnamed"

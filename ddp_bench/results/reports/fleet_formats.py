@@ -18,6 +18,7 @@ from ddp_bench.results.reports import escape
 from ddp_bench.results.reports.fleet import by_name
 from ddp_bench.results.reports.templating import render_page
 
+# Plain words for a cause, where its stored name would not do.
 _CAUSES = {
     "step": "keeps up",
     "cpu": "CPU work",
@@ -28,14 +29,15 @@ _CAUSES = {
     "start": "starting workers",
     "stop": "stopping workers",
 }
-_NAMED_RUNS = 3  # of those that were left out for one reason
+_NAMED_RUNS = 3  # only so many are named of the runs that were left out for one reason
 _REMEDY_WIDTH = 72  # in the table for a terminal
 _ALIGNS = ("left", "right", "right", "right", "right", "right", "left", "left")
 _CSV_COLUMNS = "name", "runs", "ranks", "on_gpus", "rank_hours", "lost_rank_hours", "wait", "cause"
 
 
 def render_fleet(fleet: Fleet, form: str, page_folder: Path) -> str:
-    """`page_folder` is where the page will lie, from which it links to each run's own."""
+    """Renders the ranking. An HTML page links to each run's own from `page_folder`, where it
+    lies."""
     if form == "json":
         return json.dumps(fleet.model_dump(), indent=2)
     jobs = by_name(fleet.jobs)
@@ -80,6 +82,7 @@ def _cause(job: JobWaste) -> str:
 
 
 def _shortened(text: str) -> str:
+    """Escapes a cell for the terminal, and cuts a long one short."""
     line = escape.line(text)
     return (
         textwrap.shorten(line, _REMEDY_WIDTH) if len(line) > _REMEDY_WIDTH and " " in line else line
@@ -87,6 +90,7 @@ def _shortened(text: str) -> str:
 
 
 def _table(jobs: list[JobWaste], form: str, as_text: Callable[[str], str]) -> str:
+    """The table in one of tabulate's forms. `as_text` escapes the cells that hold users' text."""
     if not jobs:
         return ""
     header = "job", "runs", "ranks", _unit(jobs), "lost", "wait", "cause", "first remedy"
@@ -128,7 +132,8 @@ def _csv(jobs: list[JobWaste], fleet: Fleet) -> str:
         ]
         for job in jobs
     ]
-    rows += [[None] * (len(_CSV_COLUMNS) + 1) + [run.run_dir, run.reason] for run in fleet.left_out]
+    no_figures = [None] * (len(_CSV_COLUMNS) + 1)
+    rows += [[*no_figures, run.run_dir, run.reason] for run in fleet.left_out]
     for row in rows:
         writer.writerow(escape.csv_cell(cell) if isinstance(cell, str) else cell for cell in row)
     return text.getvalue().removesuffix("\n")
@@ -136,7 +141,7 @@ def _csv(jobs: list[JobWaste], fleet: Fleet) -> str:
 
 def _page(jobs: list[JobWaste], fleet: Fleet, page_folder: Path) -> str:
     def link(job: JobWaste) -> str | None:
-        """None for a run that has no page, as one that was killed."""
+        """The link to a run's own page, or None if it has none, as when it was killed."""
         page = Path(job.run_dir, "report.html")
         return (
             "./" + quote(os.fsencode(os.path.relpath(page, page_folder))) if page.exists() else None

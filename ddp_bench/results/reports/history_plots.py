@@ -13,9 +13,9 @@ from ddp_bench.results.reports.plots import rate_axis
 from ddp_bench.results.reports.svg import BLUE, GREY, INK, ORANGE, Plot
 from ddp_bench.results.reports.watched import LoaderView
 
-_LABEL_ROWS = 3
-_LABELS_ACROSS = 12  # that fit side by side
-_GAP = 4  # times the usual spacing; the line is broken where the loader was idle for longer
+_LABEL_ROWS = 3  # the rows in which the labels of the changes are stacked
+_LABELS_ACROSS = 12  # the labels that fit side by side
+_GAP = 4  # the line is broken where the loader was idle for so many times the usual spacing
 
 
 def history_plots(view: LoaderView) -> list[Plot]:
@@ -29,8 +29,10 @@ def history_plots(view: LoaderView) -> list[Plot]:
 
 
 def memory_plots(run: Run) -> list[Plot]:
+    if len(run.memory) < 2:
+        return []
     subject = "PSS of the ranks and workers on rank 0's node"
-    return [Plot("Memory over time", subject, False, partial(_memory, run))] * (len(run.memory) > 1)
+    return [Plot("Memory over time", subject, False, partial(_memory, run))]
 
 
 def _memory(run: Run, axes: Axes) -> None:
@@ -43,7 +45,12 @@ def _memory(run: Run, axes: Axes) -> None:
 
 
 def _time_unit(end_s: float) -> tuple[int, str]:
-    return (3600, "hours") if end_s > 10800 else (60, "minutes") if end_s > 300 else (1, "seconds")
+    """The seconds in the unit that suits an axis of this length, and that unit's name."""
+    if end_s > 3 * 3600:
+        return 3600, "hours"
+    if end_s > 5 * 60:
+        return 60, "minutes"
+    return 1, "seconds"
 
 
 def _rate(history: LoaderHistory, axes: Axes) -> None:
@@ -59,6 +66,7 @@ def _wait(history: LoaderHistory, axes: Axes) -> None:
 
 
 def _over_time(history: LoaderHistory, values: list[float], colour: str, axes: Axes) -> None:
+    """Draws one value for each point of the history, with marks for pauses and changes."""
     times_s = [point.at_s for point in history.points]
     end_s = max([times_s[-1], *(change.at_s for change in history.changes)]) * 1.04
     unit_s, unit = _time_unit(end_s)
@@ -66,13 +74,16 @@ def _over_time(history: LoaderHistory, values: list[float], colour: str, axes: A
     usual_s = sorted(spacings_s)[len(spacings_s) // 2] if spacings_s else 1.0
     line: list[tuple[float, float]] = []
     for at_s, value, spacing_s in zip(times_s, values, [0.0, *spacings_s], strict=True):
-        line += [(math.nan, math.nan)] * (spacing_s > _GAP * usual_s) + [(at_s / unit_s, value)]
+        if spacing_s > _GAP * usual_s:
+            line.append((math.nan, math.nan))  # which breaks the line
+        line.append((at_s / unit_s, value))
     axes.plot(*zip(*line, strict=True), "o-", color=colour, linewidth=1.3, markersize=2)
     if paused := [point.at_s / unit_s for point in history.points if point.paused_s]:
         marks = {"transform": axes.get_xaxis_transform(), "color": GREY, "label": "pause"}
         axes.plot(paused, [0.03] * len(paused), "^", markersize=4, **marks)  # type: ignore[arg-type]
 
     start_s = max(0.0, min([times_s[0], *(change.at_s for change in history.changes)]) - usual_s)
+    # Label each change in the first row that has room, or not at all.
     row_free_at_s = [0.0] * _LABEL_ROWS
     for number, change in enumerate(history.changes):
         label = None if number else "settings changed (workers × prefetch)"

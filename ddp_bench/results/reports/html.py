@@ -43,8 +43,10 @@ def render_html(runs: Sequence[Run]) -> str:
 
 
 def _inline(plot: Plot) -> Markup:
-    """matplotlib has escaped the text. Inside HTML, SVG needs no namespaces, and takes its colours
-    from the page."""
+    """A plot as SVG for the inside of the page, from which it takes its size and colours.
+
+    matplotlib has already escaped its text.
+    """
     tag, _, rest = plot.svg().partition(">")
     rest = re.sub(r"(?<=fill: )#\w{6}|(?<=stroke: )#\w{6}", lambda m: THEMED.get(m[0], m[0]), rest)
     tag = re.sub(r' (xmlns(:\w+)?|width|height)="[^"]*"', "", tag)
@@ -52,6 +54,7 @@ def _inline(plot: Plot) -> Markup:
 
 
 def _machines(runs: dict[str, Run]) -> dict[str, tuple[Machine, dict[str, str]]]:
+    """The columns of the table of machines: each node's hardware, and the first one's software."""
     columns = {}
     for name, run in runs.items():
         software = run.software.versions | run.software.environment

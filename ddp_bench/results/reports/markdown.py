@@ -32,5 +32,6 @@ def _blocks(section: Section) -> Iterator[str]:
 
 
 def _fenced(code: str) -> str:
+    """A code block, whose fence is longer than any run of backticks in the code."""
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", code))])
     return f"{fence}python\n{escape.lines(code).rstrip()}\n{fence}"

@@ -27,6 +27,7 @@ class Section:
 
 
 def lead(run: Run) -> Section:
+    """The section that opens every report: the answer."""
     answer = answer_of(run)
     nothing = " Nothing to do." if answer.is_fine and not answer.actions else ""
     steps = tuple(map(str, answer.actions))
@@ -35,7 +36,7 @@ def lead(run: Run) -> Section:
 
 
 def measured(run: Run) -> Iterator[Section]:
-    """What `sweep` and `tune` end with."""
+    """The sections that `sweep` and `tune` print when they end."""
     yield lead(run)
     yield _preface(run)
     yield from _watched_loaders(run) if run.loaders else _measured_cases(run)
@@ -52,6 +53,7 @@ def measured(run: Run) -> Iterator[Section]:
 
 
 def whole_run(run: Run) -> Iterator[Section]:
+    """Every section, as `report` shows them."""
     yield from measured(run)
     yield from _diagnoses(run)
     for title, code in pipelines.code(run).items():
@@ -59,6 +61,7 @@ def whole_run(run: Run) -> Iterator[Section]:
 
 
 def recommendations(run: Run) -> Iterator[Section]:
+    """The sections that `recommend` prints."""
     yield lead(run)
     yield _preface(run)
     yield from _picks(run)
@@ -66,6 +69,7 @@ def recommendations(run: Run) -> Iterator[Section]:
 
 
 def _preface(run: Run) -> Section:
+    """Says where the run was measured, and what limits its figures."""
     nodes = f"the first of {len(run.nodes)} nodes: " if len(run.nodes) > 1 else ""
     machine = f"Measured on {nodes}{sentences.hardware(run.machine)}."
     cache = [str(run.decoded_cache)] if run.decoded_cache else []
@@ -93,6 +97,7 @@ def _watched_loaders(run: Run) -> Iterator[Section]:
 
 
 def _picks(run: Run) -> Iterator[Section]:
+    """A section for each recommendation."""
     titles = {id(case.recommendation): case.title for case in cases_of(run)}
     for pick in run.recommendations:
         name = _subject(run, pick) if pick.loader else titles.get(id(pick), _subject(run, pick))
@@ -110,12 +115,15 @@ def _warnings(run: Run) -> Iterator[Section]:
 
 
 def _diagnoses(run: Run) -> Iterator[Section]:
+    """A section for each diagnosis, and one for each of its what-ifs. Code is shown only once."""
     code_shown: set[str] = set()
     for diagnosis in run.diagnoses:
         if not (diagnosis.findings or diagnosis.remedies or diagnosis.what_ifs):
             continue
         emulated = dataset_is_emulated(run, diagnosis.dataset)
-        title = f"Diagnosis for {_subject(run, diagnosis)}{' (emulated)' * emulated}"
+        title = f"Diagnosis for {_subject(run, diagnosis)}"
+        if emulated:
+            title += " (emulated)"
         yield Section(title, bullets=sentences.diagnosed(diagnosis))
         for change in diagnosis.what_ifs:
             code = change.code if change.code and change.code not in code_shown else ""
@@ -124,6 +132,7 @@ def _diagnoses(run: Run) -> Iterator[Section]:
 
 
 def _subject(run: Run, about: Recommendation | Diagnosis) -> str:
+    """The name of the loader or case that a recommendation or a diagnosis is about."""
     labels = {history.loader: history.label for history in run.loaders}
     return (
         labels.get(about.loader or "")

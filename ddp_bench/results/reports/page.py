@@ -28,13 +28,13 @@ class Part:
     plots: list[Plot]  # the most telling first
     ranks: dict[int, list[bars.Cell]]
     table: Table | None
-    notes: list[str]  # that go with the table
+    notes: list[str]  # these go below the table
     failures: tuple[Trial, ...] = ()
-    is_subject: bool = False  # of the verdict
+    is_subject: bool = False  # the verdict is about this part
 
     @property
     def why(self) -> str:
-        """Which chart shows it: `ranks`, `stages`, `plot` or none."""
+        """Which chart best shows the cause: `ranks`, `stages`, `plot`, or an empty string."""
         found = self.diagnosis
         if self.ranks and found and found.bottleneck == "straggler":
             return "ranks"
@@ -45,23 +45,25 @@ class Part:
 
 
 def parts_of(run: Run, answer: Answer) -> list[Part]:
-    """The verdict's subject first."""
+    """The page's parts, with the one that the verdict is about first."""
     views = [_loader(run, view, view == answer.subject) for view in watched.loaders_of(run)]
     cases = [_case(run, case, case == answer.subject) for case in cases_of(run)]
     return sorted([*views, *cases], key=lambda part: not part.is_subject)
 
 
 def command_line(run: Run) -> str:
-    """For `sweep` and `tune` it is written out from the options that differ from the defaults."""
+    """The command that made the run, without secrets.
+
+    It is written out from the options, leaving out those that have their default values.
+    """
     defaults = {} if run.command == "run" else Options().model_dump(mode="json")
     words = ["ddp-bench", run.command]
     for name, value in run.options.items():
         if name != "command" and value not in (None, False, [], defaults.get(name)):
-            values = value if isinstance(value, list) else [value]
-            words += [
-                f"--{name.replace('_', '-')}",
-                *[",".join(map(str, values))] * (value is not True),
-            ]
+            words.append(f"--{name.replace('_', '-')}")
+            if value is not True:  # a switch takes no value
+                values = value if isinstance(value, list) else [value]
+                words.append(",".join(map(str, values)))
     if command := run.options.get("command"):
         words += ["--", *map(str, command)]
     return shlex.join(masked(words))
@@ -88,8 +90,8 @@ def _case(run: Run, case: CaseView, is_subject: bool) -> Part:
     trial = case.recommended or next(iter(case.ranked), None)
     found = case.diagnosis
     waits = (trial.data_wait_by_rank or ()) if trial else ()
-    per_node = run.machine.gpus and len(run.nodes) > 1 and len(run.machine.gpus)
-    nodes = tuple(rank // per_node for rank in range(len(waits))) if per_node else ()
+    gpus = len(run.machine.gpus)
+    nodes = tuple(rank // gpus for rank in range(len(waits))) if gpus and len(run.nodes) > 1 else ()
     return Part(
         title=case.title,
         emulated=case.emulated,

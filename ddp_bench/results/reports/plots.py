@@ -18,7 +18,7 @@ MOST_RANKS_SHOWN = 16
 
 
 def case_plots(case: CaseView) -> dict[str, Plot]:
-    """By name: `case_plots(cases_of(run)[0])["throughput"].svg()` is a file for a README."""
+    """A case's plots by name. For example, `["throughput"].svg()` is a file for a README."""
     trials = case.ranked
     timed = next((t for t in (case.recommended, *trials) if t and _has_timeline(t)), None)
     plots = {}
@@ -52,6 +52,7 @@ def scaling_plots(run: Run) -> list[Plot]:
 
 
 def _throughput(case: CaseView, axes: Axes) -> None:
+    """Draws the best rate at each worker count, with a line for each persistence and pinning."""
     place = _categories(axes.xaxis, (t.settings.num_workers for t in case.ranked), "workers")
     series: dict[tuple[bool, bool], list[Trial]] = {}
     for trial in case.ranked:
@@ -61,16 +62,19 @@ def _throughput(case: CaseView, axes: Axes) -> None:
         best = _best_by_workers(trials)
         x = [place[t.settings.num_workers] for t in best]
         colour = COLOURS[persistent + 2 * pinned]
-        label = ("persistent" if persistent else "not persistent") + ", pinned" * pinned
+        label = "persistent" if persistent else "not persistent"
+        if pinned:
+            label += ", pinned"
         axes.plot(x, _rates(best), "o-", color=colour, markersize=4, label=label)
         low, high = zip(*(_error_bar(t) for t in best), strict=True)
         axes.vlines(x, low, high, color=colour, linewidth=4, alpha=0.35)
     top = _rates(case.ranked)[0]
     if ceiling := case.diagnosis and case.diagnosis.ceiling_samples_per_s:
         # A ceiling far above would flatten the curves, so the legend alone gives it.
-        label = f"ceiling {units.rate(ceiling)}" + " (above)" * (ceiling > 4 * top)
+        is_far_above = ceiling > 4 * top
+        label = f"ceiling {units.rate(ceiling)}" + (" (above)" if is_far_above else "")
         axes.axhline(ceiling, color=GREY, linestyle="--", linewidth=1, label=label)
-        top = top if ceiling > 4 * top else max(top, ceiling)
+        top = top if is_far_above else max(top, ceiling)
     if pick := case.recommended:
         _ring(axes, place[pick.settings.num_workers], pick)
     axes.set_xlim(-0.4, len(place) - 0.6)
@@ -84,7 +88,8 @@ def _heatmap(case: CaseView, axes: Axes) -> None:
     grid = [[math.nan] * len(columns) for _ in rows]
     top = max(_rates(cells.values()))
     for (workers, prefetch), trial in cells.items():
-        value = grid[rows[prefetch]][columns[workers]] = trial.samples_per_s or 0
+        value = trial.samples_per_s or 0
+        grid[rows[prefetch]][columns[workers]] = value
         if len(columns) <= 8 and len(rows) <= 10:
             text = units.rate(value, trial.interval)
             colour = "#fefefe" if value > 0.6 * top else "#111111"  # as the cells, in any theme
@@ -115,6 +120,7 @@ def _memory(case: CaseView, axes: Axes) -> None:
 
 
 def _timeline(trial: Trial, axes: Axes) -> None:
+    """Draws each rank's first batches as a bar of waiting and stepping."""
     waits = []
     steps = []
     for line in trial.timeline:
@@ -155,6 +161,7 @@ def _categories(axis: Axis, values: Iterable[int], label: str) -> dict[int, int]
 
 
 def rate_axis(axes: Axes, top: float) -> None:
+    """Sets the y axis up for samples/s, from 0 to a little above `top`."""
     axes.set(ylabel="samples/s", ylim=(0, top * 1.15 or 1))
     axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
     axes.yaxis.set_major_formatter(EngFormatter(sep="") if top >= 5000 else "{x:,g}")
@@ -162,6 +169,7 @@ def rate_axis(axes: Axes, top: float) -> None:
 
 
 def _ring(axes: Axes, x: float, pick: Trial) -> None:
+    """Marks the recommended setting with a ring."""
     axes.plot([x], _rates([pick]), "o", markersize=11, mfc="none", mec=INK, label="recommended")
 
 
@@ -175,6 +183,7 @@ def _rates(trials: Iterable[Trial]) -> list[float]:
 
 
 def _best_by_workers(ranked: Sequence[Trial]) -> list[Trial]:
+    """The fastest trial at each worker count. `ranked` has the fastest first."""
     best = {trial.settings.num_workers: trial for trial in reversed(ranked)}
     return [best[workers] for workers in sorted(best)]
 

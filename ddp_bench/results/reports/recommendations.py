@@ -10,7 +10,7 @@ from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trial import Trial
 from ddp_bench.results.reports.cases import is_emulated
 
-_SMALL_WAIT = 0.05
+_SMALL_WAIT = 0.05  # a job that waits for less than this share of its time needs no workers
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Advice:
 
 
 def advice(run: Run, pick: Recommendation) -> Advice:
+    """Puts a recommendation into words."""
     key = pick.dataset, pick.world_size, pick.loader
     trials = [t for t in run.trials if (t.dataset, t.world_size, t.loader) == key]
     trial = next((trial for trial in trials if trial.settings == pick.settings), None)
@@ -39,11 +40,15 @@ def advice(run: Run, pick: Recommendation) -> Advice:
 
 
 def what_if(change: WhatIf, emulated: bool) -> str:
+    """A what-if as two sentences: the change, and what it gives."""
     basis = "measured" if change.measured else "predicted"
-    figures = f"{'up to ' * change.upper_bound}{units.ratio(change.gain)} the rate"
+    if emulated:
+        basis += ", emulated"
+    bound = "up to " if change.upper_bound else ""
+    figures = f"{bound}{units.ratio(change.gain)} the rate"
     if change.cores_freed and change.cores_freed >= 0.05:
         figures += f", or {units.significant(change.cores_freed, 2)} cores freed on each rank"
-    return f"{change.change} That gives {figures} ({basis}{', emulated' * emulated})."
+    return f"{change.change} That gives {figures} ({basis})."
 
 
 def _flags(history: LoaderHistory, changed: dict[str, Any]) -> str:
@@ -60,28 +65,28 @@ def _flags(history: LoaderHistory, changed: dict[str, Any]) -> str:
 
 
 def _arguments(settings: Settings, start: Settings | None) -> dict[str, Any]:
-    """Those that differ from the job's own, or where these are unknown, those that matter."""
+    """The arguments that differ from the job's own `start`, or without that, those that matter."""
     names = ["num_workers", "prefetch_factor", "persistent_workers", "pin_memory"]
     if start is not None:
         assumed = Settings.of(settings.num_workers, start.prefetch_factor)  # by the DataLoader
         start = start.model_copy(update={"prefetch_factor": assumed.prefetch_factor})
         return {name: settings[name] for name in names if settings[name] != start[name]}
-    matters = True, settings.num_workers, settings.num_workers, settings.pin_memory
-    return {name: settings[name] for name, shown in zip(names, matters, strict=True) if shown}
+    shown = ["num_workers"]
+    if settings.num_workers:
+        shown += ["prefetch_factor", "persistent_workers"]
+    if settings.pin_memory:
+        shown.append("pin_memory")
+    return {name: settings[name] for name in shown}
 
 
 def _gains(pick: Recommendation, trial: Trial | None, trials: list[Trial]) -> tuple[str, ...]:
+    """Phrases for the pick's rate, and for its gain over each thing that it was compared with."""
     emulated = is_emulated(pick.step)
     parts = []
     if pick.samples_per_s is not None:
-        interval = pick.interval or (trial.interval if trial else None)
-        span = units.span(pick.samples_per_s, interval)
-        marks = ["emulated"] * emulated + ["predicted"] * pick.predicted
-        marks += [f"95% CI {span}"] if span else []
-        rate = units.rate(pick.samples_per_s, interval)
-        parts.append(f"{rate} samples/s" + f" ({', '.join(marks)})" * bool(marks))
+        parts.append(_rate_phrase(pick, trial))
     if pick.gain_over_start is not None:
-        note = " (their rate is predicted)" * pick.start_predicted
+        note = " (their rate is predicted)" if pick.start_predicted else ""
         gain = units.ratio(pick.gain_over_start) if pick.gain_over_start > 1.02 else "as fast as"
         parts.append(f"{gain} the job's first settings{note}")
     elif pick.settings == Settings() and pick.samples_per_s is not None:
@@ -89,7 +94,7 @@ def _gains(pick: Recommendation, trial: Trial | None, trials: list[Trial]) -> tu
     elif pick.gain_over_default is not None:
         bound = "up to " if emulated and pick.settings.num_workers else ""
         mixed = not emulated and any(is_emulated(other.step) for other in trials)
-        note = " (timed with an emulated step)" * mixed
+        note = " (timed with an emulated step)" if mixed else ""
         parts.append(f"{bound}{units.ratio(pick.gain_over_default)} PyTorch's defaults{note}")
     if pick.gain_over_rule is not None:
         bound = "up to " if emulated and pick.rule_workers == 0 < pick.settings.num_workers else ""
@@ -99,7 +104,22 @@ def _gains(pick: Recommendation, trial: Trial | None, trials: list[Trial]) -> tu
     return tuple(parts) or ("not measured",)
 
 
+def _rate_phrase(pick: Recommendation, trial: Trial | None) -> str:
+    """For example "1,240 samples/s (emulated, 95% CI 1,200 to 1,280)"."""
+    interval = pick.interval or (trial.interval if trial else None)
+    marks = []
+    if is_emulated(pick.step):
+        marks.append("emulated")
+    if pick.predicted:
+        marks.append("predicted")
+    if span := units.span(pick.samples_per_s, interval):
+        marks.append(f"95% CI {span}")
+    rate = f"{units.rate(pick.samples_per_s, interval)} samples/s"
+    return f"{rate} ({', '.join(marks)})" if marks else rate
+
+
 def _about_defaults(trial: Trial | None) -> str:
+    """What to say where PyTorch's defaults were picked."""
     wait = trial.data_wait if trial and trial.step != "none" else None
     if trial and wait is not None and wait < _SMALL_WAIT and trial.bottleneck in (None, "step"):
         return "PyTorch's defaults are enough"

@@ -37,13 +37,15 @@ def caveats(run: Run) -> list[str]:
     elif not run.complete:
         remedy = "sweep --resume finishes it" if run.command == "sweep" else "run tune again"
         said.append(f"This run is incomplete: {remedy}.")
-    if not any(trial.status == "ok" and trial.samples_per_s for trial in run.trials):
-        said += ["No trial has finished."] * (not (run.trials and run.complete))
+    has_a_figure = any(trial.status == "ok" and trial.samples_per_s for trial in run.trials)
+    all_failed = run.trials and run.complete  # which the answer says
+    if not (has_a_figure or all_failed):
+        said.append("No trial has finished.")
     return said
 
 
 def failures(case: CaseView) -> list[str]:
-    """One line for each reason, since a sweep may skip dozens of settings for the same one."""
+    """A line for each reason that trials have no figures. Dozens may have the same one."""
     by_reason: dict[tuple[str, str], list[Settings]] = {}
     for trial in case.unmeasured:
         status: str = "unfinished" if trial.status == "ok" else trial.status
@@ -56,6 +58,7 @@ def failures(case: CaseView) -> list[str]:
 
 
 def scaling(run: Run, curve: Scaling) -> str:
+    """Says how one dataset's rate grows with the GPUs, and where that stops."""
     noun = rank_noun(run)
     steps = ", ".join(
         f"{units.ratio(point.speedup)} on {units.count(point.world_size, noun)} "
@@ -86,7 +89,7 @@ def slowest_node(run: Run) -> str | None:
 
 
 def diagnosed(diagnosis: Diagnosis) -> tuple[str, ...]:
-    """Its findings. A run stored by an earlier release also has remedies that are no what-ifs."""
+    """A diagnosis's findings, and any remedies that an earlier release stored without a what-if."""
     changes = {what_if.change for what_if in diagnosis.what_ifs}
     return (*diagnosis.findings, *(text for text in diagnosis.remedies if text not in changes))
 

@@ -13,7 +13,10 @@ from matplotlib.figure import Figure
 
 from ddp_bench.results.reports import escape
 
-INK, GREY, BLUE, ORANGE = "#1c2430", "#687385", "#2563c9", "#d9730d"
+INK = "#1c2430"
+GREY = "#687385"
+BLUE = "#2563c9"
+ORANGE = "#d9730d"
 COLOURS = (BLUE, ORANGE, "#178a6b", "#9350b8")
 THEMED = {  # the page's variable for each colour, which follows a dark theme
     INK: "var(--ink)",
@@ -68,9 +71,8 @@ class Plot:
             metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
             self._figure().savefig(text, format="svg", metadata=metadata)
         svg = text.getvalue()
-        svg = re.sub(
-            r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :]
-        )  # they would repeat in a page
+        svg = svg[svg.index("<svg") :]
+        svg = re.sub(r'<g id="[^"]*"', "<g", svg)  # these ids would repeat within a page
         return re.sub(r"'DejaVu Sans',[^;\"]*sans-serif", "system-ui, sans-serif", svg)
 
     def _figure(self) -> Figure:

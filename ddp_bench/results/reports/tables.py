@@ -5,16 +5,18 @@ from dataclasses import dataclass
 
 from ddp_bench.base import units
 from ddp_bench.base.records.machine import Machine
-from ddp_bench.base.records.run import Breakdown, Run, Strategy
+from ddp_bench.base.records.run import Breakdown, Recommendation, Run, Strategy
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trial import Trial
 from ddp_bench.results.reports import sentences
 from ddp_bench.results.reports.cases import CaseView, is_emulated, rank_noun
 
+# What the columns with these headings mean.
 _LEGEND = {
     "wait": "share of the time spent waiting for data",
     "ceiling": "the rate, as a share of the step's rate with no loader running",
     "util": "share of the time in which the device runs the step's own work",
+    "emulated util": "share of the time in which the emulated device runs the step",
     "NVML": "what nvidia-smi shows, which counts waiting for another rank as busy",
 }
 
@@ -29,14 +31,17 @@ class Table:
 
     @classmethod
     def of(cls, columns: dict[str, list[str]], words: Sequence[str] = ()) -> "Table":
-        """Leaves out a column of which nothing was measured. `words` are aligned left."""
+        """Makes a table from its columns, by heading, and leaves out any with nothing measured.
+
+        The columns named in `words` are aligned left, and the others right.
+        """
         kept = {name: cells for name, cells in columns.items() if set(cells) - {units.NOT_MEASURED}}
         aligns = tuple("left" if name in words else "right" for name in kept)
         return cls(tuple(kept), tuple(zip(*kept.values(), strict=True)), aligns)
 
 
 def token_columns(trials: Sequence[Trial]) -> dict[str, list[str]]:
-    """`Table.of` leaves these out unless the batches are token sequences."""
+    """The columns for token sequences. For other data they are empty, and so are left out."""
     return {
         "tokens/s": [units.rate(trial.tokens_per_s) for trial in trials],
         "padding": [units.share(trial.padding) for trial in trials],
@@ -44,7 +49,7 @@ def token_columns(trials: Sequence[Trial]) -> dict[str, list[str]]:
 
 
 def ranking(case: CaseView, *, wide: bool = False) -> Table:
-    """Without `wide`, it fits 100 columns."""
+    """A case's trials, the fastest first. It fits 100 columns, unless `wide` adds three more."""
     trials = case.ranked
     columns = {
         "": [_marks(case, trial) for trial in trials],
@@ -75,14 +80,16 @@ def ranking(case: CaseView, *, wide: bool = False) -> Table:
 
 def legend(cases: Sequence[CaseView]) -> str:
     """Explains those columns of the cases' tables that need it."""
-    shown = {name.split()[-1] for case in cases for name in ranking(case).header if name}
+    shown = {name for case in cases for name in ranking(case).header}
     parts = [f"{name}: {meaning}" for name, meaning in _LEGEND.items() if name in shown]
-    mixed = any("e" in _marks(case, trial) for case in cases for trial in case.ranked)
-    marks = ["* recommended", "b added as a baseline", *["e with an emulated step"] * mixed]
+    marks = ["* recommended", "b added as a baseline"]
+    if any(_is_stand_in(case, trial) for case in cases for trial in case.ranked):
+        marks.append("e with an emulated step")
     return "; ".join([*marks, *parts])
 
 
 def settings_columns(settings: Sequence[Settings], pinning: bool) -> dict[str, list[str]]:
+    """The columns for the four settings. Pinning is shown if it was measured, or differs."""
     columns = {
         "workers": [str(s.num_workers) for s in settings],
         "prefetch": [str(s.prefetch_factor or "") for s in settings],
@@ -102,6 +109,7 @@ def strategies(run: Run) -> dict[str, Table]:
 
 
 def stages(breakdown: Breakdown) -> Table:
+    """The table of where a sample's time goes."""
     columns = {
         "stage": [stage.label for stage in breakdown.stages],
         "per sample": [units.duration(stage.seconds_per_sample) for stage in breakdown.stages],
@@ -112,7 +120,7 @@ def stages(breakdown: Breakdown) -> Table:
 
 
 def machines(named: dict[str, tuple[Machine, dict[str, str]]]) -> Table:
-    """A column for each machine, with its further facts below its hardware."""
+    """A column for each machine: its hardware, and then the further facts given with it."""
     facts = {
         name: {
             "CPU": machine.cpu,
@@ -131,20 +139,20 @@ def machines(named: dict[str, tuple[Machine, dict[str, str]]]) -> Table:
 
 def side_by_side(runs: dict[str, Run]) -> Table:
     """Each run's recommendation for each dataset and GPU count."""
-    cells = {
-        name: {
-            f"{pick.loader or pick.dataset}, {units.count(pick.world_size, 'rank')}": (
-                f"{units.rate(pick.samples_per_s)} samples/s{' predicted' * pick.predicted} "
-                f"({pick.step if is_emulated(pick.step) else f'step: {pick.step}'}, "
-                f"batch {pick.batch_size or 'not fixed'}) with {pick.settings}"
-            )
-            for pick in run.recommendations
-        }
-        for name, run in runs.items()
-    }
+    cells = {name: dict(map(_pick_cell, run.recommendations)) for name, run in runs.items()}
     keys = list(dict.fromkeys(key for column in cells.values() for key in column))
     columns = {name: [got.get(key, "not measured") for key in keys] for name, got in cells.items()}
     return Table.of({"": keys} | columns, ["", *columns])
+
+
+def _pick_cell(pick: Recommendation) -> tuple[str, str]:
+    """A recommendation's row label, and its text."""
+    label = f"{pick.loader or pick.dataset}, {units.count(pick.world_size, 'rank')}"
+    rate = f"{units.rate(pick.samples_per_s)} samples/s"
+    if pick.predicted:
+        rate += " predicted"
+    step = pick.step if is_emulated(pick.step) else f"step: {pick.step}"
+    return label, f"{rate} ({step}, batch {pick.batch_size or 'not fixed'}) with {pick.settings}"
 
 
 def _strategies(rows: list[Strategy], noun: str) -> Table:
@@ -171,8 +179,18 @@ def _strategies(rows: list[Strategy], noun: str) -> Table:
 
 
 def _marks(case: CaseView, trial: Trial) -> str:
-    role = "*" if trial is case.recommended else "b" if trial.role == "baseline" else ""
-    return role + "e" * (is_emulated(trial.step) and not case.emulated)
+    """The letters before a trial's row, which `legend` explains."""
+    marks = ""
+    if trial is case.recommended:
+        marks = "*"
+    elif trial.role == "baseline":
+        marks = "b"
+    return f"{marks}e" if _is_stand_in(case, trial) else marks
+
+
+def _is_stand_in(case: CaseView, trial: Trial) -> bool:
+    """Whether this trial's step was emulated, although the case's is real."""
+    return is_emulated(trial.step) and not case.emulated
 
 
 def bottleneck_cell(trial: Trial) -> str:

@@ -42,7 +42,7 @@ def render_recommendations(run: Run) -> str:
 
 
 def _watched(run: Run) -> str:
-    """A few lines, with as many warnings as fit."""
+    """The few lines that `run` ends with: the answer, the loaders, and the warnings that fit."""
     lead = outline.lead(run)
     lines = [*_lines(replace(lead, closing="")), *_table(watched.overview(run, _LOADERS_LISTED))]
     cache = [str(run.decoded_cache)] if run.decoded_cache else []
@@ -51,18 +51,23 @@ def _watched(run: Run) -> str:
     warnings = list(dict.fromkeys(f"Warning: {notice.message}" for notice in ranked))
     left_out = 0
     for text in filter(None, [*warnings[:urgent], *cache, lead.closing, *warnings[urgent:]]):
-        if len(lines) + len(more := _wrap(text, "", "  ")) < _WATCHED_LINES:
+        more = _wrap(text, "", "  ")
+        if len(lines) + len(more) < _WATCHED_LINES:
             lines += more
-        else:
-            left_out += text in warnings
+        elif text in warnings:
+            left_out += 1
     if left_out:
         lines.append(f"The report has {units.count(left_out, 'more warning')}.")
     return "\n".join(lines)
 
 
 def _render(sections: Iterable[Section]) -> str:
-    parts = ("\n" * (not part.continues) + "\n".join(_lines(part)) for part in sections)
-    return "\n".join(parts).removeprefix("\n")
+    lines: list[str] = []
+    for section in sections:
+        if lines and not section.continues:
+            lines.append("")
+        lines += _lines(section)
+    return "\n".join(lines)
 
 
 def _lines(section: Section) -> Iterator[str]:
@@ -83,6 +88,7 @@ def _lines(section: Section) -> Iterator[str]:
 
 
 def _wrap(text: str, first: str, rest: str) -> list[str]:
+    """Wraps text to the width, with one indent for the first line and another for the rest."""
     return textwrap.wrap(
         escape.line(text),
         WIDTH,
@@ -93,8 +99,13 @@ def _wrap(text: str, first: str, rest: str) -> list[str]:
 
 
 def _table(table: Table) -> Iterator[str]:
-    # Only the labels in a first column can be moved to lines of their own.
-    for gap in ("  ",) if table.header[0] else ("  ", " "):
+    """A table's lines, made to fit the width.
+
+    One whose first column has a heading holds labels there, which can move to lines of their own.
+    Any other is narrowed by closing the gaps.
+    """
+    gaps = ["  "] if table.header[0] else ["  ", " "]
+    for gap in gaps:
         lines = _aligned([table.header, *table.rows], table.aligns, gap)
         if max(map(len, lines)) <= WIDTH:
             yield from lines

@@ -34,7 +34,7 @@ class LoaderView:
 
     @property
     def trial(self) -> Trial:
-        """The setting that it ended with."""
+        """The trial that stands for the loader: the diagnosed one, or else its last setting's."""
         changes = self.history.changes
         diagnosed = [t for t in self.trials if t.bottleneck]
         latest = [t for t in self.trials if changes and t.settings == changes[-1].settings]
@@ -42,6 +42,7 @@ class LoaderView:
 
     @property
     def seconds(self) -> float:
+        """The time that the job spent on this loader, in steps and in waits."""
         return sum(seen.seconds for trial in self.trials for seen in trial.observations)
 
     @property
@@ -63,6 +64,7 @@ def lost_share(trial: Trial) -> float:
 
 
 def loaders_of(run: Run) -> list[LoaderView]:
+    """Gathers what the run holds about each watched loader."""
     picks = {pick.loader: pick for pick in run.recommendations}
     diagnoses = {diagnosis.loader: diagnosis for diagnosis in run.diagnoses}
     views = []
@@ -119,15 +121,14 @@ def table(view: LoaderView) -> Table:
 
 
 def facts(view: LoaderView) -> Iterator[str]:
+    """Sentences on a loader's batches, its pauses, and each rank's wait."""
     history = view.history
     epochs = units.count(len(history.epoch_starts_s), "epoch")
-    paused = (
-        f" Checkpoints, validation and compiling took another {units.duration(history.paused_s)} "
-        "within epochs."
-    )
-    yield f"{history.batches:,} batches on each rank, in {epochs}." + paused * (
-        history.paused_s > 0.1
-    )
+    text = f"{history.batches:,} batches on each rank, in {epochs}."
+    if history.paused_s > 0.1:
+        paused = units.duration(history.paused_s)
+        text += f" Checkpoints, validation and compiling took another {paused} within epochs."
+    yield text
     waits = next((t.data_wait_by_rank for t in reversed(view.trials) if t.data_wait_by_rank), ())
     if len(waits) > _RANKS_LISTED:
         yield f"Wait by rank: from {units.share(min(waits))} to {units.share(max(waits))}."
@@ -153,5 +154,6 @@ def changes(view: LoaderView) -> list[str]:
         f"At {units.duration(change.at_s)}: {change.settings} ({change.reason})"
         for change in made[-_CHANGES_LISTED:]
     ]
-    earlier = len(made) - len(listed)
-    return [f"{units.count(earlier, 'earlier change')}: see run.json."] * bool(earlier) + listed
+    if earlier := len(made) - len(listed):
+        listed.insert(0, f"{units.count(earlier, 'earlier change')}: see run.json.")
+    return listed

@@ -19,7 +19,10 @@ _TYPES = {
 
 
 def recall(key: str) -> dict[str, Any] | None:
-    """What `remember` was given: `settings`, a one-line `summary`, and the `run` as JSON text."""
+    """The entry that `remember` stored, or None.
+
+    It has `settings`, a one-line `summary`, and the `run` as JSON text.
+    """
     with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         entry = json.loads(_path(key).read_bytes())
         texts = isinstance(entry["summary"], str) and isinstance(entry["run"], str)
@@ -35,6 +38,7 @@ def remember(key: str, entry: dict[str, Any]) -> None:
 
 
 def _is_valid(settings: Any) -> bool:
+    """Whether a DataLoader would accept these settings."""
     if set(settings) != set(_TYPES) or any(type(settings[n]) not in _TYPES[n] for n in _TYPES):
         return False
     if settings["num_workers"] == 0:

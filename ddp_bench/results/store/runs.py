@@ -42,6 +42,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, out: str | Path, run: Run) -> "RunFolder":
+        """Makes a new folder for the run under `out`, and stores the run as it is so far."""
         stamp = re.sub(r"\D", "", run.created)
         # Thousands of jobs may begin in the same second, and store their runs in the same folder.
         name = f"{stamp[:8]}-{stamp[8:14]}-{run.command}-{uuid.uuid4().hex[:12]}"
@@ -61,6 +62,7 @@ class RunFolder:
             write_whole(self.path / _TRIALS / f"{index:05}.json", _text(trial))
 
     def save(self, run: Run) -> None:
+        """Writes the whole run, which makes the files of its single trials needless."""
         with self._explained():
             write_whole(self.path / _RUN, _text(run))
         shutil.rmtree(self.path / _TRIALS, ignore_errors=True)
@@ -104,10 +106,12 @@ class RunFolder:
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turns a failed write into a UserError with the remedy."""
         try:
             yield
         except OSError as error:
-            resume = f", then go on with --resume {self.path}" * ("-sweep-" in self.path.name)
+            is_sweep = "-sweep-" in self.path.name
+            resume = f", then go on with --resume {self.path}" if is_sweep else ""
             raise UserError(
                 f"Cannot write to {self.path}: {error.strerror}. What was stored so far is safe: "
                 f"make room{resume}."
@@ -121,7 +125,7 @@ def load_run(path: str | Path) -> Run:
 
 
 def read_run(path: str | Path) -> Run:
-    """From a run's folder, its run.json, or a document that --json printed."""
+    """Reads a run from its folder, its run.json, or a document that --json printed."""
     path = Path(path).expanduser()
     file = path / _RUN if path.is_dir() else path
     if not file.exists():
@@ -135,21 +139,7 @@ def read_run(path: str | Path) -> Run:
     # Trials first: a writer removes their files only after run.json holds them.
     loose = _loose_trials(file.parent / _TRIALS) if file.name == _RUN else {}
     document = _parse(file)
-    version = document.get("format") if isinstance(document, dict) else None
-    if version is not None and (type(version) is not int or version < 1):
-        if str(version) not in ("1", "1.0"):  # as another program may have saved it
-            raise UserError(
-                f"{file} is damaged (its format is {version!r}, not a number): restore it."
-            )
-        version = document["format"] = 1
-    if version is None:
-        raise UserError(
-            f"{file} is not a ddp_bench run, as it names no format: give a run's folder."
-        )
-    if version > FORMAT:
-        raise UserError(
-            f"{file} has format {version}, and this ddp_bench reads up to {FORMAT}: upgrade it."
-        )
+    _check_format(document, file)
     with _damage_named(file):
         run = Run.model_validate(document)
     trials = dict(enumerate(run.trials))
@@ -161,6 +151,23 @@ def read_run(path: str | Path) -> Run:
     return run.model_copy(update={"trials": ordered, "run_dir": folder})
 
 
+def _check_format(document: Any, file: Path) -> None:
+    """Raises a UserError unless the document is a run in a format that we can read."""
+    version = document.get("format") if isinstance(document, dict) else None
+    if version is None:
+        raise UserError(
+            f"{file} is not a ddp_bench run, as it names no format: give a run's folder."
+        )
+    if str(version) in ("1", "1.0"):  # another program may have saved it as text, or as a float
+        document["format"] = 1
+    elif type(version) is not int or version < 1:
+        raise UserError(f"{file} is damaged (its format is {version!r}, not a number): restore it.")
+    elif version > FORMAT:
+        raise UserError(
+            f"{file} has format {version}, and this ddp_bench reads up to {FORMAT}: upgrade it."
+        )
+
+
 def runs_in(folder: Path) -> list[Path]:
     """The runs in a results folder or a machine's folder, oldest first."""
     files = [*folder.glob(f"*/{_RUN}"), *folder.glob(f"*/*/{_RUN}")]
@@ -168,6 +175,7 @@ def runs_in(folder: Path) -> list[Path]:
 
 
 def _loose_trials(folder: Path) -> dict[int, tuple[Path, bytes]]:
+    """The files of the trials that run.json may not hold yet, with their bytes, by position."""
     found = {}
     for file in folder.glob("[0-9]" * 5 + ".json"):
         with suppress(FileNotFoundError):
@@ -182,6 +190,7 @@ def _parse(file: Path) -> Any:
 
 @contextlib.contextmanager
 def _damage_named(file: Path) -> Iterator[None]:
+    """Turns any error in reading the file into a UserError that names it."""
     try:
         yield
     except ValidationError as error:

@@ -8,7 +8,7 @@ from ddp_bench.trials.datasets.image_cache import saved_index
 
 
 def bad_images(root: Path) -> list[tuple[str, str]]:
-    """The path and the reason of each one met on this node since the folder was last listed."""
+    """The path and the reason of each bad image met on this node since the folder was listed."""
     index = saved_index(root)
     if index is None:
         return []

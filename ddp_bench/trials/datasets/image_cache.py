@@ -42,16 +42,21 @@ def write_to_cache(what: str, write: Callable[[Path], T]) -> T:
 
 
 def absolute(root: Path) -> Path:
+    """The folder's one true path, with `~` and links resolved."""
     return Path(os.path.realpath(os.path.expanduser(root)))
 
 
 def index_path(cache: Path, root: Path) -> Path:
+    """Where the index of the folder `root` is kept in this cache folder."""
     # Nodes that share a home folder may hold different files at one path, such as /scratch.
     key = hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{absolute(root)}"))
     return cache / "indexes" / f"{key.hexdigest()[:24]}.npy"
 
 
 def saved_index(root: Path) -> Path | None:
-    """The newest, since a cache folder that has become read-only keeps an old one."""
+    """The folder's saved index, if any.
+
+    It takes the newest, since a read-only cache keeps old ones.
+    """
     paths = [index_path(cache, root) for cache in cache_folders()]
     return max(filter(os.path.isfile, paths), key=os.path.getmtime, default=None)

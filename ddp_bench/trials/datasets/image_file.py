@@ -19,6 +19,7 @@ class BadImage(Exception):
 
 
 def read_rgb(path: str) -> Image.Image:
+    """Decodes an image file as RGB. Raises `BadImage` if the file is at fault."""
     try:
         # Pillow warns of odd EXIF data and palettes, which would flood the terminal.
         with open(path, "rb") as file, warnings.catch_warnings():
@@ -27,6 +28,7 @@ def read_rgb(path: str) -> Image.Image:
                 raise BadImage("empty")
             try:
                 return _to_rgb(Image.open(file))
+            # Pillow refuses a PNG with too much metadata, so try once more without that.
             except ValueError:
                 file.seek(0)
                 if file.read(len(_PNG)) != _PNG:
@@ -63,6 +65,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _reason(error: Exception) -> str:
+    """Why an image could not be loaded, in a few words."""
     if isinstance(error, FileNotFoundError):
         return "missing"
     if isinstance(error, Image.DecompressionBombError):

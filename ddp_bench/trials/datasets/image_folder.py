@@ -40,6 +40,7 @@ class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
         return self._length
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        # Indexing a range turns a negative index around, and raises IndexError past the end.
         image, label = self._reader.read(range(self._length)[index])
         return self.transform(image), label
 
@@ -58,7 +59,8 @@ class ResizedFolder(Dataset[tuple[torch.Tensor, int]]):
     """The `resized` pipeline. Its sample of copies is repeated to the folder's length."""
 
     def __init__(self, root: Path) -> None:
-        self._sample = sample = ensure_resized(root)
+        sample = ensure_resized(root)
+        self._sample = sample
         self._copies = [(sample.path_of(index), label) for index, label in sample.images]
 
     def __len__(self) -> int:

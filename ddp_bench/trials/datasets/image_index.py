@@ -21,7 +21,7 @@ from ddp_bench.trials.datasets.bad_images import forget_bad_images, record_bad_i
 from ddp_bench.trials.datasets.image_cache import absolute, index_path, saved_index, write_to_cache
 from ddp_bench.trials.datasets.image_listing import Listing, list_images
 
-_KEEP_S = 30 * 24 * 3600
+_KEEP_S = 30 * 24 * 3600  # an index that is older than this is deleted
 
 
 def ensure_index(root: Path) -> Path:
@@ -62,11 +62,13 @@ class ImageIndex:
         return bisect.bisect_right(self._class_starts, image) - 1
 
     def _string(self, number: int) -> str:
+        """One of the index's strings: an image's path, or after those a class's name."""
         start, end = self._string_starts[number : number + 2]
         return os.fsdecode(self._text[start : end - 1].tobytes())
 
 
 def _index(root: Path, relist: bool) -> Path:
+    """Returns the path of the folder's index, and writes it if it is missing or with `relist`."""
     listing: Listing | None = None
 
     def write(cache: Path) -> Path:
@@ -87,6 +89,7 @@ def _index(root: Path, relist: bool) -> Path:
 
 
 def _encode(listing: Listing) -> list[bytes]:
+    """The parts of the index file, in the layout that the top of this file gives."""
     classes = sorted(listing.paths)
     counts = [listing.paths[name].count(0) for name in classes]
     text = b"".join([*(listing.paths[name] for name in classes), b"\0".join(classes), b"\0"])
@@ -100,7 +103,7 @@ def _encode(listing: Listing) -> list[bytes]:
 
 
 def _remove_old(indexes: Path) -> None:
-    """Every command lists its folder again, so an old index is of no use to anyone."""
+    """Deletes old indexes. Every command lists its folder again, so they are of no use."""
     for index in indexes.glob("*.npy"):
         with suppress(OSError):
             if time.time() - index.stat().st_mtime > _KEEP_S:

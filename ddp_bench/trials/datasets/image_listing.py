@@ -30,6 +30,7 @@ class Listing:
 
 
 def list_images(root: Path) -> Listing:
+    """Lists the images below `root`, or raises a UserError that says why there are none."""
     top = os.fsencode(root)
     try:
         split = _training_split(top)
@@ -54,7 +55,10 @@ def list_images(root: Path) -> Listing:
 
 
 def _training_split(root: bytes) -> bytes:
-    """`train/` where the root holds the splits of a dataset. Beside `bus`, `train` is a class."""
+    """Returns `train/` if the root holds the splits of a dataset, and otherwise nothing.
+
+    Beside a folder such as `val` it is a split, but beside `bus` it is a class.
+    """
     with os.scandir(root) as entries:
         folders = [entry.name for entry in entries if _is_folder(entry) and _is_shown(entry.name)]
     training = [name for name in folders if _TRAIN.fullmatch(name)]
@@ -64,6 +68,7 @@ def _training_split(root: bytes) -> bytes:
 
 
 def _walk(root: bytes, split: bytes) -> Listing:
+    """Walks the folders below the split, following links but never in a circle."""
     listing = Listing()
     # A link to a folder above the images is a loop too, and would bring in their neighbours.
     top = Path(os.fsdecode(os.path.join(root, split)))
@@ -103,7 +108,8 @@ def _scan(folder: bytes) -> tuple[list[bytes], list[bytes], list[bytes]]:
             if not _is_shown(name):
                 continue
             if _is_folder(entry):
-                (links if entry.is_symlink() else folders).append(name)
+                names = links if entry.is_symlink() else folders
+                names.append(name)
             elif name.lower().endswith(_EXTENSIONS) and (entry.is_symlink() or entry.is_file()):
                 images.append(name)  # a broken link too, so that it is named as a bad image
     return sorted(images), sorted(folders), sorted(links)
@@ -121,6 +127,7 @@ def _is_folder(entry: os.DirEntry[bytes]) -> bool:
 
 
 def _identity(folder: bytes | Path) -> tuple[int, int] | bytes:
+    """What tells one folder from another, however it was reached."""
     status = os.stat(folder)
     if status.st_ino == 0:  # some mounts of object stores number no inodes
         return os.path.realpath(os.fsencode(folder))

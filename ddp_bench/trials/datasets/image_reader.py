@@ -25,7 +25,7 @@ class ImageReader(Generic[T]):
         self._bad: dict[int, str] = {}  # the reasons, for those that this process has met
 
     def read(self, number: int) -> tuple[T, int]:
-        """The image and its label."""
+        """Returns the image with this number, or the nearest good one after it, and its label."""
         # `number` may be past the end: a spawned worker's index is shorter if files went and
         # another command listed the folder since. Doubling steps leave a run of bad files quickly.
         index = self.index

@@ -14,7 +14,10 @@ _FRAME_MARKERS = (0xFFC0, 0xFFC1, 0xFFC2)  # baseline, extended and progressive
 
 
 def read_tensor(path: str) -> torch.Tensor:
-    """Pillow takes whatever is not a sound JPEG: it reads the file, or says what is wrong."""
+    """Decodes an image file.
+
+    Anything but a sound JPEG goes to Pillow, which may say what is wrong.
+    """
     with suppress(OSError, RuntimeError, struct.error), open(path, "rb", buffering=0) as file:
         if os.pread(file.fileno(), 2, 0) == b"\xff\xd8":
             data = file.read()
@@ -25,7 +28,10 @@ def read_tensor(path: str) -> torch.Tensor:
 
 
 def _jpeg_pixels(data: bytes) -> int:
-    """Width times height, or 0. Asking Pillow for the size would cost a twentieth of a sample."""
+    """Reads width times height from a JPEG's header, or 0 if it has none.
+
+    Asking Pillow for the size would cost a twentieth of a sample's time.
+    """
     offset = 2
     while True:
         marker, length, _, height, width = struct.unpack_from(">HHBHH", data, offset)

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-FILES = 1024  # an epoch repeats them
+FILES = 1024  # the images in the set; an epoch repeats them
 
 Colour = Literal["4:4:4", "4:2:2", "4:2:0", "grey"]
 
@@ -70,6 +70,10 @@ class PlannedImage:
 
 
 def plan_images(count: int, seed: int) -> list[PlannedImage]:
+    """Plans `count` images whose sizes and settings have ImageNet's distributions.
+
+    As in ImageNet, larger images tend to have larger files, and denser files a higher quality.
+    """
     random = np.random.RandomState(seed)  # its stream is the same in every version of NumPy
     ranks = (random.permutation(count) + 0.5) / count
     pixels = 1000 * _at(ranks, _KILOPIXELS)
@@ -93,14 +97,17 @@ def plan_images(count: int, seed: int) -> list[PlannedImage]:
 
 
 def _at(ranks: NDArray[np.float64], percentiles: Mapping[float, float]) -> NDArray[np.float64]:
+    """The values at these ranks, from a table of percentiles."""
     return np.asarray(np.interp(100 * ranks, list(percentiles), list(percentiles.values())))
 
 
 def _ranks(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Each value's place among them all, between 0 and 1."""
     return (values.argsort(kind="stable").argsort() + 0.5) / len(values)
 
 
 def _dimensions(pixels: int, random: np.random.RandomState) -> tuple[int, int]:
+    """A width and a height with about this many pixels."""
     # Most of ImageNet was scaled to a longer side of 500.
     long = 500 if 140_000 <= pixels <= 250_000 else round((pixels * 4 / 3) ** 0.5)
     short = round(pixels / long)

@@ -20,7 +20,7 @@ _FOLDER = "imagenet-style-1"  # a change to the images needs a new name
 _IMAGES = FILES  # in the generated set
 _CLASSES = 16  # the folders that they are spread over
 _SEED = 0  # fixed, so that every machine generates the same files
-_TILE = 128
+_TILE = 128  # the side of the square that each image repeats, in pixels
 _SPECTRUM = 0.5  # the power of the frequency by which the texture's amplitude falls
 _CONTRASTS = np.geomspace(0.5, 160, 14)
 
@@ -35,6 +35,7 @@ def ensure_images(listener: Listener | None = None) -> Path:
 
 
 def _generate(cache_folder: Path, tell: Listener) -> Path:
+    """Generates the missing images under a lock, since several ranks may want them at once."""
     root = cache_folder / _FOLDER
     lock = FileLock(cache_folder / f"{_FOLDER}.lock")
     try:
@@ -81,13 +82,15 @@ def _is_whole(path: Path) -> bool:
 
 
 def _draw(number: int, planned: PlannedImage) -> bytes:
-    """A tiled texture on its class's colour, at the contrast that gives the planned file size.
+    """Draws one JPEG: a tiled texture on its class's colour, at the contrast that gives its size.
+
     JPEG codes each block alone, so repeating a tile makes the file no smaller or cheaper.
     """
     header_bytes, bytes_per_pixel = _size_curve(planned.encoding)
     wanted = (planned.file_bytes - header_bytes) / (planned.width * planned.height)
     contrast = np.exp(np.interp(wanted, bytes_per_pixel, np.log(_CONTRASTS)))
     shift = np.random.RandomState(number).randint(_TILE, size=2)
+    # Two bits of the class's number choose each channel's level.
     background = 104 + 16 * (number % _CLASSES >> np.arange(3) & 3)
     tile = _tile(np.roll(_texture(), tuple(shift), (0, 1)) * contrast + background)
     image = Image.new("RGB", (planned.width, planned.height))

@@ -17,9 +17,9 @@ from ddp_bench.trials.datasets.image_file import read_rgb
 from ddp_bench.trials.datasets.image_reader import ImageReader
 from ddp_bench.trials.datasets.pipelines.resized import smaller_jpeg
 
-_MOST_IMAGES = 1024  # that are copied
-_LEAST_IMAGES = 32  # that are copied even when time has run out
-_CONVERTING_S = 10.0  # large photos give a smaller sample
+_MOST_IMAGES = 1024  # the images that are copied
+_CONVERTING_S = 10.0  # copying stops after this long, so large photos give a smaller sample
+_LEAST_IMAGES = 32  # but never before so many
 
 
 class ResizedSample(Record):
@@ -62,6 +62,7 @@ def ensure_resized(root: Path) -> ResizedSample:
 def _convert(
     reader: ImageReader[Image], chosen: list[int], folder: Path, originals: str
 ) -> ResizedSample:
+    """Replaces the folder's contents by smaller copies of the `chosen` images."""
     for stale in [folder / "sample.json", *folder.glob("*.jpg")]:
         stale.unlink(missing_ok=True)
     images: list[tuple[int, int]] = []
@@ -85,6 +86,7 @@ def _convert(
 
 
 def _digest(paths: list[str], count: int) -> str:
+    """A hash that changes if any of these files does, or the number of images."""
     digest = hashlib.sha256(str(count).encode())
     for path in paths:
         with suppress(OSError):

@@ -24,7 +24,7 @@ from ddp_bench.trials.datasets.pipelines import tensor
 from ddp_bench.trials.datasets.v2_transforms import class_name, v2_call
 
 _REWRITES: tuple[Literal["tensor", "uint8"], ...] = ("tensor", "uint8")
-_DEPTH = 4  # of datasets within datasets
+_DEPTH = 4  # how far datasets within datasets are followed
 _COMPOSE = (transforms.Compose, v2.Compose)
 _TO_TENSOR = ("ToTensor", "PILToTensor", "ToImage", "ToPureTensor")
 _TO_FLOAT = ("ToDtype", "ConvertImageDtype")
@@ -41,7 +41,10 @@ class Rewrite:
 
 
 def rewrite(source: Any, pipeline: Literal["uint8", "tensor"]) -> Rewrite | None:
-    """None where the pipeline is not one that we recognize."""
+    """Copies a Dataset or DataLoader with the cheaper pipeline.
+
+    None if we do not recognize its own.
+    """
     change = _send_uint8 if pipeline == "uint8" else _decode_to_tensors
     found: list[Rewrite] = []
     if isinstance(source, DataLoader):
@@ -52,29 +55,38 @@ def rewrite(source: Any, pipeline: Literal["uint8", "tensor"]) -> Rewrite | None
 
 
 def working_changes(dataset: Any) -> list[PipelineChange]:
-    """The rewrites under which a sample keeps its shapes, and its image comes out as uint8 where
-    it should. It reads the dataset, so call it in a disposable process."""
+    """Tries each rewrite on one sample, and returns those that work.
+
+    A rewrite works if the sample keeps its shapes, and its image comes out as uint8 where it
+    should. This reads the dataset, so call it in a disposable process.
+    """
     changes = []
     for pipeline in _REWRITES:
         with suppress(Exception):  # the dataset may do anything with what its transform gives
-            if changed := rewrite(dataset, pipeline):
-                before = _tensors(dataset)
-                after = _tensors(changed.source)
-                same_shapes = [old.shape for old in before] == [new.shape for new in after]
-                narrowed = any(
-                    old.dtype != new.dtype == torch.uint8
-                    for old, new in zip(before, after, strict=False)
-                )
-                if after and same_shapes and narrowed == changed.sends_uint8:
-                    code = changed.code
-                    sends_uint8 = changed.sends_uint8
-                    changes.append(
-                        PipelineChange(pipeline=pipeline, code=code, sends_uint8=sends_uint8)
+            changed = rewrite(dataset, pipeline)
+            if changed and _works(dataset, changed):
+                changes.append(
+                    PipelineChange(
+                        pipeline=pipeline, code=changed.code, sends_uint8=changed.sends_uint8
                     )
+                )
     return changes
 
 
+def _works(dataset: Any, changed: Rewrite) -> bool:
+    before = _tensors(dataset)
+    after = _tensors(changed.source)
+    if not after or [old.shape for old in before] != [new.shape for new in after]:
+        return False
+    became_uint8 = any(
+        new.dtype == torch.uint8 and old.dtype != torch.uint8
+        for old, new in zip(before, after, strict=True)
+    )
+    return became_uint8 == changed.sends_uint8
+
+
 def _tensors(dataset: Any) -> list[torch.Tensor]:
+    """The tensors in the dataset's first sample, drawn with a fixed seed."""
     torch.default_generator.manual_seed(0)
     return [leaf for leaf in leaves(dataset[0]) if isinstance(leaf, torch.Tensor)]
 
@@ -82,7 +94,10 @@ def _tensors(dataset: Any) -> list[torch.Tensor]:
 def _changed(
     dataset: Any, change: Callable[[Any], Rewrite | None], found: list[Rewrite], depth: int
 ) -> Any:
-    """A copy with `change` made to it, or else to the datasets that it wraps."""
+    """Copies a dataset with `change` made to it, or else to the datasets that it wraps.
+
+    Each change that is made is also appended to `found`.
+    """
     if not depth or not hasattr(dataset, "__dict__"):
         return dataset
     if result := change(dataset):
@@ -105,28 +120,24 @@ def _copy(dataset: Any, /, **attributes: Any) -> Any:
 
 
 def _send_uint8(dataset: Any) -> Rewrite | None:
+    """Drops the conversion to floats from the end of the dataset's `Compose`, if it has one."""
     for name, compose in vars(dataset).items():
         if type(compose) in _COMPOSE and (split := _split_conversion(list(compose.transforms))):
             kept, on_device = split
-            added = (
-                []
-                if any(class_name(step) in _TO_TENSOR for step in kept)
-                else [transforms.PILToTensor()]
-            )
-            parts = [
-                f"*dataset.{name}.transforms[:{len(kept)}]",
-                *["transforms.PILToTensor()"] * len(added),
-            ]
-            listed = ", ".join(parts)
+            listed = f"*dataset.{name}.transforms[:{len(kept)}]"
+            if not any(class_name(step) in _TO_TENSOR for step in kept):
+                kept.append(transforms.PILToTensor())
+                listed += ", transforms.PILToTensor()"
             code = (
                 f"{_IMPORTS}\n\n# dataset: your {type(dataset).__name__}\n"
                 f"dataset.{name} = transforms.Compose([{listed}])\n{on_device}"
             )
-            return Rewrite(_copy(dataset, **{name: transforms.Compose(kept + added)}), code, True)
+            return Rewrite(_copy(dataset, **{name: transforms.Compose(kept)}), code, True)
     return None
 
 
 def _decode_to_tensors(dataset: Any) -> Rewrite | None:
+    """Replaces an ImageFolder's Pillow loader by a tensor decoder, and its transforms by v2's."""
     uses_pillow = getattr(dataset, "loader", None) in (folder.default_loader, folder.pil_loader)
     if not (isinstance(dataset, folder.DatasetFolder) and uses_pillow):
         return None
@@ -158,8 +169,10 @@ def _loader_code() -> str:
 
 
 def _split_conversion(steps: list[Any]) -> tuple[list[Any], str] | None:
-    """The transforms before a closing conversion to normalized floats, and the code that makes
-    that conversion on the device."""
+    """Splits off a closing conversion to normalized floats. None if the steps do not end in one.
+
+    Returns the transforms before it, and the code that makes the conversion on the device.
+    """
     steps = [step for step in steps if class_name(step) != "ToPureTensor" or step is not steps[-1]]
     images = "images.to(device, non_blocking=True) / 255"
     if steps and class_name(steps[-1]) == "Normalize":

@@ -40,8 +40,10 @@ class Repeated(Dataset[Any]):
 
 
 def open_source(name: str, pipeline: PipelineName | None = None) -> Any:
-    """A Dataset, or whatever the user's factory returns. With a factory, `pipeline` asks for a
-    changed copy of that, as a what-if."""
+    """Opens what `--dataset` names: a Dataset, or whatever the user's factory returns.
+
+    With a factory, `pipeline` asks for a changed copy of that, as a what-if.
+    """
     if is_synthetic(name):
         return Synthetic(parse_recipe(name))
     if not is_image_dataset(name):
@@ -64,6 +66,7 @@ def open_source(name: str, pipeline: PipelineName | None = None) -> Any:
 
 
 def build_loader(source: Any, case: Case, rank: int, world_size: int) -> Loader:
+    """Builds one rank's loader around a dataset. The user's own DataLoader is returned as it is."""
     variant = case.variant
     if isinstance(source, DataLoader):
         if variant.sampler or variant.batch_size or variant.parallel == "dp":
@@ -77,9 +80,8 @@ def build_loader(source: Any, case: Case, rank: int, world_size: int) -> Loader:
         if variant.sampler:
             raise UserError(f"{case.dataset} is a stream, which takes no sampler: drop --sampler.")
         return DataLoader(source, batch_size=batch_size)
-    if not (hasattr(source, "__getitem__") and hasattr(source, "__len__")) or isinstance(
-        source, str | dict
-    ):
+    is_map_style = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    if not is_map_style or isinstance(source, str | dict):
         raise UserError(
             f"{case.dataset} returned {type(source).__name__}: return a DataLoader, an "
             "IterableDataset, or a Dataset with __getitem__ and __len__."

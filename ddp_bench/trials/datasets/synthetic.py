@@ -40,7 +40,7 @@ class Synthetic(Dataset[tuple[torch.Tensor, int]]):
         recipe = self.recipe
         spend_cpu(recipe.cpu)
         stalls = index % recipe.stall_every == recipe.stall_every - 1
-        if asleep := recipe.wait + recipe.stall * stalls:
+        if asleep := recipe.wait + (recipe.stall if stalls else 0.0):
             time.sleep(asleep)
         values = self._values[: self.lengths[index]] if recipe.length else self._values
         return values, index % _CLASSES

@@ -23,8 +23,11 @@ def class_name(transform: Any) -> str | None:
 
 
 def v2_call(transform: Any) -> Expression:
-    """v1 and v2 both keep an argument in an attribute of its name. Raises TypeError for a
-    transform that is not torchvision's, or that holds something which cannot be written out."""
+    """Builds a transform again in v2, from the attributes in which it keeps its arguments.
+
+    Raises TypeError for a transform that is not torchvision's, or that holds something which cannot
+    be written out.
+    """
     name = class_name(transform)
     if name is None or not hasattr(v2, name):
         raise TypeError(f"{transform} is not in v2")
@@ -44,6 +47,7 @@ def v2_call(transform: Any) -> Expression:
 
 
 def _expression(value: Any) -> Expression:
+    """One argument of a transform, with the code that writes it out."""
     if isinstance(value, str) and value in [mode.value for mode in InterpolationMode]:
         value = InterpolationMode(value)
     if isinstance(value, InterpolationMode | v2.AutoAugmentPolicy):

@@ -35,7 +35,7 @@ def tuning_run(**results: Any) -> Run:
 
 
 def as_given(request: TuningRequest, world_size: int, notice: Notice) -> Answer:
-    """The user's own settings, with nothing measured, and the reason."""
+    """An answer that keeps the user's own settings, with nothing measured. `notice` says why."""
     loader = request.loader
     found = Recommendation(
         dataset=type(loader.dataset).__name__,
@@ -55,7 +55,7 @@ def as_given(request: TuningRequest, world_size: int, notice: Notice) -> Answer:
 
 
 def with_notices(answer: Answer, notices: Sequence[Notice]) -> Answer:
-    """Adds them to the report and to the logged line."""
+    """Adds warnings to an answer's report, and to the line that is logged."""
     if not notices:
         return answer
     run = json.loads(answer["run"])

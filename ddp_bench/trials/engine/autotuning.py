@@ -31,7 +31,7 @@ from ddp_bench.trials.ranks.failures import OutOfTime
 from ddp_bench.trials.ranks.in_job import InJob
 from ddp_bench.trials.steps.restore import preserved, preserved_random_state
 
-_BREAKDOWN_S = 0.2
+_BREAKDOWN_S = 0.2  # the time spent on sampling where a batch's time goes
 _NO_STEP = (
     "It was told nothing of the step, so it tuned for the most samples/s. Given step_time or "
     "step, it may do with fewer workers."
@@ -45,7 +45,10 @@ _ZERO_EMULATED = (
 def measure_and_pick(
     request: TuningRequest, group: ControlGroup, deadline: float
 ) -> tuple[Answer, bool]:
-    """Returns the entry for the cache, and whether it is sound enough to be kept there."""
+    """Tunes the loader on all of the group's ranks together.
+
+    Returns the answer, and whether it is sound enough to be kept in the cache.
+    """
     step = StepSpec(kind="user", name="step") if request.step else StepSpec()
     if request.step_s:
         step = StepSpec(kind="emulated", seconds=request.step_s, cpu_seconds=request.step_cpu_s)
@@ -67,7 +70,7 @@ def measure_and_pick(
 
 
 def _lead(job: InJob, case: Case, request: TuningRequest) -> tuple[Answer, bool]:
-    """Rank 0's part."""
+    """Rank 0's part: it runs the search, while the other ranks carry out its trials."""
     began = time.monotonic()
     trials = TrialSet(case)
     options = TuningOptions(
@@ -112,7 +115,10 @@ def _lead(job: InJob, case: Case, request: TuningRequest) -> tuple[Answer, bool]
 
 
 def _connect(job: InJob, case: Case, request: TuningRequest) -> TrialRunner:
-    """A real step runs in the rank itself, and so does a loader that must not be forked."""
+    """Makes the trial runner. Its trials run in a fork of each rank where they can.
+
+    A real step runs in the rank itself, and so does a loader that must not be forked.
+    """
     in_rank = request.step or loaders.asks_for_spawn(request.loader)
     return TrialRunner(
         job.in_rank if in_rank else job.forked,
@@ -128,8 +134,10 @@ def _has_gpu() -> bool:
 
 
 def _why_untuned(trials: TrialSet) -> str:
-    """Raises where the pipeline itself failed, as training would. A trial that hung or did not
-    fit is no reason to end the job."""
+    """Explains why no setting was picked, or raises if the pipeline itself failed.
+
+    Training would raise too. But a trial that hung or did not fit is no reason to end the job.
+    """
     tried = [trial for trial in trials.by_settings.values() if trial.reason]
     cause = trials.fatal_error or JobFailure(tried[0].reason or "", tried[0].detail)
     if tried[0].status == "failed":
@@ -140,17 +148,17 @@ def _why_untuned(trials: TrialSet) -> str:
 
 
 def _caveats(case: Case, request: TuningRequest, trials: TrialSet, tuned: Tuned) -> list[Notice]:
-    """Where the trials differed from the job."""
+    """Warns of the ways in which the trials differed from the real job."""
     pinned = tuned.recommendation and tuned.recommendation.settings.pin_memory
     steps = {trial.step for trial in trials.by_settings.values()}
-    caveats = {
-        "no_step": case.step.kind == "none" and _NO_STEP,
-        "pin_memory": pinned
-        and not (request.step or "pin_memory" in request.fixed)
-        and UNPINNED.message,
-        "emulated_baseline": steps - {str(case.step)} and _ZERO_EMULATED,
-    }
-    return [Notice(kind=kind, message=text) for kind, text in caveats.items() if text]
+    caveats = []
+    if case.step.kind == "none":
+        caveats.append(Notice(kind="no_step", message=_NO_STEP))
+    if pinned and not (request.step or "pin_memory" in request.fixed):
+        caveats.append(Notice(kind="pin_memory", message=UNPINNED.message))
+    if steps - {str(case.step)}:
+        caveats.append(Notice(kind="emulated_baseline", message=_ZERO_EMULATED))
+    return caveats
 
 
 def _summary(tuned: Tuned, run: Run) -> str:
@@ -159,14 +167,14 @@ def _summary(tuned: Tuned, run: Run) -> str:
     if pick.samples_per_s is None:
         return f"{pick.settings}. {tuned.notices[0].message.rstrip('.')}"
     kinds = {notice.kind for notice in run.warnings}
-    emulated = pick.step.startswith("emulated")
-    parts = [f"{units.rate(pick.samples_per_s)} samples/s{' (emulated step)' * emulated}"]
+    emulated = " (emulated step)" if pick.step.startswith("emulated") else ""
+    parts = [f"{units.rate(pick.samples_per_s)} samples/s{emulated}"]
     if pick.gain_over_default and pick.settings.num_workers:
-        baseline = " (timed with an emulated step)" * ("emulated_baseline" in kinds)
+        baseline = " (timed with an emulated step)" if "emulated_baseline" in kinds else ""
         parts.append(f"{units.ratio(pick.gain_over_default)} PyTorch's defaults{baseline}")
     if tuned.kept:
         parts.append("the loader's own settings are as good as any, and are kept")
     if "persistent_workers" in kinds:
         parts.append("and persistent workers will not see later changes to the dataset")
-    per_rank = " on each rank" * (pick.world_size > 1)
+    per_rank = " on each rank" if pick.world_size > 1 else ""
     return f"{pick.settings}{per_rank}: {', '.join(parts)}"

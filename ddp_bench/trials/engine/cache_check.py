@@ -45,21 +45,30 @@ def still_holds(
 
 
 def _behaviour(spec: LoaderSpec) -> list[bool]:
+    """Which of the probe's findings are present, to compare with those of another day."""
     facts = spec.facts
-    found = (facts.fork_problem, facts.error, facts.shared_file, facts.unverified_generator)
-    return [*map(bool, (*found, facts.repeats_each_epoch, facts.repeats_in_workers, facts.caches))]
+    found = (
+        facts.fork_problem,
+        facts.error,
+        facts.shared_file,
+        facts.unverified_generator,
+        facts.repeats_each_epoch,
+        facts.repeats_in_workers,
+        facts.caches,
+    )
+    return [bool(each) for each in found]
 
 
 def _alike(then: Answer, now: Answer) -> bool:
+    """Whether one rank's dataset behaves and costs as it did."""
     if then["kind"] != now["kind"] or not (then["read_s"] and now["read_s"]):
         return False
-    return _costs_alike(then["read_s"], now["read_s"], _FIRST_READ_NOISE_S) and _costs_alike(
-        then["reread_s"], now["reread_s"], _SECOND_READ_NOISE_S
-    )
+    first_alike = _costs_alike(then["read_s"], now["read_s"], _FIRST_READ_NOISE_S)
+    return first_alike and _costs_alike(then["reread_s"], now["reread_s"], _SECOND_READ_NOISE_S)
 
 
 def _costs_alike(then: Sequence[float], now: Sequence[float], noise_s: float) -> bool:
-    """The probe reads the same samples every time, so they can be compared one by one."""
+    """Whether the reads take about as long as they did. The probe always reads the same samples."""
     pairs = list(zip(then, now, strict=False))
     pairs = pairs[1:] or pairs  # the first read also warms the code up
     changes = [max(pair) - _RATIO * min(pair) - noise_s for pair in pairs]

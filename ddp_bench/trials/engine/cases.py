@@ -24,6 +24,10 @@ _RANK_BYTES = 250 * 2**20  # the least that a process with torch in it takes
 
 
 def step_spec(options: Options) -> StepSpec:
+    """The step that the options ask for.
+
+    By default it is a ResNet-50, emulated if there is no GPU.
+    """
     spec = _step_kind(options)
     if options.step_cpu is None:
         return spec
@@ -52,6 +56,7 @@ def use_cuda(options: Options) -> bool:
 
 
 def check_dataset(name: str) -> None:
+    """Refuses a `--dataset` that names nothing. It reads no data."""
     if is_synthetic(name):
         parse_recipe(name)
     elif not is_image_dataset(name):
@@ -76,6 +81,7 @@ def prepare_dataset(name: str, listener: Listener | None = None) -> str:
 
 
 def doublings(most: int) -> tuple[int, ...]:
+    """The powers of two up to `most`, and `most` itself."""
     return tuple(sorted({*(2**power for power in range(most.bit_length())), most}))
 
 
@@ -118,12 +124,13 @@ def variants(options: Options, dataset: str) -> list[Variant]:
 
 
 def _meaningless(variant: Variant) -> bool:
+    """Whether it combines DataParallel with an option that only DDP has."""
     of_ddp = variant.comm_hook not in (None, "none") or variant.find_unused_parameters
     return variant.parallel == "dp" and bool(of_ddp)
 
 
 def plan(options: Options, launcher: Launcher) -> list[Case]:
-    """Refuses bad input before anything runs. The order launches ranks as seldom as may be."""
+    """Lists the cases, in the order that launches ranks least often. It refuses bad input first."""
     step = step_spec(options)
     if step.kind == "emulated":
         _refuse_unmeasurable(options)
@@ -139,9 +146,7 @@ def plan(options: Options, launcher: Launcher) -> list[Case]:
         Case(
             dataset=dataset,
             world_size=count,
-            batch_size=(options.global_batch_size or 0) // count
-            or variant.batch_size
-            or next(iter(options.batch_size), BATCH_SIZE),
+            batch_size=_batch_size(options, variant, count),
             step=step,
             variant=variant,
             page_cache=options.page_cache,
@@ -157,8 +162,14 @@ def plan(options: Options, launcher: Launcher) -> list[Case]:
     return planned
 
 
+def _batch_size(options: Options, variant: Variant, ranks: int) -> int:
+    """One rank's batch size."""
+    share = (options.global_batch_size or 0) // ranks
+    return share or variant.batch_size or next(iter(options.batch_size), BATCH_SIZE)
+
+
 def _check_step_cpu(case: Case) -> None:
-    """An emulated card's step is as long as the batch makes it."""
+    """Refuses a `--step-cpu` that is longer than the emulated step at this batch size."""
     step = case.step
     if step.cpu_seconds and step.cpu_seconds > (step_s := step.emulated_s(case.batch_size)):
         raise UserError(
@@ -182,9 +193,11 @@ def _check_pipelines(options: Options) -> None:
 
 
 def _gpu_counts(options: Options, launcher: Launcher) -> tuple[int, ...]:
+    """The numbers of ranks to measure, checked against this machine or the launcher's job."""
     gpus = len(visible_gpus())
     job_size = launcher.size
     defaults = doublings(job_size or gpus or min(2, max(1, int(usable_cores()))))
+    # By default, leave out the counts that do not divide a global batch size.
     counts = options.gpus or tuple(n for n in defaults if not (options.global_batch_size or 0) % n)
     if job_size is None:
         check_ranks(max(counts), options)
@@ -204,6 +217,7 @@ def _gpu_counts(options: Options, launcher: Launcher) -> tuple[int, ...]:
 
 
 def _refuse_unmeasurable(options: Options) -> None:
+    """Refuses the flags whose effect an emulated step cannot show."""
     asked = {
         "--precision": set(options.precision) - {"off"},
         "--comm-hook": set(options.comm_hook) - {"none"},

@@ -26,7 +26,10 @@ class Evaluator:
 
     @classmethod
     def open(cls, trials: TrialSet, connect: Callable[[], TrialRunner]) -> "Evaluator | None":
-        """None if the ranks could not build their loaders, which `trials` then records."""
+        """Connects to the ranks.
+
+        None if they could not build their loaders, which `trials` records.
+        """
         trials.start(Settings())
         try:
             return cls(connect(), trials)
@@ -42,10 +45,12 @@ class Evaluator:
         return self.runner.safety.objection(settings, probe)
 
     def pilot(self, warm_up: bool = True) -> None:
-        """Reads a first batch, to learn its size and cost before any worker is started. With
-        `warm_up` it reads some more, so that zero workers are timed in a warm process."""
+        """Reads a first batch, to learn its size and cost before any worker is started.
+
+        With `warm_up` it reads some more, so that zero workers are timed in a warm process.
+        """
         spec = self.runner.specs[0]
-        settings = (spec.fixed_settings and spec.own_settings) or Settings()
+        settings = spec.own_settings if spec.fixed_settings and spec.own_settings else Settings()
         if self.trials.alive(settings):
             self._attempt(settings, lambda: self.runner.pilot(settings))
         if warm_up and self.runner.measurements and not settings.num_workers:
@@ -94,7 +99,7 @@ class Evaluator:
         return True
 
     def finish(self) -> None:
-        """A later run may have shown that an earlier setting is unsafe."""
+        """Ends the trials. One that a later run has shown to be unsafe is marked as such."""
         for settings, trial in list(self.trials.by_settings.items()):
             if trial.status == "ok" and (objection := self.objection(settings, probe=False)):
                 self.trials.fail(settings, JobFailure(objection, status="unsafe"))
@@ -105,6 +110,7 @@ class Evaluator:
             raise JobFailure(objection, status="unsafe")
 
     def _attempt(self, settings: Settings, action: Callable[[], T]) -> T | None:
+        """Runs the action. A failure is recorded as the setting's trial, and gives None."""
         self.trials.start(settings)
         try:
             return action()

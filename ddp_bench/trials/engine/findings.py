@@ -30,17 +30,14 @@ _FILES_WEIGHED = 100  # the most whose sizes are read
 
 
 def diagnosis(evaluator: Evaluator, pick: Trial, sample_s: float = 1.0) -> Diagnosis:
-    """Spends `sample_s` on finding where a sample's time goes, if the loader is the limit."""
+    """Diagnoses the picked trial. If the loader is the limit, it samples stacks for `sample_s`."""
     runner = evaluator.runner
     found = list[Breakdown | None]()
     case = runner.case
     on_rank = pick.straggler_rank or 0
     may_fork = not runner.specs[0].asks_for_spawn
-    if (
-        pick.bottleneck not in ("step", "sampler", "epoch_start", None)
-        and may_fork
-        and runner.time_left() > 2
-    ):
+    batches_are_the_limit = pick.bottleneck not in ("step", "sampler", "epoch_start", None)
+    if batches_are_the_limit and may_fork and runner.time_left() > 2:
         with suppress(JobFailure):
             found = runner.call(lambda rank: _break_down(rank, case, sample_s, on_rank), reads=True)
     profiles = [seen.profile for seen in runner.measurements[1:] if seen.profile]
@@ -57,12 +54,14 @@ def diagnosis(evaluator: Evaluator, pick: Trial, sample_s: float = 1.0) -> Diagn
 
 
 def room_of(runner: TrialRunner) -> Room:
+    """What the dataset has to cache, and the free memory, for the advice on the decoded cache."""
     spec = runner.specs[0]
     samples = imagenet_plan.FILES if runner.case.dataset == "imagenet-style" else spec.samples
     return Room(None if spec.stream else samples, spec.place.memory_available)
 
 
 def notices(evaluator: Evaluator, pick: Trial) -> Iterator[Notice]:
+    """All the warnings about a case and its picked trial."""
     runner = evaluator.runner
     case = evaluator.runner.case
     place = runner.specs[0].place
@@ -90,6 +89,10 @@ def notices(evaluator: Evaluator, pick: Trial) -> Iterator[Notice]:
 
 
 def _break_down(rank: Rank, case: Case, seconds: float, on_rank: int) -> Breakdown | None:
+    """Samples where a batch's time goes, in a fork of the rank `on_rank`.
+
+    Other ranks do nothing.
+    """
     from ddp_bench.base.process.isolate import run_isolated
     from ddp_bench.trials.measure.breakdown import break_down
 
@@ -111,5 +114,7 @@ def _file_bytes(rank: Rank, case: Case) -> int | None:
     some = files[:: len(files) // _FILES_WEIGHED + 1]
     if not (sizes := [os.path.getsize(file) for file in some if os.path.isfile(file)]):
         return None
-    more = len(files) == _FILES_LISTED and hasattr(dataset, "__len__")
-    return sum(sizes) * (len(dataset) if more else len(files)) // len(sizes)  # type: ignore[arg-type]
+    # If the listing was cut short, there is taken to be one file for each sample.
+    is_cut_short = len(files) == _FILES_LISTED and hasattr(dataset, "__len__")
+    count = len(dataset) if is_cut_short else len(files)  # type: ignore[arg-type]
+    return sum(sizes) * count // len(sizes)

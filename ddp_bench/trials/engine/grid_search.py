@@ -14,9 +14,12 @@ from ddp_bench.trials.engine.evaluator import Evaluator
 from ddp_bench.trials.engine.run_writer import RunWriter
 from ddp_bench.trials.ranks.failures import OutOfTime
 
-_WINDOW_S = 0.3, 1.0, 3.0  # the least under a budget, the least with none, the most
-_FIRST_ROUND = 0.5  # of the time, for one observation of each setting; contenders get the rest
-_CEILING_S = 1.0
+# The length of one observation's steady window: the least under a budget, with none, and the most.
+_LEAST_BUDGETED_WINDOW_S = 0.3
+_LEAST_WINDOW_S = 1.0
+_LONGEST_WINDOW_S = 3.0
+_FIRST_ROUND = 0.5  # the share of the time for one observation of each setting
+_CEILING_S = 1.0  # the time spent on timing a real step alone
 _OUT_OF_TIME = "The budget ran out first: --resume runs it."
 
 
@@ -45,7 +48,7 @@ class GridSearch:
         return self._trials.fatal_error is not None
 
     def run(self) -> bool:
-        """Returns whether every setting had its turn."""
+        """Measures the case and concludes it. Returns whether every setting had its turn."""
         trials = self._trials
         evaluator = None
         field = list[Settings]()
@@ -54,16 +57,19 @@ class GridSearch:
         if all(trial.finished for trial in earlier) and any(t.status == "ok" for t in earlier):
             return True
         self._tell("starting")
+        # A baseline is a setting that is run only to be compared with.
         trials.baselines = {Settings()} - {*self._grid(1, Settings())}
         try:
             if evaluator := self._writer.open_case(trials):
                 evaluator.pilot()
-                self._race(evaluator, field := self._field(evaluator))
+                field = self._field(evaluator)
+                self._race(evaluator, field)
         except OutOfTime:
             field = field or self._grid(1, Settings.of(1))
         missed = [each for each in field if trials.alive(each) and not trials.observations(each)]
-        for settings in () if self.fatal_error else missed:
-            trials.skip(settings, _OUT_OF_TIME)
+        if not self.fatal_error:
+            for settings in missed:
+                trials.skip(settings, _OUT_OF_TIME)
         if evaluator:
             evaluator.finish()
             pick = choose(list(trials.by_settings.values()))
@@ -100,6 +106,8 @@ class GridSearch:
         return sorted({*field, *trials.by_settings}, key=lambda settings: settings.cost)
 
     def _predicted_best(self, evaluator: Evaluator) -> Settings | None:
+        """Probes the loader without workers, and returns the setting that the model then
+        prefers."""
         runner = evaluator.runner
         if not (runner.measurements and self._trials.alive(Settings())):
             return None
@@ -112,11 +120,12 @@ class GridSearch:
         return best_guess(space, profile.with_handoff(), runner.resources)
 
     def _race(self, evaluator: Evaluator, field: list[Settings]) -> None:
+        """Observes the settings in turns, until the race is decided or the time is up."""
         runner = evaluator.runner
         trials = self._trials
         options = self._options
-        least_s = _WINDOW_S[0 if options.budget else 1]
-        window_s = max(least_s, min(_WINDOW_S[2], self._left_s() / len(field) / 5))
+        least_s = _LEAST_BUDGETED_WINDOW_S if options.budget else _LEAST_WINDOW_S
+        window_s = max(least_s, min(_LONGEST_WINDOW_S, self._left_s() / len(field) / 5))
         # A grid that the user chose gets two observations of each, and with no budget it gets
         # them however long that takes.
         everyone = 2 if options.num_workers else 1
@@ -125,6 +134,7 @@ class GridSearch:
         def rates() -> dict[Settings, list[float]]:
             return {settings: trials.rates(settings) for settings in filter(trials.alive, field)}
 
+        # The race starts over if the early observations turn out to have read cold data.
         again = True
         started = 0
         while again:

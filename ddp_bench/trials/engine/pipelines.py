@@ -22,9 +22,11 @@ if TYPE_CHECKING:
 
 
 def result_of(pipeline: PipelineName, evaluator: Evaluator, pick: Trial) -> PipelineResult:
+    """Sums up one pipeline at its picked settings."""
     runner = evaluator.runner
     case = evaluator.runner.case
     image_s = _cpu_s_per_image(evaluator, pick)
+    cores = cores_per_gpu(image_s * case.batch_size, runner.resources) if image_s else None
     return PipelineResult(
         dataset=case.dataset,
         world_size=case.world_size,
@@ -35,8 +37,7 @@ def result_of(pipeline: PipelineName, evaluator: Evaluator, pick: Trial) -> Pipe
         interval=pick.interval,
         cpu_seconds_per_image=image_s,
         peak_memory_bytes=pick.peak_memory_bytes,
-        predicted_cores_per_gpu=image_s
-        and cores_per_gpu(image_s * case.batch_size, runner.resources),
+        predicted_cores_per_gpu=cores,
         predicted_disk_bytes=_resized_bytes(case.dataset) if pipeline == "resized" else None,
     )
 
@@ -55,8 +56,11 @@ def _cpu_s_per_image(evaluator: Evaluator, pick: Trial) -> float | None:
 
 
 def _threads_cpu_s(rank: Rank, case: Case, settings: Settings) -> float:
-    """Runs on a rank. A trial cannot tell SPDL's CPU time from the step's, nor leave out the
-    batches that it read ahead, so a short epoch is run to its end with no step."""
+    """Measures SPDL's CPU time for an image, on a rank.
+
+    A trial cannot tell that from the step's, nor leave out the batches that SPDL read ahead. So a
+    short epoch is run to its end with no step.
+    """
     from ddp_bench.loader.inspection import loaders
 
     loader = loaders.with_settings(rank.loader(case), settings)
@@ -68,6 +72,7 @@ def _threads_cpu_s(rank: Rank, case: Case, settings: Settings) -> float:
 
 
 def _resized_bytes(dataset: str) -> int:
+    """Estimates the disk space for smaller copies of the whole dataset."""
     from ddp_bench.trials.datasets.resized_sample import ensure_resized  # which imports Pillow
 
     sample = ensure_resized(image_root(dataset))

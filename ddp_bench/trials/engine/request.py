@@ -21,7 +21,7 @@ from ddp_bench.base.telemetry.machine import this_machine
 from ddp_bench.loader.inspection import loaders, wrappers
 from ddp_bench.loader.inspection.fingerprint import fingerprint
 
-_NOT_IN_KEY = ("generator", _compat.LOADER_ITERATOR, "tuning_report")  # of a loader's attributes
+_NOT_IN_KEY = ("generator", _compat.LOADER_ITERATOR, "tuning_report")  # a loader's attributes
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class TuningRequest:
     restore: Any
     max_memory: int | None
     step_cpu_s: float | None = None
-    fetch_batches: int = 1  # that the loop fetches together before it steps through them
+    fetch_batches: int = 1  # the batches that the loop fetches before it steps through them
     single_reader: wrappers.SingleReader | None = None  # rank 0 reads for all ranks
     fixed_settings: str | None = None  # why the loader ignores a change of settings
 
@@ -52,7 +52,7 @@ class TuningRequest:
         max_memory: int | str | None = None,
         **arguments: Any,
     ) -> "TuningRequest":
-        """From the arguments of `autotune`."""
+        """Checks the arguments of `autotune`, and builds the request."""
         if step is not None and step_time is not None:
             raise UserError("step and step_time exclude each other: give only one.")
         if step is not None and not callable(step):
@@ -80,7 +80,7 @@ class TuningRequest:
         return request.holding(fixed)
 
     def holding(self, fixed: Mapping[str, Any]) -> "TuningRequest":
-        """With these tunable arguments held fixed."""
+        """Returns the request with these tunable arguments held fixed."""
         settings = loaders.settings_of(self.loader)
         loader = loaders.with_settings(self.loader, with_fixed(settings, fixed))
         return replace(self, loader=loader, fixed=dict(fixed))
@@ -118,6 +118,7 @@ class TuningRequest:
 
     @staticmethod
     def joint_key(keys: Sequence[str | None]) -> str | None:
+        """Combines the ranks' keys. None if any rank has none."""
         return None if None in keys else fingerprint(*keys)
 
 
@@ -130,6 +131,7 @@ def _step_cpu_s(step_cpu: float | str, step_s: float | None) -> float:
 
 
 def _fixed(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The tunable arguments that the caller gave, checked."""
     fixed = {name: arguments[name] for name in TUNABLE if arguments.get(name) is not None}
     for name, least in (("num_workers", 0), ("prefetch_factor", 1)):
         if name in fixed and not (isinstance(fixed[name], Integral) and fixed[name] >= least):
@@ -141,6 +143,7 @@ def _fixed(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _loader(data: Any, arguments: Mapping[str, Any], fixed: Mapping[str, Any]) -> loaders.Loader:
+    """Copies the caller's DataLoader, or builds one around the caller's dataset."""
     if isinstance(data, DataLoader):
         if arguments:
             raise UserError(
@@ -159,7 +162,7 @@ def _loader(data: Any, arguments: Mapping[str, Any], fixed: Mapping[str, Any]) -
             raise UserError(f"DataLoader refuses these arguments: {error}") from error
     needs = [name for name in ("timeout", "multiprocessing_context") if getattr(loader, name)]
     if not isinstance(data, DataLoader):
-        loader = loaders.with_settings(loader, Settings.of(int(bool(needs))))
+        loader = loaders.with_settings(loader, Settings.of(1 if needs else 0))
     needs += [name for name in ("prefetch_factor", "persistent_workers") if fixed.get(name)]
     if needs and fixed.get("num_workers") == 0:
         raise UserError(f"{needs[0]} needs workers: drop it, or drop num_workers=0.")
@@ -167,7 +170,7 @@ def _loader(data: Any, arguments: Mapping[str, Any], fixed: Mapping[str, Any]) -
 
 
 def _shapes(restore: Any) -> list[str]:
-    """Of the models among them. An optimizer's state grows as it trains, so it is left out."""
+    """A fingerprint of each model's shapes. An optimizer's state grows, so it is left out."""
     things = restore if isinstance(restore, list | tuple) else [restore]
     models = [thing for thing in things if isinstance(thing, torch.nn.Module)]
     return [fingerprint(*(f"{p.shape}{p.dtype}" for p in model.parameters())) for model in models]

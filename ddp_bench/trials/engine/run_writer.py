@@ -16,7 +16,7 @@ from ddp_bench.base.records.case import Case, Variant
 from ddp_bench.base.records.options import Options
 from ddp_bench.base.records.pipelines import PipelineChange
 from ddp_bench.base.records.progress import Listener, Progress
-from ddp_bench.base.records.run import Notice, Run
+from ddp_bench.base.records.run import Diagnosis, Notice, Run
 from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trial import Trial
 from ddp_bench.base.suppression import suppress
@@ -29,9 +29,10 @@ from ddp_bench.trials.engine.trials import TrialSet
 from ddp_bench.trials.ranks.failures import OutOfTime
 from ddp_bench.trials.ranks.launcher import Launcher
 
-_NAMED_IMAGES = 10
+_NAMED_IMAGES = 10  # a warning names no more bad images than this
+# Checkpoints that take longer than the first are spaced so as to take the second share of the time.
 _QUICK_WRITE_S = 0.05
-_CHECKPOINT_SHARE = 0.02  # of the time, for writes that take longer than that
+_CHECKPOINT_SHARE = 0.02
 _COLD = Notice(
     kind="cold",
     message="The dataset's files are dropped from the page cache before each observation, so "
@@ -40,7 +41,11 @@ _COLD = Notice(
 
 
 class RunWriter:
-    """Keeps a run, and its folder, up to date."""
+    """Keeps a run, and its folder, up to date while a sweep or a tune measures it.
+
+    `change` alters the run in memory, `save_trial` also writes one trial to disk, and `store`
+    writes the whole run.
+    """
 
     def __init__(
         self, run: Run, folder: RunFolder, options: Options, launcher: Launcher, listener: Listener
@@ -56,11 +61,13 @@ class RunWriter:
         self._earlier_s = run.seconds or 0.0
         self._prepared: set[str] = set()
         self._next_checkpoint = 0.0
-        self._places: dict[tuple[str, int, Variant], dict[Settings, int]] = {}  # in run.trials
+        # Where each trial is in `run.trials`, by case and settings.
+        self._places: dict[tuple[str, int, Variant], dict[Settings, int]] = {}
         for place, trial in enumerate(run.trials):
             self._place(trial, place)
 
     def tell(self, doing: str, seconds_left: float | None = None, notable: bool = False) -> None:
+        """Passes a line of progress to the listener."""
         self._listener(Progress(doing=doing, seconds_left=seconds_left, notable=notable))
 
     def trials_of(self, case: Case) -> list[Trial]:
@@ -79,7 +86,7 @@ class RunWriter:
 
     def trial_set(self, case: Case) -> TrialSet:
         """The case's trials, which are stored with the run as they change."""
-        return TrialSet(case, self.trials_of(case), self.save, self._running)
+        return TrialSet(case, self.trials_of(case), self.save_trial, self._running)
 
     def open_case(self, trials: TrialSet, max_memory: int | None = None) -> Evaluator | None:
         """Has the ranks build the case's loader. None if they could not; `trials` says why."""
@@ -94,7 +101,8 @@ class RunWriter:
         )
         return Evaluator.open(trials, connect)
 
-    def save(self, trial: Trial) -> None:
+    def save_trial(self, trial: Trial) -> None:
+        """Adds or replaces one trial, in the run and on disk."""
         place = self._place(trial, len(self.run.trials))
         self.change(trials=(*self.run.trials[:place], trial, *self.run.trials[place + 1 :]))
         self._folder.save_trial(place, trial)
@@ -102,6 +110,7 @@ class RunWriter:
             self.tell(f"{trial.settings}: {trial.status}: {trial.reason}", notable=True)
 
     def change(self, **fields: Any) -> None:
+        """Sets fields of the run, in memory."""
         self.run = self.run.model_copy(update=fields)
 
     def warn(self, notices: Iterable[Notice]) -> None:
@@ -123,11 +132,14 @@ class RunWriter:
                 self._conclude_case(evaluator, pick)
         self.warn(_bad_images(case.dataset))
 
-    def store(self, **fields: Any) -> None:
-        """Writes the whole run. With no `fields` it is only a checkpoint, which is skipped if the
-        last was recent: each trial is already on disk, and a large run is slow to write."""
+    def store(self, force: bool = False, **fields: Any) -> None:
+        """Sets the `fields`, and writes the whole run.
+
+        With no fields and no `force` it is only a checkpoint, which is skipped if the last was
+        recent: each trial is already on disk, and a large run is slow to write.
+        """
         began = time.monotonic()
-        if fields or began >= self._next_checkpoint:
+        if force or fields or began >= self._next_checkpoint:
             self.change(seconds=self._earlier_s + began - self.began, **fields)
             self.run = conclude(self.run)
             self._folder.save(self.run)
@@ -141,33 +153,48 @@ class RunWriter:
         self._folder.save_page(render_html)
 
     def _place(self, trial: Trial, if_new: int) -> int:
+        """The trial's position in `run.trials`, which is `if_new` for one that is not there yet."""
         places = self._places.setdefault((trial.dataset, trial.world_size, trial.variant), {})
         return places.setdefault(trial.settings, if_new)
 
     def _conclude_case(self, evaluator: Evaluator, pick: Trial) -> None:
-        """The first pipeline is diagnosed, and each later one is a what-if of that diagnosis."""
-        case = evaluator.runner.case
+        """Diagnoses a case. Of several pipelines only the first is diagnosed."""
         pipeline = pick.variant.pipeline
-        first = self.first_pick(case) or pick
-        diagnoses = {(found.dataset, found.world_size): found for found in self.run.diagnoses}
-        key = case.dataset, case.world_size
+        first = self.first_pick(evaluator.runner.case) or pick
         if pipeline:
             results = {(r.dataset, r.world_size, r.pipeline): r for r in self.run.pipelines}
-            results[(*key, pipeline)] = pipelines.result_of(pipeline, evaluator, pick)
+            result = pipelines.result_of(pipeline, evaluator, pick)
+            results[pick.dataset, pick.world_size, pipeline] = result
             self.change(pipelines=tuple(results.values()))
         if first.variant.pipeline == pipeline:
-            diagnoses[key] = findings.diagnosis(evaluator, pick)
-            self.change(diagnoses=tuple(diagnoses.values()))  # in case a try is interrupted
-            if not pipeline or len(self.options.pipeline) == 1:
-                diagnoses[key] = what_ifs.try_changes(
-                    diagnoses[key], evaluator.runner, pick, self._open_what_if, self._case_time_left
+            self._diagnose(evaluator, pick)
+        elif pipeline and first.variant.pipeline == "pillow":
+            # Each of our other pipelines is a change to the usual one, so it is a what-if of that.
+            self._add_what_if(PipelineChange(pipeline=pipeline), first, pick)
+
+    def _diagnose(self, evaluator: Evaluator, pick: Trial) -> None:
+        """Stores the diagnosis, and then tries cheaper pipelines unless the user listed some."""
+        diagnosis = findings.diagnosis(evaluator, pick)
+        self._set_diagnosis(diagnosis)  # first, in case a try is interrupted
+        if not pick.variant.pipeline or len(self.options.pipeline) == 1:
+            self._set_diagnosis(
+                what_ifs.try_changes(
+                    diagnosis, evaluator.runner, pick, self._open_what_if, self._case_time_left
                 )
-        elif pipeline and first.variant.pipeline == "pillow" and key in diagnoses:
-            change = PipelineChange(pipeline=pipeline)  # the report shows its code elsewhere
-            diagnoses[key] = what_ifs.with_result(
-                diagnoses[key], change, first, pick, what_ifs.gain_of_trials(first, pick)
             )
-        self.change(diagnoses=tuple(diagnoses.values()))
+
+    def _add_what_if(self, change: PipelineChange, first: Trial, pick: Trial) -> None:
+        """Adds a later pipeline's measured gain to the diagnosis of the first."""
+        for diagnosis in self.run.diagnoses:
+            if (diagnosis.dataset, diagnosis.world_size) == (pick.dataset, pick.world_size):
+                gain = what_ifs.gain_of_trials(first, pick)
+                self._set_diagnosis(what_ifs.with_result(diagnosis, change, first, pick, gain))
+
+    def _set_diagnosis(self, diagnosis: Diagnosis) -> None:
+        """Adds or replaces the diagnosis of one dataset and number of ranks."""
+        by_case = {(each.dataset, each.world_size): each for each in self.run.diagnoses}
+        by_case[diagnosis.dataset, diagnosis.world_size] = diagnosis
+        self.change(diagnoses=tuple(by_case.values()))
 
     def _open_what_if(self, trials: TrialSet) -> Evaluator | None:
         self.tell(f"{trials.case.dataset}: trying the {trials.case.variant.pipeline} pipeline")
@@ -177,13 +204,17 @@ class RunWriter:
         return math.inf if self.case_deadline is None else self.case_deadline - time.monotonic()
 
     def _running(self, trial: Trial) -> None:
+        """Notes the trial that is starting, so that a job which is restarted knows what killed
+        it."""
         if self.launcher.restart_key:
             self._folder.mark_running(self.launcher.restart_key, trial)
 
     def _check_replicas(self, runner: TrialRunner) -> None:
+        """Notes whether all ranks' models are still equal, as DDP should have kept them."""
         case = runner.case
         with suppress(JobFailure):
-            if None not in (sums := set(runner.call(lambda rank: rank.checksum(case)))):
+            sums = set(runner.call(lambda rank: rank.checksum(case)))
+            if None not in sums:
                 self.change(replicas_agree=len(sums) == 1 and self.run.replicas_agree is not False)
 
     def _name_slowest_node(self, runner: TrialRunner) -> None:
@@ -203,7 +234,11 @@ def recording(
     resume: str | Path | None,
     listener: Listener | None,
 ) -> Iterator[RunWriter]:
-    """On an interrupt it stores what there is, and passes on the run's folder in the exception."""
+    """Opens a new run, or the one to `resume`, and yields its writer.
+
+    A job that its launcher has restarted resumes by itself, and records the trial that it `died`
+    in. On an interrupt it stores what there is, and passes on the run's folder in the exception.
+    """
     died = None
     if launcher.restart_key and (found := RunFolder.interrupted(out, resume, launcher.restart_key)):
         resume, died = found
@@ -218,6 +253,7 @@ def recording(
         )
         folder = RunFolder.create(out, run)
     else:
+        # `resume` may name the run's file or its folder.
         folder = RunFolder(Path(read_run(resume).run_dir or resume))
         run = read_run(folder.path)
     run = run.model_copy(update={"run_dir": str(folder.path)})
@@ -228,12 +264,12 @@ def recording(
                 writer.tell(_COLD.message, notable=True)
                 writer.warn([_COLD])
             if died:
-                writer.save(died)
+                writer.save_trial(died)
             yield writer
             folder.clear_running()
         except KeyboardInterrupt:
             with suppress(UserError):
-                writer.store(complete=writer.run.complete)
+                writer.store(force=True)
             raise KeyboardInterrupt(str(folder.path)) from None
         except UserError:
             if not writer.run.trials:
@@ -242,6 +278,7 @@ def recording(
 
 
 def _bad_images(dataset: str) -> Iterator[Notice]:
+    """Warns of the files in an image folder that could not be loaded."""
     if (root := Path(dataset).expanduser()).is_dir():
         from ddp_bench.trials.datasets.bad_images import bad_images
 

@@ -23,13 +23,13 @@ from ddp_bench.trials.engine.request import TuningRequest
 from ddp_bench.trials.ranks.control_group import ControlGroup
 from ddp_bench.trials.steps.restore import preserved, preserved_random_state
 
-_STEPS = 4  # the first two warm the step up
+_STEPS = 4  # a real step is run so many times to time it; the first two only warm it up
 
 
 def tune_single_reader(
     request: TuningRequest, ranks: ControlGroup, deadline: float
 ) -> tuple[Answer, bool]:
-    """As `measure_and_pick`."""
+    """Tunes on rank 0 alone, and returns on every rank what `measure_and_pick` does."""
     step_s = _time_step(request, ranks, deadline) if request.step else request.step_s
     batches = ranks.size if request.single_reader == "a batch each" else 1
     alone = replace(
@@ -43,6 +43,7 @@ def tune_single_reader(
         ranks, lambda: measure_and_pick(alone, ControlGroup(None, 0, 1), deadline)
     )
     step = StepSpec(kind="emulated", seconds=step_s, cpu_seconds=request.step_cpu_s)
+    # The stored run describes the whole job, and not rank 0's share of it.
     run = json.loads(answer["run"])
     for record in (*run["trials"], *run["recommendations"], *run["diagnoses"]):
         labels = {"world_size": ranks.size, "step": str(step) if step_s else "none"}
@@ -56,7 +57,7 @@ def tune_single_reader(
 
 
 def _time_step(request: TuningRequest, ranks: ControlGroup, deadline: float) -> float:
-    """The real step needs every rank, so it is timed first and then emulated."""
+    """Times the real step on all ranks, since it needs them all. Rank 0 then emulates it."""
     assert request.step is not None
     loader = loaders.with_settings(request.loader, Settings())
     batch = _on_rank_zero(
@@ -73,13 +74,14 @@ def _time_step(request: TuningRequest, ranks: ControlGroup, deadline: float) -> 
 
 
 def _on_rank_zero(ranks: ControlGroup, work: Any) -> Any:
-    """Its result on every rank, or its error."""
+    """Runs `work` on rank 0, and returns its result or raises its error on every rank."""
     result = None
     if ranks.rank == 0:
         try:
             result = work()
         except (ValueError, RuntimeError) as error:
             result = error
-    if isinstance(result := ranks.gather(result)[0], Exception):
+    result = ranks.gather(result)[0]
+    if isinstance(result, Exception):
         raise result
     return result

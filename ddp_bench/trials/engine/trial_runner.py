@@ -39,12 +39,13 @@ T = TypeVar("T")
 _SAMPLE_S = 0.1  # the time to spend on making batches to replay through a real step
 _MOST_SAMPLE_BATCHES = 8  # and the most such batches
 _REHEARSAL_S = 10.0  # the most to spend on filling a dataset's cache before a run
-# To see a slow start: each worker's batches, the most time, and the cost below which none matters.
-_START_BATCHES = 10  # that are first read to see whether a worker starts slowly
-_MOST_START_BATCHES = 80  # if their cost goes on falling
-_START_S = 30.0  # the most time to spend on that
+# A new worker's first batches may be slow. To see that, so many of each worker's are read,
+_START_BATCHES = 10
+_MOST_START_BATCHES = 80  # or up to so many if their cost goes on falling,
+_START_S = 30.0  # for at most this long,
+_START_SHARE = 0.25  # and at most this share of the time that is left.
 _QUICK_S = 1e-3  # batches that are cheaper than this are too noisy to show a slow start
-_START_SHARE = 0.25  # of the time left, for that run or for the start of any other
+_POOLED_RUNS = 16  # the latest runs whose costs are pooled
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,13 @@ class Measurement:
     """All that one run of a loader told."""
 
     window: Window
-    step: StepSpec  # that really ran
+    step: StepSpec  # the one that really ran, which may be a stand-in
     observation: Observation
     profile: Profile | None
     timeline: tuple[RankTimeline, ...]
     first_read: bool  # some of its samples had not been read before
-    worker_cores: int | None  # the fewest that a worker was allowed
-    active_workers: int | None  # that made a batch; a stream may have fewer shards than workers
+    worker_cores: int | None  # the fewest cores that a worker was allowed
+    active_workers: int | None  # those that made a batch; a stream may have fewer shards
 
 
 class TrialRunner:
@@ -85,14 +86,15 @@ class TrialRunner:
         self._executor = executor
         self._reader = reader
         self._make = make
-        self._warm = self._cache_filled = False
+        self._warm = False  # the ranks' real step has been warmed up
+        self._cache_filled = False  # a run without workers has filled the dataset's own cache
         self.specs: list[LoaderSpec] = self.call(lambda rank: rank.describe(case))
         self.measurements: list[Measurement] = []
         self.uneven: str | None = None  # how the ranks' epochs differ in length
         self.memory = MemoryBudget(self.specs, max_memory)
         self.safety = SafetyPolicy(self.specs, self._stream_repeats)
         self._windows = WindowPlanner(self.specs[0].stream, case.variant.accumulation or 1)
-        self._step_samples: float | None = None  # on all ranks
+        self._step_samples: float | None = None  # the samples in one step, on all ranks
         self._profile: Profile | None = None
         self._slow_start: SlowStart | None = None  # until it has been looked for
 
@@ -122,7 +124,8 @@ class TrialRunner:
             return task(rank)
 
         try:
-            return ((reads and self._reader) or self._executor).call(run, self.deadline)
+            executor = self._reader if reads and self._reader else self._executor
+            return executor.call(run, self.deadline)
         except JobFailure:
             self._warm = False  # the next call may meet new ranks
             raise
@@ -135,10 +138,12 @@ class TrialRunner:
         timed = bool(self.resources.step_s)
         pace_s = self._windows.pace_s(Settings(), self.resources, self.profile(), stepped=False)
         batches = max(1, min(_MOST_SAMPLE_BATCHES, int(_SAMPLE_S / pace_s)))
+        # The batches to replay are read without workers only if that is known to work here.
         readable = any(not seen.window.settings.num_workers for seen in self.measurements)
         source = Settings() if readable and not self._reader else Settings.of(1, 1, True)
         sample = Window(source, batches, stepped=False, fork=True)
-        ceilings = self.call(lambda rank: rank.time_ceiling(case, seconds * (not timed), sample))
+        timing_s = 0.0 if timed else seconds
+        ceilings = self.call(lambda rank: rank.time_ceiling(case, timing_s, sample))
         self._forget_used_stream()
         self._warm = True
         if not timed:
@@ -152,18 +157,21 @@ class TrialRunner:
             )
 
     def pilot(self, settings: Settings) -> Measurement:
-        """The shortest run, with no step, to learn the sizes and the pace."""
+        """Makes the shortest run, with no step, to learn the sizes and the pace."""
         return self.run(settings, 0.0, stepped=False, bursts=1)
 
     def warm_up_in_process(self) -> None:
-        """Reads some batches without workers, since a job's own first ones are no part of its
-        rate. Call it after the pilot."""
+        """Reads some batches without workers, so that later runs are warm.
+
+        Call it after the pilot.
+        """
         pace_s = self._windows.pace_s(Settings(), self.resources, self.profile(), stepped=False)
         batches = min(_START_BATCHES - 1, int(self._start_s() / 4 / pace_s))
         if batches and pace_s > _QUICK_S and not (self.caches or self._reader):
             self.run(Settings(), 0.0, stepped=False, bursts=batches)
 
     def observe(self, settings: Settings, seconds: float = 1.0) -> Observation:
+        """Runs the setting once, after a pilot if this is the first run of all."""
         if not self.measurements:
             self.pilot(settings)
         return self.run(settings, seconds).observation
@@ -177,7 +185,11 @@ class TrialRunner:
         bursts: int = BURSTS,
         fork: bool = False,
     ) -> Measurement:
-        """A fresh loader, with a steady part of about `seconds` and at least `bursts` bursts."""
+        """Runs a fresh loader, with a steady part of about `seconds` and at least `bursts` bursts.
+
+        Without `stepped` the loader is only drained. With `fork`, persistent workers are forked
+        whatever the start method, since their start is not timed.
+        """
         if lack := self.memory.lacks(settings):
             raise JobFailure(lack, status="skipped")
         if stepped:
@@ -185,23 +197,26 @@ class TrialRunner:
         if settings.num_workers and self._cache_filled:  # or workers would inherit the cache
             self.call(lambda rank: rank.forget_data())
             self._executor.close()
-            self._warm = self._cache_filled = False
+            self._warm = False
+            self._cache_filled = False
             return self.run(settings, seconds, stepped=stepped, bursts=bursts, fork=fork)
         case = self.case
         if settings.num_workers and seconds and not self._slow_start:
             self._slow_start = self._find_slow_start(settings)
+        # The reader's processes do not have the user's real step, so they emulate it.
         if not settings.num_workers and self._reader and case.step.kind == "user" and stepped:
             step_s = self.resources.step_s
             cpu_s = self.resources.step_cpu_s
             stand_in = StepSpec(kind="emulated", seconds=step_s, cpu_seconds=min(cpu_s, step_s))
             case = case.model_copy(update={"step": stand_in})
         window = replace(self._plan(settings, seconds, stepped, bursts), fork=fork)
-        traces = self.call(lambda rank: rank.observe(case, window), not settings.num_workers)
+        reads = not settings.num_workers
+        traces = self.call(lambda rank: rank.observe(case, window), reads)
         self._forget_used_stream()
         return self._learn(window, case.step, traces)
 
     def try_speed_up(self, settings: Settings, seconds: float, speed_up: SpeedUp) -> Observation:
-        """A run as `run --tune` would make it. Nothing is learnt from it."""
+        """Runs the loader as `run --tune` would. Nothing is learnt from that run."""
         case = self.case
         length = self.resources.epoch_batches
         window = replace(self._plan(settings, seconds, True, BURSTS), speed_up=speed_up)
@@ -211,13 +226,16 @@ class TrialRunner:
         return estimate(traces, self.specs, settings.num_workers, length, device_s)
 
     def expected_s(self, settings: Settings, seconds: float, bursts: int = BURSTS) -> float:
-        """Roughly, how long `run` would take."""
+        """Estimates how long `run` would take."""
         window = self._plan(settings, seconds, True, bursts)
         profile = self.profile()
         pace_s = self._windows.pace_s(settings, self.resources, profile, stepped=True)
-        warm_up = window.slow_batches * settings.persistent_workers
-        untimed = settings.num_workers * (warm_up + (not window.whole))
-        seconds = (window.batches * (1 + window.rehearse) + untimed) * pace_s + 0.15
+        batches = 2 * window.batches if window.rehearse else window.batches
+        if settings.persistent_workers:  # they are warmed up first
+            batches += settings.num_workers * window.slow_batches
+        if not window.whole:  # each worker finishes one more batch as it stops
+            batches += settings.num_workers
+        seconds = batches * pace_s + 0.15
         if profile and settings.num_workers:
             seconds += settings.num_workers * (profile.fork_s + profile.stop_s)
             seconds += profile.boot_cpu_s + profile.boot_wait_s
@@ -236,6 +254,8 @@ class TrialRunner:
         return any(spec.facts.caches for spec in self.specs)
 
     def _plan(self, settings: Settings, seconds: float, stepped: bool, bursts: int) -> Window:
+        """Plans a run. A dataset that caches its samples gets a whole second epoch, if time
+        allows."""
         resources = self.resources
         profile = self.profile()
         slow = 1
@@ -256,6 +276,7 @@ class TrialRunner:
         return Window(settings, length, whole=True, sample_memory_at=length, rehearse=True)
 
     def _start_s(self) -> float:
+        """The time that may be spent on workers' slow starts."""
         return max(0.0, min(_START_S, _START_SHARE * self.time_left()))
 
     def _find_slow_start(self, settings: Settings) -> SlowStart:
@@ -281,6 +302,7 @@ class TrialRunner:
         return found
 
     def _learn(self, window: Window, step: StepSpec, traces: Sequence[Trace]) -> Measurement:
+        """Turns a run's traces into a measurement, and updates what later runs are planned from."""
         workers = window.settings.num_workers
         counts = [len(t.arrived_s) for t in traces]
         if self.specs[0].stream and not all(trace.cut_short for trace in traces):
@@ -308,22 +330,27 @@ class TrialRunner:
             busy = observation.cpu_s / observation.seconds / len(traces) / self.resources.cores
             profile = replace(profile, core_load=min(1.0, busy))
         measurement = Measurement(
-            window,
-            step,
-            observation,
-            profile,
-            timeline(traces),
-            first_read and not self.caches,
-            cores if workers else None,
-            active if workers and self.specs[0].stream else None,
+            window=window,
+            step=step,
+            observation=observation,
+            profile=profile,
+            timeline=timeline(traces),
+            first_read=first_read and not self.caches,
+            worker_cores=cores if workers else None,
+            active_workers=active if workers and self.specs[0].stream else None,
         )
         self.measurements.append(measurement)
         profiles = [seen.profile for seen in self.measurements if seen.profile]
-        self._profile = pooled(profiles[1:][-16:] or profiles) if profiles else None  # 0 ran cold
+        warm = profiles[1:] or profiles  # the first run was cold
+        self._profile = pooled(warm[-_POOLED_RUNS:]) if warm else None
         return measurement
 
     def _correct_ceiling(self, observation: Observation) -> None:
-        """An emulated step's length may follow the batch; a real one may have been timed slow."""
+        """Corrects the step's time from a run.
+
+        An emulated step's length may follow the batch, and a real one may have been timed while
+        slow.
+        """
         self._step_samples = observation.samples / observation.batches
         steps = observation.epoch_samples / self._step_samples
         if self.case.step.kind == "emulated" and observation.busy_s:
@@ -332,19 +359,22 @@ class TrialRunner:
             self.resources = replace(self.resources, step_s=batch_s)
 
     def _emulates(self, step_s: float) -> None:
+        """Sets the length of an emulated step."""
         cpu_s = min(self.case.step.cpu_seconds or 0.0, step_s)
         self.resources = replace(self.resources, step_s=step_s, step_cpu_s=cpu_s)
 
     def _stream_repeats(self) -> str | None:
         case = self.case
-        return next(filter(None, self.call(lambda rank: rank.stream_repeats(case), True)), None)
+        reasons = self.call(lambda rank: rank.stream_repeats(case), reads=True)
+        return next(filter(None, reasons), None)
 
     def _forget_used_stream(self) -> None:
-        """A stream that reading uses up is built again for the next run."""
+        """Has the ranks build their data again, if it is a stream that reading uses up."""
         if self.safety.handles:
             self.call(lambda rank: rank.forget_data())
 
     def _check_even(self, counts: Sequence[int]) -> None:
+        """Fails the run if the ranks have unequal numbers of batches, on which DDP would hang."""
         if len(set(counts)) < 2:
             return
         fewest = min(counts)

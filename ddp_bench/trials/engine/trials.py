@@ -16,7 +16,7 @@ from ddp_bench.base.records.trial import Observation, Trial
 from ddp_bench.trials.engine.trial_runner import Measurement
 
 _log = logging.getLogger(__name__)
-_IN_A_ROW = 3  # failures, with nothing working, that show the fault is in no setting
+_IN_A_ROW = 3  # so many failures, with nothing working, show that the fault is in no setting
 
 
 class TrialSet:
@@ -65,6 +65,7 @@ class TrialSet:
         self._on_start(self._blank(settings))
 
     def add(self, measurement: Measurement, resources: Resources) -> None:
+        """Adds a measurement, and works the setting's trial out again."""
         settings = measurement.window.settings
         self.measurements.setdefault(settings, []).append(measurement)
         blank = self._blank(settings, step=str(measurement.step), timeline=measurement.timeline)
@@ -72,11 +73,12 @@ class TrialSet:
         self._put(with_bottleneck(trial, self.profile(settings), resources))
 
     def skip(self, settings: Settings, reason: str) -> None:
-        """Leaves a setting that has no observation for `--resume`."""
+        """Marks a setting that has no observation as skipped, so that `--resume` runs it."""
         if self.alive(settings) and not self.observations(settings):
             self._put(self._blank(settings, status="skipped", reason=reason))
 
     def fail(self, settings: Settings, failure: JobFailure) -> None:
+        """Rules a setting out, and notes a fatal error if every setting would fail likewise."""
         outcome = {"status": failure.status, "reason": failure.reason, "detail": failure.detail}
         self._put(self._blank(settings, finished=True, **outcome))
         if failure.status not in ("failed", "timeout"):
@@ -104,6 +106,7 @@ class TrialSet:
                 self._put(trial.model_copy(update={"finished": True}))
 
     def _blank(self, settings: Settings, **fields: Any) -> Trial:
+        """A trial of this case with no figures yet."""
         case = self.case
         return Trial(
             dataset=case.dataset,

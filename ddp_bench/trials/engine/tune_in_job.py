@@ -29,7 +29,12 @@ _MOST_WAIT_S = 10.0  # for ranks that may never call, before the process group i
 def tune_in_job(
     make_request: Callable[[], TuningRequest], budget_s: float, group: Any, cache: bool
 ) -> tuple[TuningRequest, Answer, str | None]:
-    """This rank's request, the answer, and on the rank that logs, a word on where it came from."""
+    """Tunes this rank's loader together with the other ranks.
+
+    Returns this rank's request, the answer, and where the answer came from. That last is None on
+    every rank but the one that logs.
+    """
+    # Before the process group is up, the ranks may still find each other through their launcher.
     early = join_by_launcher(min(_MOST_WAIT_S, budget_s / 4))
     try:
         ranks = early or ControlGroup.join(group, budget_s, "autotune")
@@ -40,17 +45,15 @@ def tune_in_job(
     with closing(ranks):
         sharing = 1 if early else local_ranks()
         place = _share_of(this_rank(), sharing)
-        own, told = ranks.agree(
-            make_request,
-            lambda request: (
-                request.key(sharing) if cache else None,
-                request.fixed,
-                request.max_memory // sharing
-                if request.max_memory
-                else int(DEFAULT_SHARE * place.memory_available),
-            ),
-            budget_s,
-        )
+
+        def terms_of(request: TuningRequest) -> tuple[str | None, dict[str, Any], int]:
+            """What this rank tells the others: its cache key, fixed arguments and memory limit."""
+            key = request.key(sharing) if cache else None
+            if request.max_memory:
+                return key, request.fixed, request.max_memory // sharing
+            return key, request.fixed, int(DEFAULT_SHARE * place.memory_available)
+
+        own, told = ranks.agree(make_request, terms_of, budget_s)
         deadline = time.monotonic() + budget_s
         keys, fixed, limits = zip(*told, strict=True)
         request = replace(own.holding(_merged(fixed)), max_memory=min(limits))
@@ -62,6 +65,7 @@ def tune_in_job(
 def _answer(
     request: TuningRequest, ranks: ControlGroup, place: RankInfo, key: str | None, deadline: float
 ) -> tuple[Answer, str]:
+    """Returns the cached answer if it still holds, or else measures one. It says which."""
     if why := next(filter(None, ranks.gather(request.fixed_settings)), None):
         message = f"{why} To tune it, pass its Dataset and arguments before it is built."
         return as_given(request, ranks.size, Notice(kind="not_tuned", message=message)), "kept"
@@ -77,16 +81,15 @@ def _answer(
     from ddp_bench.trials.engine.autotuning import measure_and_pick
     from ddp_bench.trials.engine.single_reader import tune_single_reader
 
-    answer, settled = (tune_single_reader if one_reader else measure_and_pick)(
-        request, ranks, deadline
-    )
+    tune = tune_single_reader if one_reader else measure_and_pick
+    answer, settled = tune(request, ranks, deadline)
     if key and settled and not ranks.rank:
         tuning_cache.remember(key, {**answer, "evidence": cache_check.evidence(readers)})
     return answer, "tuned"
 
 
 def _merged(fixed: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """What any rank holds fixed. Where they differ, the least."""
+    """The arguments that any rank holds fixed. Where the ranks differ, it takes the least."""
     names = {name for held in fixed for name in held}
     merged = {name: min(held[name] for held in fixed if name in held) for name in sorted(names)}
     if merged.get("num_workers") == 0:
@@ -95,6 +98,7 @@ def _merged(fixed: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _conflicts(fixed: Sequence[dict[str, Any]]) -> list[Notice]:
+    """Warns if the ranks hold an argument at different values."""
     for name, least in _merged(fixed).items():
         if any(held.get(name, least) != least for held in fixed):
             message = (
@@ -121,6 +125,7 @@ def _share_of(place: RankInfo, sharing: int) -> RankInfo:
 
 
 def _alone(sharing: int) -> list[Notice]:
+    """Warns if this rank had to tune without the others on its node."""
     message = (
         f"This rank tuned alone, for 1/{sharing} of the node's cores and memory. Call autotune on "
         "every rank after init_process_group, so that they measure together."

@@ -31,7 +31,7 @@ _WITHOUT_WORKERS_S = 0.2  # the steady part of a trial with no workers
 _WITH_WORKERS_S = 0.5  # longer, since workers' batches come in bursts
 _CEILING_S = 0.3  # for timing the step with no loader running
 _REFERENCE_S = 3.0  # the most to spend on reading a stream to its end without workers
-_SPARE_CORES = 4  # for each rank: from here on, one can be left to the training
+_SPARE_CORES = 4  # a rank with so many cores leaves one to a step that we know nothing of
 _GROWTH_S = 8.0  # the longest that a growing worker is followed
 
 
@@ -57,7 +57,7 @@ class Tuned:
 
 
 def assuming_host_work(step: StepSpec, has_gpu: bool) -> StepSpec:
-    """A GPU's step keeps a core busy launching kernels, unless the user says otherwise."""
+    """Takes a GPU's step to keep a core busy launching kernels, unless the user says otherwise."""
     unknown = step.seconds and step.cpu_seconds is None
     return step.model_copy(update={"cpu_seconds": step.seconds}) if has_gpu and unknown else step
 
@@ -89,7 +89,8 @@ class Tuner:
         self._tell = tell
         self._runner = evaluator.runner
         self._trials = evaluator.trials
-        self._spec = spec = self._runner.specs[0]
+        spec = self._runner.specs[0]
+        self._spec = spec
         own = spec.own_settings if options.has_settings else None
         self._given = own and with_fixed(own, options.fixed)
         self._trials.baselines = {Settings(), self._given or Settings()}
@@ -100,10 +101,11 @@ class Tuner:
     def as_given(self) -> Settings:
         """The answer to fall back on."""
         options = self._options
-        unchosen = Settings.of(int(self._spec.needs_workers), pin=options.pin)
+        unchosen = Settings.of(1 if self._spec.needs_workers else 0, pin=options.pin)
         return self._given or with_fixed(unchosen, options.fixed)
 
     def run(self) -> Tuned:
+        """Searches for the best settings, and returns them with their trial and warnings."""
         if refusal := self._refusal():
             return refusal
         self._measure_growth()
@@ -155,7 +157,8 @@ class Tuner:
         self._tell("measuring a worker's memory")
         seconds = min(_GROWTH_S, runner.time_left() / 3)
         found = runner.call(lambda rank: rank.worker_growth(case, seconds), reads=True)
-        runner.memory.learn_growth(added := max(growth.added_bytes for growth in found))
+        added = max(growth.added_bytes for growth in found)
+        runner.memory.learn_growth(added)
         if not all(growth.has_ended for growth in found):
             self._most_workers = max(1, self.as_given.num_workers)
             self._still_growing = Notice(
@@ -166,6 +169,7 @@ class Tuner:
             )
 
     def _search(self) -> Outcome:
+        """Measures what the search proposes, until it knows the answer or the time is up."""
         search = self._new_search()
         with suppress(OutOfTime):
             if self._reads_without_workers:
@@ -196,19 +200,22 @@ class Tuner:
 
     @property
     def _resources(self) -> Resources:
+        """The resources that the search plans with, less any core that is left to the step."""
         resources = self._runner.resources
         reserved = self._options.leave_a_core and resources.cores >= _SPARE_CORES
-        return replace(resources, cores=resources.cores - reserved)
+        return replace(resources, cores=resources.cores - 1) if reserved else resources
 
     def _allows(self, settings: Settings) -> bool:
+        """Whether a setting may be tried: it is safe, fits, and has not failed."""
         if not settings.num_workers and self._spec.needs_workers:
             return False
-        if settings.num_workers > (self._most_workers or settings.num_workers):
+        if self._most_workers and settings.num_workers > self._most_workers:
             return settings == self._given and self._trials.alive(settings)
         unsafe = self._evaluator.objection(settings, probe=False)
         return self._trials.alive(settings) and not (unsafe or self._runner.memory.lacks(settings))
 
     def _measure(self, proposal: Proposal) -> Measurement | None:
+        """Runs one proposal. None if it failed, or turned out to be unsafe."""
         runner = self._runner
         evaluator = self._evaluator
         settings = proposal.settings
@@ -225,15 +232,20 @@ class Tuner:
         if seen and runner.safety.lacks_reference(settings):
             self._read_to_the_end()
         if seen is None or evaluator.objection(settings, probe=False):
-            if self._spec.stream and (trial := self._trials.by_settings.get(settings)):
-                unsafe = trial.status in ("ok", "unsafe") and settings.num_workers > 1
-                restarting = Settings.of(settings.num_workers)
-                if unsafe and evaluator.objection(restarting, probe=False):
-                    self._most_workers = 1  # other counts would change the epoch too
+            if self._splits_badly(settings):
+                self._most_workers = 1  # other counts would change the epoch too
             return None
         if seen.active_workers and seen.active_workers < settings.num_workers:
             self._most_workers = seen.active_workers  # the stream has no more shards
         return seen
+
+    def _splits_badly(self, settings: Settings) -> bool:
+        """Whether a stream was refused for its several workers, and not for anything else."""
+        trial = self._trials.by_settings.get(settings)
+        if not (self._spec.stream and trial and settings.num_workers > 1):
+            return False
+        objection = self._evaluator.objection(Settings.of(settings.num_workers), probe=False)
+        return trial.status in ("ok", "unsafe") and objection is not None
 
     def _read_to_the_end(self) -> None:
         """Counts a short stream's samples without workers, to check the workers' count against."""
@@ -255,6 +267,7 @@ class Tuner:
 
 
 def _result(measurement: Measurement) -> Result:
+    """A measurement as the search takes it, with its rate in batches a second."""
     seen = measurement.observation
     window = measurement.window
     rate = seen.samples_per_s * seen.batches / seen.samples

@@ -10,10 +10,11 @@ from ddp_bench.base.records.run import Notice
 from ddp_bench.base.records.trial import Observation, Trial
 from ddp_bench.base.telemetry.usage import other_load_warning
 
-_WIDE = 0.15  # an interval's upper side
+_WIDE = 0.15  # an interval is wide if its upper end is this share above the rate
 
 
 def other_load(observations: Sequence[Observation], place: RankInfo) -> Iterator[Notice]:
+    """Warns if other programs kept the cores busy during the runs."""
     seconds = sum(seen.seconds for seen in observations)
     cores = sum((seen.other_cores or 0.0) * seen.seconds for seen in observations) / (seconds or 1)
     if message := other_load_warning(cores, place):
@@ -21,6 +22,7 @@ def other_load(observations: Sequence[Observation], place: RankInfo) -> Iterator
 
 
 def wide_interval(pick: Trial) -> Iterator[Notice]:
+    """Warns if the pick's rate is too noisy to rank close settings."""
     if pick.interval and pick.samples_per_s and pick.interval[1] > (1 + _WIDE) * pick.samples_per_s:
         yield Notice(
             kind="wide_interval",
@@ -31,6 +33,7 @@ def wide_interval(pick: Trial) -> Iterator[Notice]:
 
 
 def unsettled(pick: Trial) -> Iterator[Notice]:
+    """Warns if new workers were still speeding up when they were timed."""
     if (share := max((seen.unsettled or 0.0 for seen in pick.observations), default=0.0)) > 0.05:
         yield Notice(
             kind="slow_start",
@@ -41,6 +44,7 @@ def unsettled(pick: Trial) -> Iterator[Notice]:
 
 
 def bound_workers(worker_cores: int | None, place: RankInfo) -> Iterator[Notice]:
+    """Warns if the workers, or the whole rank, may use fewer cores than the job has."""
     if worker_cores and worker_cores < len(place.affinity):
         yield Notice(
             kind="affinity",
@@ -58,6 +62,7 @@ def bound_workers(worker_cores: int | None, place: RankInfo) -> Iterator[Notice]
 
 
 def thread_pools(profile: Profile | None) -> Iterator[Notice]:
+    """Warns if threads inside the workers use much of their CPU time."""
     if profile and profile.workers and profile.pool_share > 0.2:
         yield Notice(
             kind="thread_pools",
@@ -68,6 +73,7 @@ def thread_pools(profile: Profile | None) -> Iterator[Notice]:
 
 
 def page_cache(dataset: str, size: int | None, place: RankInfo) -> Iterator[Notice]:
+    """Warns if the dataset is small enough to have been read from memory."""
     if size is not None and size < place.memory_available:
         yield Notice(
             kind="page_cache",
@@ -77,6 +83,7 @@ def page_cache(dataset: str, size: int | None, place: RankInfo) -> Iterator[Noti
 
 
 def drifting_cost(dataset: str, profile: Profile | None) -> Iterator[Notice]:
+    """Warns if batches cost more in one part of the epoch than in another."""
     if profile and profile.drifts:
         yield Notice(
             kind="drifting_cost",
@@ -86,6 +93,10 @@ def drifting_cost(dataset: str, profile: Profile | None) -> Iterator[Notice]:
 
 
 def dataset_cache(dataset: str, rehearsed: bool) -> Notice:
+    """Warns of a dataset that caches its samples.
+
+    `rehearsed` says that a second epoch was timed.
+    """
     measured = (
         "Where the epoch was short enough, they were measured on a second epoch."
         if rehearsed

@@ -34,10 +34,10 @@ if TYPE_CHECKING:
     from ddp_bench.trials.measure.rank import Rank
 
 TRY_S = 15.0  # about what all the tries of one case take
-_WINDOW_S = 0.4
+_WINDOW_S = 0.4  # the steady part of each run
 _LOOKS = (3, 5)  # the numbers of pairs after which a gain is judged
-_RISK = 0.1  # of an interval that misses, over both looks; half of that is of a false gain
-_CHECK_S = 10.0
+_RISK = 0.1  # the chance that an interval misses, over both looks; half of that is a false gain
+_CHECK_S = 10.0  # the time allowed for checking that a rewrite of the user's dataset works
 _SENTENCES: dict[PipelineName, str] = {
     "uint8": SEND_UINT8,
     "tensor": "Decode the images to tensors, and transform them as uint8 with torchvision's v2.",
@@ -56,8 +56,10 @@ def try_changes(
     open_case: Callable[[TrialSet], Evaluator | None],
     time_left: Callable[[], float],
 ) -> Diagnosis:
-    """Adds the changes that we know for this pipeline and that prove to gain something. One that
-    fails, or for which there is no time, is left out."""
+    """Tries the changes that we know for this pipeline, and adds those that gain something.
+
+    One that fails, or for which there is no time, is left out.
+    """
     case = runner.case
     settings = pick.settings
     headroom = (diagnosis.ceiling_samples_per_s or float("inf")) / (pick.samples_per_s or 1.0)
@@ -66,7 +68,9 @@ def try_changes(
     needs_s = 2 * _LOOKS[0] * runner.expected_s(settings, _WINDOW_S)
     with suppress(JobFailure, UserError):
         diagnosis = _with_speed_ups(diagnosis, runner, pick, lambda: time_left() > needs_s)
-        for change in _changes(runner) if time_left() > needs_s else ():
+        if time_left() <= needs_s:
+            return diagnosis
+        for change in _changes(runner):
             variant = case.variant.model_copy(update={"pipeline": change.pipeline})
             trials = TrialSet(case.model_copy(update={"variant": variant}))
             if time_left() > needs_s and (evaluator := open_case(trials)):
@@ -85,7 +89,8 @@ def certain_gain(before: Callable[[], float], after: Callable[[], float]) -> flo
     old = list[float]()
     new = list[float]()
     for pairs in range(1, _LOOKS[-1] + 1):
-        for rates, measure in ((old, before), (new, after))[:: 1 if pairs % 2 else -1]:
+        turns = [(old, before), (new, after)]
+        for rates, measure in turns if pairs % 2 else reversed(turns):
             rates.append(measure())
         ratio = paired_ratio(old, new)
         if pairs > 1 and ratio.value < WORTH_SAYING:
@@ -124,19 +129,16 @@ def _latest_rate(evaluator: Evaluator, trials: TrialSet, settings: Settings) -> 
 def _with_speed_ups(
     diagnosis: Diagnosis, runner: TrialRunner, pick: Trial, has_time: Callable[[], bool]
 ) -> Diagnosis:
-    """What `run --tune` would give at the same settings: alone, and with the decoded cache."""
+    """Measures what `run --tune` would give at the same settings: alone, and with the cache."""
     spec = runner.specs[0]
     settings = pick.settings
     rate = pick.samples_per_s
-    if (
-        spec.stream
-        or spec.saves_state
-        or spec.fixed_settings
-        or not (rate and settings.num_workers)
-    ):
+    is_left_alone = spec.stream or spec.saves_state or spec.fixed_settings
+    if is_left_alone or not (rate and settings.num_workers):
         return diagnosis
     cache = cache_advice(diagnosis.breakdown, room_of(runner))
-    tries: dict[SpeedUp, tuple[WhatIfKind, str, float]] = {}  # with the share that it serves
+    # Each try has its kind, its sentence, and the share of the data that it speeds up.
+    tries: dict[SpeedUp, tuple[WhatIfKind, str, float]] = {}
     if cache and cache.saved:
         tries["cache"] = "decoded_cache", cache.change, cache.held
     tries["reuse"] = "reuse_memory", _REUSE, 1.0
@@ -162,7 +164,10 @@ def _with_speed_ups(
 def with_result(
     diagnosis: Diagnosis, change: PipelineChange, before: Trial, after: Trial, gain: float | None
 ) -> Diagnosis:
-    """The measurement replaces any prediction for the same change, even if it shows no gain."""
+    """Adds a changed pipeline's measured gain.
+
+    It replaces any prediction, even if there is none.
+    """
     kind = cast(WhatIfKind, change.pipeline)  # "pillow" is no change
     sentence = _SENTENCES[change.pipeline]
     sentence = with_uint8_note(sentence, after) if change.sends_uint8 else sentence
@@ -184,12 +189,13 @@ def with_result(
 
 
 def _cpu_s_per_sample(trial: Trial) -> float:
-    """Of the ranks and their workers, the step included."""
+    """The CPU time of the ranks and their workers for one sample, the step included."""
     observations = trial.observations
     return sum(seen.cpu_s for seen in observations) / sum(seen.samples for seen in observations)
 
 
 def _changes(runner: TrialRunner) -> list[PipelineChange]:
+    """The cheaper pipelines that can be tried for this dataset."""
     case = runner.case
     spec = runner.specs[0]
     if is_image_dataset(case.dataset):
@@ -201,7 +207,10 @@ def _changes(runner: TrialRunner) -> list[PipelineChange]:
 
 
 def _recognized(rank: Rank, case: Case) -> list[PipelineChange]:
-    """Runs on a rank, and reads the dataset only in a child."""
+    """The rewrites that work for the user's dataset.
+
+    It runs on a rank, and reads only in a child.
+    """
     if rank.rank or "torchvision" not in sys.modules:
         return []
     from ddp_bench.base.process.isolate import run_isolated

@@ -12,7 +12,7 @@ from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.trace import Window
 
 BURSTS = 2  # the fewest in a sweep's steady part; a burst is one batch from each worker
-_MOST_BATCHES = 20_000
+_MOST_BATCHES = 20_000  # in a steady part
 _NEARLY_WHOLE = 1.5  # an epoch up to this many times the window is run whole
 _BUSY_HOST = 0.1  # the host's share of a step, from which workers can slow it
 
@@ -23,8 +23,9 @@ class WindowPlanner:
     def __init__(self, stream: bool, accumulation: int = 1) -> None:
         self._stream = stream
         self._accumulation = accumulation
-        self._paces: dict[tuple[Settings, bool], float] = {}
-        self._position = self._read = 0  # batches drawn from the sampler; distinct ones read
+        self._paces: dict[tuple[Settings, bool], float] = {}  # by settings, and whether stepped
+        self._position = 0  # the batches that have been drawn from the sampler
+        self._read = 0  # the distinct batches that have been read
         self.whole_epochs = False  # run every epoch to its end, however long
 
     def plan(
@@ -37,10 +38,13 @@ class WindowPlanner:
         bursts: int = BURSTS,
         slow_batches: int = 1,
     ) -> Window:
-        """A start, and then a steady part of about `seconds` and at least `bursts` bursts. It
-        opens after each new worker has made `slow_batches`."""
+        """Plans a lead-in, and then a steady part of about `seconds` and at least `bursts` bursts.
+
+        The steady part opens after each new worker has made `slow_batches`.
+        """
         burst = max(1, settings.num_workers)
         length = resources.epoch_batches
+        # Both parts are multiples of a unit that holds whole bursts and whole optimizer steps.
         unit = math.lcm(burst, self._accumulation) if stepped else burst
         if stepped and (fetched := resources.fetch_batches) > 1:
             unit = fetched * math.ceil(burst / fetched)
@@ -52,6 +56,7 @@ class WindowPlanner:
         reach = max((_NEARLY_WHOLE if seconds else 1) * batches, batches + settings.queued_batches)
         window = Window(settings, batches, lead, False, self._position, stepped)
         window = replace(window, slow_batches=slow_batches)
+        # An epoch that is not much longer than the window is run whole.
         if length is None or (length > reach and not self.whole_epochs):
             return window
         # Each worker of a stream ends on a short batch, and we want to see that it does end.
@@ -70,11 +75,11 @@ class WindowPlanner:
     def pace_s(
         self, settings: Settings, resources: Resources, profile: Profile | None, stepped: bool
     ) -> float:
-        """Roughly, the time for each batch."""
+        """Estimates the time for each batch: from an earlier run, or else from the profile."""
         if known := self._paces.get((settings, stepped)):
             return known
-        step_s = resources.step_s * stepped
-        host_s = resources.step_cpu_s * stepped
+        step_s = resources.step_s if stepped else 0.0
+        host_s = resources.step_cpu_s if stepped else 0.0
         if profile is None:
             return max(step_s, min(self._paces.values(), default=1.0))
         if not settings.num_workers:
@@ -90,7 +95,7 @@ class WindowPlanner:
         settings = window.settings
         if batch_s is not None:
             self._paces[settings, window.stepped] = max(1e-6, batch_s)
-        warm_up = settings.num_workers * settings.persistent_workers * window.slow_batches
+        warm_up = settings.num_workers * window.slow_batches if settings.persistent_workers else 0
         drawn = warm_up + (0 if window.whole else batches + settings.queued_batches)
         self._position += drawn
         if self._stream:  # which is always read from its start
@@ -104,7 +109,7 @@ class WindowPlanner:
     def _lead(self, settings: Settings, resources: Resources, stepped: bool) -> int:
         """The batches before everything is as busy as in mid-epoch."""
         if not settings.num_workers:
-            return int(self._stream)  # its first batch may wait for a shuffle buffer
+            return 1 if self._stream else 0  # a stream's first batch may wait for a shuffle buffer
         busy_host = stepped and resources.step_cpu_s > _BUSY_HOST * resources.step_s
         # While the queue fills, pinned memory is being allocated, and workers never rest.
         if settings.pin_memory or (busy_host and settings.num_workers + 1 > resources.cores):

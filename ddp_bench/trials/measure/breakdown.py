@@ -26,9 +26,9 @@ from ddp_bench.loader.hooks.stack_sampler import StackSampler
 from ddp_bench.loader.inspection.as_worker import acting_as_worker
 from ddp_bench.trials.measure.sample_reader import Reads, SampleReader, SampleTimeout
 
-_MOST_SLOWEST = 5
+_MOST_SLOWEST = 5  # the slowest samples that are named
 _INTERVAL_S = 0.002  # nothing is timed meanwhile, so sampling may cost more than in a job
-_GRACE_S = 0.5  # for the sample in hand when time is up
+_GRACE_S = 0.5  # the sample in hand gets this much longer when time is up
 
 
 def break_down(
@@ -47,7 +47,8 @@ def break_down(
         if (left_s := deadline - perf_counter()) > 0:
             with _cut_short_after(left_s + _GRACE_S):
                 later = _sampled(sampler, partial(reader.read, deadline))
-            reads, stages = later if later[0].samples else (reads, stages)
+            if later[0].samples:
+                reads, stages = later
     if not reads.samples:
         return Breakdown()
     slowest = heapq.nlargest(_MOST_SLOWEST, range(len(reads.keys)), reads.times_s.__getitem__)
@@ -64,12 +65,17 @@ def break_down(
 
 
 def _sampled(sampler: StackSampler, read: Callable[[], Reads]) -> tuple[Reads, list[Stage]]:
+    """Calls `read` while sampling stacks, and divides its time into stages."""
+
     def clocks() -> tuple[float, float, float]:
+        """This thread's CPU time and idle time, and the CPU time of other threads and children."""
         cpu_s = time.thread_time()
         idle_s = perf_counter() - cpu_s - scheduler_seconds().queued_s
         return cpu_s, idle_s, cpu_s_with_children() - cpu_s
 
-    sampler.times, sampler.since, began = StackTimes(batches=1), time.monotonic(), clocks()
+    sampler.times = StackTimes(batches=1)
+    sampler.since = time.monotonic()
+    began = clocks()
     sampler.start()
     try:
         reads = read()
@@ -85,6 +91,8 @@ def _sampled(sampler: StackSampler, read: Callable[[], Reads]) -> tuple[Reads, l
 
 @contextmanager
 def _cut_short_after(seconds: float) -> Iterator[None]:
+    """Raises `SampleTimeout` inside the block once the seconds have passed."""
+
     def cut_short(number: int, frame: object) -> None:
         raise SampleTimeout
 
@@ -99,6 +107,7 @@ def _cut_short_after(seconds: float) -> Iterator[None]:
 
 @contextmanager
 def _worker_conditions(loader: DataLoader[Any]) -> Iterator[None]:
+    """Makes this process like a worker: one thread, a frozen heap, and `worker_init_fn` run."""
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
@@ -110,6 +119,7 @@ def _worker_conditions(loader: DataLoader[Any]) -> Iterator[None]:
 
 
 def _sample_name(dataset: Any, key: Any) -> str:
+    """Names a sample for people: by its file if that is known, or else by its index."""
     try:
         index = operator.index(key)
     except TypeError:
@@ -118,6 +128,7 @@ def _sample_name(dataset: Any, key: Any) -> str:
 
 
 def _path_of(dataset: Any, index: int) -> str | None:
+    """The file that a sample is read from, for the kinds of dataset that we know."""
     if isinstance(dataset, Subset):
         return _path_of(dataset.dataset, int(dataset.indices[index]))
     if isinstance(dataset, ConcatDataset):

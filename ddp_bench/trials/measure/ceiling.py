@@ -15,11 +15,14 @@ from ddp_bench.trials.measure.loop import TimedLoop
 from ddp_bench.trials.measure.observe import observe
 from ddp_bench.trials.measure.rank_state import RankState
 
-_MOST_STEPS = 2000
+_MOST_STEPS = 2000  # in one timing
 
 
 def time_ceiling(rank: RankState, case: Case, seconds: float, sample: Window) -> Ceiling:
-    """Replays the `sample` run's batches through the step. With no `seconds`, it is a warm-up."""
+    """Times the step on replayed batches, which the `sample` run provides.
+
+    With no `seconds`, it only warms the step up.
+    """
     state = rank.state(case)
     step = rank.step(case)
     on_gpu = rank.device.type == "cuda"

@@ -12,11 +12,12 @@ from ddp_bench.loader.hooks.recorder import TimedIndices, start_batch
 from ddp_bench.loader.inspection import loaders
 from ddp_bench.loader.inspection.loaders import Loader
 
-PARTS = 4  # of an epoch that is not shuffled
-_KEPT_INDICES = 250_000  # of each part
-_TIMED_DRAWS = 6  # the first draws of a slow sampler, which are timed
-_SLOW_DRAWS_S = 0.02  # a sampler that takes so long to skip ahead is slow
-_SCAN_S = 0.5  # the most to spend on going through the sampler to find them
+PARTS = 4  # an epoch that is not shuffled is read in so many parts
+_KEPT_INDICES = 250_000  # the most that are kept of each part
+# A sampler is slow if its first few draws take longer than this.
+_TIMED_DRAWS = 6
+_SLOW_DRAWS_S = 0.02
+_SCAN_S = 0.5  # the most time to spend on going through the sampler to find the parts
 
 
 class Cursor:
@@ -32,7 +33,7 @@ class Cursor:
         self._epochs = itertools.count()
         self._position = 0
         self._parts: list[Iterator[Any]] = []
-        self.start_s = 0.0  # that the sampler took to give its first batch
+        self.start_s = 0.0  # the time that the sampler took to give its first batch
 
     def epoch(self) -> Iterator[tuple[int, Any]]:
         """A whole epoch, in the sampler's own order."""
@@ -45,8 +46,10 @@ class Cursor:
             pass
 
     def deal(self, steady_batches: int) -> Iterator[tuple[int, Any]]:
-        """Batches of indices without end, each with the number of its part. Any `steady_batches`
-        in a row come from all parts alike."""
+        """Deals batches of indices without end, each with the number of its part.
+
+        Any `steady_batches` in a row come from all parts alike.
+        """
         together = max(1, steady_batches // len(self._parts))
         for number, part in itertools.cycle(enumerate(self._parts)):
             for indices in itertools.islice(part, together):
@@ -58,10 +61,12 @@ class Cursor:
         yield from loaders.index_sampler(self._loader)
 
     def _endless(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """These batches, followed by one epoch after another."""
         later = itertools.chain.from_iterable(self._epoch() for _ in itertools.count())
         return itertools.chain(batches, later)
 
     def _find_parts(self) -> list[Iterator[Any]]:
+        """Goes through an epoch once, and returns an endless iterator over each of its parts."""
         began = time.perf_counter()
         epoch = self._epoch()
         first = list(itertools.islice(epoch, 1))
@@ -78,6 +83,7 @@ class Cursor:
         parts: list[list[Any]] = [[] for _ in range(PARTS)]
         scan_began = time.perf_counter()
         for place, indices in enumerate(itertools.islice(batches, span * PARTS)):
+            # Keep the middle of each part.
             if 0 <= place % span - (span - kept) // 2 < kept:
                 parts[place // span].append(indices)
             slow = time.perf_counter() - scan_began > _SLOW_DRAWS_S
@@ -92,6 +98,7 @@ class Cursor:
 
 
 def _is_alike_throughout(loader: Loader) -> bool:
+    """Whether all parts of the epoch cost the same: it is shuffled, or is a stream."""
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
     shuffles = type(sampler) is RandomSampler or (
         type(sampler) is DistributedSampler and sampler.shuffle
@@ -114,11 +121,12 @@ class TimedSampler:
         self.load(iter(()), 0)
 
     def load(self, source: Iterator[tuple[int, Any]], batches: int) -> None:
+        """Sets what the next run is dealt: pairs of a part's number and a batch's indices."""
         self._source = source
         self._batches = batches
         self.sizes: list[int] = []
         self.parts: list[int] = []
-        self.draws_s = 0.0  # after the first
+        self.draws_s = 0.0  # the time in the sampler, after the first batch
 
     def __len__(self) -> int:
         return self._batches
@@ -126,7 +134,8 @@ class TimedSampler:
     def __iter__(self) -> Iterator[Any]:
         asked = time.monotonic()
         for part, indices in self._source:
-            self.draws_s += (time.monotonic() - asked) * bool(self.sizes)
+            if self.sizes:
+                self.draws_s += time.monotonic() - asked
             self.sizes.append(len(indices) if hasattr(indices, "__len__") else 1)
             self.parts.append(part)
             yield self._send(len(self.sizes) - 1, indices)

@@ -25,9 +25,13 @@ def run_together(
     read_memory: Callable[[], Memory | None] = lambda: None,
     look: Callable[[Any], None] | None = None,
 ) -> Trace:
-    """Runs the loop on all ranks at once. None tidies up while another is still being timed."""
+    """Runs the loop on all ranks at once, and returns this rank's trace.
+
+    No rank tidies up while another is still being timed.
+    """
     if not rank.guard:
         usage.reset_peak_memory()
+    # Wait for all ranks.
     rank.gather(None)
     loop.step.begin()
     try:

@@ -40,23 +40,31 @@ class TimedLoop:
         read_memory: Callable[[], Memory | None] = lambda: None,
         look: Callable[[Any], None] | None = None,
     ) -> Trace:
-        """Unless the epoch ends first, it leaves off with the loader's queue still full."""
+        """Runs the loop. Unless the epoch ends first, it leaves off with the queue still full.
+
+        `look` is shown each batch. `read_memory` is called once, outside the timed time.
+        """
         window = self.window
         step = self.step
         tick = self._heartbeat.tick
-        shm_before = shm_least = shm_available()
-        sample_at = step_cpu_s = memory_cpu_s = pin_cpu_s = 0.0
-        samples = 0
+        shm_before = shm_available()
+        shm_least = shm_before
+        sample_at = 0.0  # when the next step's CPU time is read
+        samples = 0  # the steps for which it was
+        step_cpu_s = 0.0
+        memory_cpu_s = 0.0
+        pin_cpu_s = 0.0
         memory = None
         cut_short = False
-        marks = {window.lead, window.batches, window.sample_memory_at}
+        marks = {window.lead, window.batches, window.sample_memory_at}  # steps with more to do
         older_threads = set(threading.enumerate())
 
         tick(Phase.LOADING)
         timer = StepTimer()
         opened_queued_s = scheduler_seconds().queued_s
         cpu_before = time.thread_time()
-        self.origin, self.iterator = timer.origin, iter(batches)
+        self.origin = timer.origin
+        self.iterator = iter(batches)
         started_s = timer.elapsed_s()
         cpu_at = time.thread_time()
         process_at = time.process_time()
@@ -73,7 +81,7 @@ class TimedLoop:
                 step(batch)
             else:
                 sample_at = now + _SAMPLE_EVERY_S
-                samples = samples + 1
+                samples += 1
                 shm_least = min(shm_least, shm_available())
                 before = time.thread_time()
                 step(batch)
@@ -84,11 +92,13 @@ class TimedLoop:
             if self.steps in marks:
                 if window.settings.pin_memory:
                     pin_cpu_s = _pin_thread_cpu_s(older_threads)
-                if cut_short := self.steps == window.batches and not window.whole:
+                cut_short = self.steps == window.batches and not window.whole
+                if cut_short:
                     break
                 if self.steps == window.lead:
                     step.open_window()
                     opened_queued_s = scheduler_seconds().queued_s
+                # Reading the memory is slow, so its time is taken off the clock.
                 if self.steps == window.sample_memory_at:
                     paused_s = timer.elapsed_s()
                     cpu_paused = time.thread_time()

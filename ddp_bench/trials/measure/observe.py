@@ -36,7 +36,10 @@ from ddp_bench.trials.steps.step import Step
 
 
 def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = False) -> Trace:
-    """With `keep_batches`, the batches are kept as the rank's sample batches."""
+    """Runs the loader once, as the window says, and returns this rank's trace.
+
+    With `keep_batches`, the batches are kept for replaying through a real step.
+    """
     loader, sampler, recorder = _timed_loader(rank, case, window)
     state = rank.state(case)
     workers = window.settings.num_workers
@@ -54,12 +57,14 @@ def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = Fa
 
     def look(batch: Any) -> None:
         counts.append(0 if batched else count_samples(batch))
-        kept.extend([batch] * keep_batches)
+        if keep_batches:
+            kept.append(batch)
 
     with sped_up(loader, window), ExitStack() as on_exit:
         processes = TrialWorkers(loader, rank.guard)
         grace_s = FAILED_GRACE_S
         on_exit.callback(lambda: processes.stop(grace_s))
+        # First do all that must not be timed.
         state.cursor.seek(window.position)
         if window.rehearse or window.settings.persistent_workers:
             recorder.clear()
@@ -90,6 +95,7 @@ def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = Fa
             grace_s = 1.0 + 3 * float((made["end_s"] - made["start_s"]).max(initial=0.0))
             processes.stop(grace_s)
 
+    # Count the samples. A stream's batches are full, but for those that its workers ended on.
     steps = len(trace.arrived_s)
     made = recorder.rows(loop.origin)
     if stream and len(made) >= steps:  # a worker that has run out of data skips its numbers
@@ -137,7 +143,7 @@ def _timed_loader(
 
 
 def _first_epoch(cursor: Cursor, window: Window) -> list[tuple[int, Any]]:
-    """It is not timed, since the figure is that of an epoch after the first."""
+    """The batches to read first, untimed, since the figure is that of an epoch after the first."""
     if window.rehearse:
         return list(itertools.islice(cursor.epoch(), window.batches))
     batches = window.settings.num_workers * window.slow_batches
@@ -151,13 +157,17 @@ def _read_untimed(
     sampler: TimedSampler,
     batches: list[tuple[int, Any]],
 ) -> None:
+    """Drains these batches from the loader, with no step."""
     sampler.load(iter(batches), len(batches))
     TimedLoop(Step(), rank.heartbeat, Window(window.settings, len(batches), whole=True)).run(loader)
 
 
 def _reserve_pinned(batch: Any, count: int) -> None:
-    """Has torch cache pinned memory for a full queue, as it has by a job's second epoch. Allocating
-    it holds up the step, and a queue that fills slowly would go on doing so through the window."""
+    """Has torch cache pinned memory for a full queue, as it has by a job's second epoch.
+
+    Allocating it holds up the step, and a queue that fills slowly would go on doing so through the
+    window.
+    """
     tensors = filter(torch.is_tensor, leaves(batch))
     sizes = [tensor.nbytes for tensor in tensors if tensor.layout is torch.strided] * count
     blocks = [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True) for size in sizes]
@@ -179,6 +189,7 @@ def _cpu_use() -> Iterator[dict[str, float]]:
 
 
 def _drop_files(rank: RankState, case: Case) -> None:
+    """Drops the dataset's files from the page cache, once no rank is reading them."""
     files = rank.state(case).files
     if not files:
         raise UserError(

@@ -50,7 +50,8 @@ class LoaderState:
 
     @cached_property
     def in_process(self) -> Loader:
-        """For reading without workers, so that later workers inherit nothing that it opened."""
+        """A copy for reading without workers, so that later workers inherit nothing that it
+        opened."""
         return loaders.altered(self.loader, dataset=attributes.private_copy(self.loader.dataset))
 
     @cached_property
@@ -59,11 +60,12 @@ class LoaderState:
 
 
 class RankState:
-    """Keeps one dataset and one step at a time, so that finished cases hold no memory.
+    """Holds a rank's loader and step between timed runs.
 
-    `guard` is given where this is the user's own training process. Only workers may then read the
-    dataset, and `guard` is called while the loop waits for them; it raises to end the trial.
-    `has_script` says that this is a process of the user's script, or a fork of one.
+    It keeps one of each at a time, so that finished cases hold no memory. `guard` is given where
+    this is the user's own training process. Only workers may then read the dataset, and `guard` is
+    called while the loop waits for them; it raises to end the trial. `has_script` says that this is
+    a process of the user's script, or a fork of one.
     """
 
     def __init__(
@@ -89,7 +91,7 @@ class RankState:
         self._kept: dict[str, tuple[object, Any]] = {}
 
     def prepare_workers(self, loader: Loader) -> None:
-        """Call it before a loader's workers start, outside the timed part."""
+        """Starts the fork server, if the loader needs one, so that its start is not timed."""
         if self._has_fork_server or loaders.start_method(loader) != "forkserver":
             return
 
@@ -111,6 +113,7 @@ class RankState:
         return self.step(case).checksum()
 
     def tick(self) -> None:
+        """Tells the hang detector that this rank is making progress."""
         self.heartbeat.tick()
 
     def gather(self, value: T) -> list[T]:
@@ -120,7 +123,10 @@ class RankState:
         return values
 
     def state(self, case: Case, make: Maker | None = None) -> LoaderState:
-        """`make` builds the dataset or loader, where the case's name for it does not."""
+        """The case's loader, which is built on first use.
+
+        `make` builds the dataset or loader, where the case's name for it does not.
+        """
         variant = case.variant
 
         def build() -> LoaderState:
@@ -136,6 +142,7 @@ class RankState:
         return self.state(case).loader
 
     def step(self, case: Case) -> Step:
+        """The case's step, which is built on first use."""
         own_size = self.loader(case).batch_size
         if case.step.kind == "emulated" and own_size:
             case = case.model_copy(update={"batch_size": own_size})
@@ -147,6 +154,10 @@ class RankState:
             self._kept.pop(slot, None)
 
     def _keep(self, slot: str, key: object, build: Callable[[], T]) -> T:
+        """The object in a slot.
+
+        If it was built for another `key`, it is dropped and built again.
+        """
         if slot not in self._kept or self._kept[slot][0] != key:
             self._kept.pop(slot, None)
             self.tick()

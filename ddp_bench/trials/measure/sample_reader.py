@@ -44,12 +44,14 @@ class SampleReader:
         self._dataset: Any = loader.dataset
         self._batched = loader.batch_sampler is not None
         self._iterable = isinstance(self._dataset, IterableDataset)
+        # The dataset has a `__getitems__`, so a batch's samples are read in one call.
         self._together = self._batched and _fetches_batches(self._dataset)
         self._stream = iter(self._dataset) if self._iterable else iter(())
         self._positions = count()
-        self._sample_s = float("inf")  # of the last read
+        self._sample_s = float("inf")  # the time for one sample, in the last such call
 
     def read(self, deadline: float) -> Reads:
+        """Reads batches until the deadline, by `perf_counter`, and at least one sample."""
         reads = Reads()
         with suppress(SampleTimeout):
             for keys in self._batches():
@@ -59,6 +61,7 @@ class SampleReader:
         return reads
 
     def _batches(self) -> Iterator[list[Any]]:
+        """The keys of each batch. A stream's are all None."""
         if self._iterable:
             return ([None] * (self._loader.batch_size or 1) for _ in count())
         if self._loader.batch_sampler is None:
@@ -66,7 +69,7 @@ class SampleReader:
         return map(list, self._loader.batch_sampler)
 
     def _read_batch(self, keys: list[Any], reads: Reads, deadline: float) -> bool:
-        """False if the time or the dataset ran out part of the way through."""
+        """Reads and collates a batch. False if the time or the dataset ran out on the way."""
         items: list[Any] = []
         with suppress(StopIteration):
             while len(items) < len(keys) and not (items and perf_counter() >= deadline):
@@ -81,7 +84,7 @@ class SampleReader:
             if items:
                 self._collate(items if self._batched else items[0])
         except Exception:
-            if whole:  # a collate function may insist on that
+            if whole:  # a collate function may refuse a part of a batch, which is no error
                 raise
         return whole
 

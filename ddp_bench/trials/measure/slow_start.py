@@ -7,10 +7,10 @@ import numpy as np
 
 from ddp_bench.base.records.trace import Array, Trace
 
-_SLOW = 1.06  # times the settled cost
-_NOISE_S = 3e-4
-_FALLING = 1.04  # from the first half of the remaining batches to the second
-_SLOW_FOR_SURE = 1.15
+_SLOW = 1.06  # a batch is slow if it costs so many times a settled one,
+_NOISE_S = 3e-4  # and this much more besides
+_SLOW_FOR_SURE = 1.15  # a start is clearly slow from this factor
+_FALLING = 1.04  # the cost still falls if the later batches' first half is so much slower
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,12 @@ class SlowStart:
 
 
 def slow_start_of(traces: Sequence[Trace], workers: int) -> SlowStart:
-    """From a run of new workers whose first batches were left out."""
+    """Finds the slow start in a run of new workers, whose very first batches were left out."""
     costs_s = _costs_s(traces, workers)
     if len(costs_s) < 3:
         return SlowStart()
     settled_s = float(np.median(costs_s[-max(2, len(costs_s) // 3) :]))
+    # Count the slow batches, up to the first that is not.
     slow = int(np.argmin(costs_s > _SLOW * settled_s + _NOISE_S))
     excess = (costs_s[:slow] / settled_s - 1).tolist()
     rest_s = costs_s[slow:]

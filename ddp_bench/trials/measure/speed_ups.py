@@ -14,12 +14,12 @@ from ddp_bench.loader.resizable.allocator import keep_freed_memory
 from ddp_bench.loader.resizable.control import LoaderControl
 from ddp_bench.loader.resizable.iterator import resizable_iterator
 
-_CACHE_SHARE = 0.25  # of the free memory; a run fills only as much as it reads
+_CACHE_SHARE = 0.25  # the cache may take this share of the free memory; a run fills far less
 
 
 @contextmanager
 def sped_up(loader: loaders.Loader, window: Window) -> Iterator[None]:
-    """For our own copy of a loader. It does nothing unless the window asks for it."""
+    """Gives our copy of a loader the speed-up that the window asks for, if it asks for one."""
     if not window.speed_up:
         yield
         return

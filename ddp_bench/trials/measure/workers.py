@@ -10,9 +10,9 @@ from typing import Any
 from ddp_bench.base import _compat
 from ddp_bench.loader.inspection.loaders import Loader, start_method
 
-FAILED_GRACE_S = 0.3  # for the healthy workers of a failed trial to finish their batches
-_POLL_S = 0.05
-_BLOCKED_S = 0.25
+FAILED_GRACE_S = 0.3  # the time for the healthy workers of a failed trial to finish their batches
+_POLL_S = 0.05  # between two calls of the guard
+_BLOCKED_S = 0.25  # a loop that has not called the guard for so long is blocked in a read
 _END = object()
 
 
@@ -53,8 +53,9 @@ class TrialWorkers:
         return [worker.pid for worker in self._workers() if worker.pid]
 
     def stop(self, grace_s: float) -> None:
-        """A worker that is killed keeps any lock that it holds, so each is given `grace_s` to
-        finish its batch."""
+        """Ends the workers. Each gets `grace_s` to finish its batch, since a killed one keeps its
+        locks.
+        """
         self._stopped.set()
         if self._watchdog.is_alive():
             self._watchdog.join()
@@ -66,12 +67,12 @@ class TrialWorkers:
         return _compat.worker_processes(self._iterators[-1]) if self._iterators else []
 
     def _adopt(self, iterator: Any) -> None:
+        """Takes a new iterator, and has torch leave its workers' deaths to us."""
         self._iterators.append(iterator)
-        if (
-            self._guard
-            and _compat.worker_processes(iterator)
-            and not _compat.is_resizable(iterator)
-        ):
+        has_stock_workers = _compat.worker_processes(iterator) and not _compat.is_resizable(
+            iterator
+        )
+        if self._guard and has_stock_workers:
             _compat.ignore_worker_deaths(iterator)
             _compat.poll_while_waiting(iterator, self._check, _POLL_S)
 
@@ -85,7 +86,10 @@ class TrialWorkers:
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
-        """If the thread ends the workers meanwhile, its reason replaces what torch makes of it."""
+        """Marks a wait for the loader.
+
+        If our thread ends the workers meanwhile, this raises why.
+        """
         self._waiting_since = time.monotonic()
         try:
             yield
@@ -101,7 +105,10 @@ class TrialWorkers:
             raise self._failure
 
     def _death(self) -> RuntimeError | None:
-        """How a worker has died, as torch's SIGCHLD handler would say. SIGTERM is torch's own."""
+        """The error for a worker that has died, or None.
+
+        A death by SIGTERM is torch's own doing.
+        """
         for worker in self._workers():
             if (code := worker.exitcode) and code != -signal.SIGTERM:
                 how = f"signal: {signal.strsignal(-code)}" if code < 0 else f"status {code}"
@@ -111,6 +118,7 @@ class TrialWorkers:
         return None
 
     def _check(self) -> None:
+        """Called by the loop while it waits: runs the guard, and shows that it is not blocked."""
         with self._lock:
             self._waiting_since = time.monotonic()
             if self._failure:
@@ -119,6 +127,7 @@ class TrialWorkers:
                 self._guard()
 
     def _watch(self) -> None:
+        """The thread's loop: it stands in for the guard while the loop is blocked in a read."""
         while not (self._failure or self._stopped.wait(_BLOCKED_S)):
             with self._lock:
                 since = self._waiting_since
@@ -126,6 +135,7 @@ class TrialWorkers:
                     self._check_blocked_read()
 
     def _check_blocked_read(self) -> None:
+        """Ends the workers, and with them the read, if one has died or the guard raises."""
         try:
             if death := self._death():
                 raise death

@@ -23,8 +23,9 @@ def join_by_launcher(wait_s: float) -> ControlGroup | None:
     """Meets the other ranks in the store that torchrun keeps for this job. None where there is no
     such store, or where some rank does not call within `wait_s`; all ranks agree on which."""
     env = os.environ
+    has_store = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    size = int(env.get("WORLD_SIZE", 1)) if has_store else 1
     store = None
-    size = int(env.get("WORLD_SIZE", 1)) if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 1
     if size > 1 and dist.is_available() and not dist.is_initialized():
         with suppress(RuntimeError, KeyError):
             timeout = timedelta(seconds=wait_s)
@@ -33,6 +34,7 @@ def join_by_launcher(wait_s: float) -> ControlGroup | None:
         return None
     rank = int(env["RANK"])
     prefix = f"ddp_bench/early/{env.get('TORCHELASTIC_RESTART_COUNT')}"
+    # Each call of autotune meets under its own prefix, by this rank's count of its calls.
     calls = store.add(f"{prefix}/calls/{rank}", 1)
     meeting = dist.PrefixStore(f"{prefix}/{calls}", store)
     deadline = time.monotonic() + wait_s
@@ -40,5 +42,6 @@ def join_by_launcher(wait_s: float) -> ControlGroup | None:
     while present < size and time.monotonic() < deadline and not meeting.check(["complete"]):
         time.sleep(0.005)
         present = meeting.add("arrived", 0)
+    # The first rank to stop waiting decides for all whether the meeting is complete.
     verdict: object = meeting.compare_set("complete", "", str(present == size))
     return ControlGroup(meeting, rank, size) if verdict == b"True" else None

@@ -58,6 +58,10 @@ class ChannelExecutor(ABC):
         """A rank's exit status, or minus a signal's number; None while it runs."""
 
     def call(self, task: Callable[[Rank], T], deadline: float | None = None) -> list[T]:
+        """Sends the task to every rank, and returns their answers.
+
+        Any failure ends all the ranks.
+        """
         payload = cloudpickle.dumps(task)
         try:
             self.start()
@@ -72,6 +76,7 @@ class ChannelExecutor(ABC):
             raise
 
     def _answers(self, deadline: float | None) -> list[Any]:
+        """Waits for every rank's answer, and raises if one dies, hangs or runs out of time."""
         answers: dict[int, Any] = {}
         pending = {rank.connection: number for number, rank in enumerate(self._ranks)}
         heartbeats = [rank.heartbeat for rank in self._ranks]
@@ -90,12 +95,14 @@ class ChannelExecutor(ABC):
         return [answers[number] for number in range(len(self._ranks))]
 
     def _receive(self, connection: Connection[Any, Any], number: int) -> Any:
+        """Reads one rank's answer, and raises it if it is an error."""
         try:
             answer = pickle.loads(connection.recv_bytes())
         except (EOFError, OSError):
             raise self._disconnection(number) from None
         if not isinstance(answer, failures.Raised):
             return answer
+        # If the error is only the effect of another rank's death, that death is the better one.
         error: UserError | JobFailure | None = self._death(1.0) if answer.second_hand else None
         raise error or answer.error
 
@@ -116,6 +123,7 @@ class ChannelExecutor(ABC):
             time.sleep(0.01)
 
     def _inspect_ranks(self) -> list[tuple[Phase, str]]:
+        """Each rank's phase and stacks, for the report of a hang."""
         file = Path(str(self._scratch), "stacks")
         return [
             (rank.heartbeat.phase, stacks_of(rank.pid, f"rank {number}", file))

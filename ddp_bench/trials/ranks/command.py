@@ -26,9 +26,9 @@ from ddp_bench.trials.ranks.command_spec import Command, CommandFolder, TakenLoa
 from ddp_bench.trials.ranks.hang_detector import HangDetector
 
 _ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*)$", re.MULTILINE)
-TAKEN: list[Any] = []  # filled in a rank
-_OUTPUT_KEPT = 20_000  # characters
-_CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
+TAKEN: list[Any] = []  # in a rank, it holds the loader that was taken over
+_OUTPUT_KEPT = 20_000  # the last characters of the command's output, which go into an error
+_CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")  # these must outlive it
 
 
 def taken_loader() -> Any:
@@ -55,7 +55,8 @@ class CommandExecutor(ChannelExecutor):
         folder = CommandFolder(self._scratch)
         try:
             # It stays open, so that a process that is in no process group with the first can wait.
-            self._sockets.append(listener := socket.socket(socket.AF_UNIX))
+            listener = socket.socket(socket.AF_UNIX)
+            self._sockets.append(listener)
             with folder.socket_address() as address:
                 listener.bind(address)
             listener.listen(socket.SOMAXCONN)
@@ -82,7 +83,10 @@ class CommandExecutor(ChannelExecutor):
         self._sockets = []
 
     def _exit_code(self, pid: int) -> int | None:
-        """A rank is not our child, so the status is read while its parent has yet to collect it."""
+        """Reads a rank's status from /proc.
+
+        It is not our child, so this works while it is a zombie.
+        """
         try:
             fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         except OSError:
@@ -111,13 +115,18 @@ class CommandExecutor(ChannelExecutor):
             ) from error
 
     def _await_ranks(self, listener: socket.socket, pid: int, folder: CommandFolder) -> None:
+        """Accepts each rank's connection.
+
+        Raises if the command ends or falls silent before that.
+        """
         progress = Heartbeat(folder.setup_heartbeat)
         output_bytes = -1
         detector = HangDetector([progress], self._timeout_s, setup_s=LAUNCH_S)
         arrived: dict[int, RankChannel] = {}
         while not arrived or len(arrived) < self.taken.world_size:
             if wait([listener], POLL_S):
-                self._sockets.append(connection := Connection(listener.accept()[0].detach()))
+                connection = Connection(listener.accept()[0].detach())
+                self._sockets.append(connection)
                 taken: TakenLoader = self._receive(connection, len(arrived))
                 if taken.rank in arrived:
                     raise UserError(
@@ -130,7 +139,8 @@ class CommandExecutor(ChannelExecutor):
                 arrived[taken.rank] = RankChannel(taken.pid, connection, heartbeat)
             elif (status := process_tree.exit_code(pid)) is not None:
                 raise UserError(self._why_it_ended(status, folder))
-            elif output_bytes != (output_bytes := folder.output.stat().st_size):
+            elif (size := folder.output.stat().st_size) != output_bytes:
+                output_bytes = size
                 progress.tick()
             elif alarm := detector.poll():
                 who = f"only ranks {sorted(arrived)}" if arrived else "no process"
@@ -143,6 +153,7 @@ class CommandExecutor(ChannelExecutor):
         self._ranks = [arrived[number] for number in sorted(arrived)]
 
     def _why_it_ended(self, status: int, folder: CommandFolder) -> str:
+        """Explains a command that ended before it asked a training loader for a batch."""
         if status:
             return (
                 f"`{self._command}` exited with status {status} before its first training batch "
@@ -209,6 +220,7 @@ def _processes_of(root: int) -> set[psutil.Process]:
 
 
 def _cleans(process: psutil.Process) -> bool:
+    """Whether it is a helper that removes the job's shared memory when the job has gone."""
     with suppress(psutil.Error):
         return any(name in word for word in process.cmdline() for name in _CLEANERS)
     return False

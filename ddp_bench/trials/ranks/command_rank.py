@@ -36,7 +36,10 @@ def hand_over(
     may_train: tuple[str, ...],
     single_reader: bool,
 ) -> NoReturn:
-    """Runs the executor's tasks until it ends this process."""
+    """Gives the `taken` loader to the executor, and runs its tasks until it ends this process.
+
+    The other arguments are the fields of `TakenLoader`.
+    """
     TAKEN.append(taken)
     with _parent(folder) as parent:
         number, size = (0, 1) if single_reader else rank_and_world_size()
@@ -85,7 +88,7 @@ def _parent(folder: CommandFolder) -> Iterator[Connection[Any, Any]]:
 
 
 def _join(folder: CommandFolder, number: int, size: int) -> Rank:
-    """Keeps the script's process group and device, where it has them."""
+    """Makes this process a `Rank`, with the script's process group and device where it has them."""
     store = dist.FileStore(str(folder.path / "store"), size)
     control = ControlGroup(store, number, size)
     heartbeat = Heartbeat(folder.heartbeat(number))

@@ -26,8 +26,10 @@ class Command:
 
     @classmethod
     def of(cls, words: str | Sequence[str] | None, loader: str | None) -> "Command | None":
-        """From the user's input. None if they gave no command."""
-        words = shlex.split(words) if isinstance(words, str) else list(map(os.fspath, words or ()))
+        """Checks the user's command and `--loader`. None if they gave no command."""
+        if isinstance(words, str):
+            words = shlex.split(words)
+        words = [os.fspath(word) for word in words or ()]
         if loader is not None and not words:
             raise UserError("--loader chooses among a command's loaders: add -- and the command.")
         if loader is not None and not re.fullmatch(r".+:[1-9]\d*(#\d+)?", str(loader)):
@@ -40,7 +42,7 @@ class Command:
 
 @dataclass(frozen=True)
 class TakenLoader:
-    """A rank's first message."""
+    """A rank's first message, which describes the loader that it has handed over."""
 
     name: str  # where the script built it, such as train.py:88
     others: tuple[str, ...]  # the script's other loaders so far
@@ -57,7 +59,7 @@ class TakenLoader:
 
 
 class CommandFolder:
-    """The files in the folder that they share."""
+    """The files in the folder that the executor and the command's processes share."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -80,7 +82,10 @@ class CommandFolder:
 
     @contextmanager
     def socket_address(self) -> Iterator[str]:
-        """By way of a descriptor, because an address may be only 108 bytes long."""
+        """A path to the socket.
+
+        It goes through a descriptor, since an address has at most 108 bytes.
+        """
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
             yield f"/proc/self/fd/{descriptor}/socket"

@@ -18,9 +18,9 @@ from ddp_bench.trials.ranks.transports import SocketTransport, StoreTransport
 T = TypeVar("T")
 U = TypeVar("U")
 
-FOR_EVER_S = 7 * 86400.0  # where a `HangDetector`, and not a timeout, notices a hang
-MOST_LATE_S = 600.0
-_WARN_S = 30.0
+FOR_EVER_S = 7 * 86400.0  # the timeout where a `HangDetector` notices a hang instead
+MOST_LATE_S = 600.0  # the longest that a late rank is waited for
+_WARN_S = 30.0  # after so long, the first rank logs whom it is waiting for
 
 _log = logging.getLogger("ddp_bench")
 
@@ -41,7 +41,10 @@ class ControlGroup:
         self._transport: StoreTransport | SocketTransport | None = None
         if store is not None and size > 1:
             shared = StoreTransport(store, rank, size)
+            # Ranks on one host go on over sockets, and need the store only to find each other.
             local = SocketTransport.connect(lambda data: shared.gather(data, timeout_s), rank)
+            if local:
+                shared.close(wait=True)
             self._transport = local or shared
         self._failed = False
 
@@ -113,10 +116,14 @@ class ControlGroup:
 def _wait_for_all(
     store: dist.Store, members: list[int], warn_s: float, patience_s: float, name: str
 ) -> None:
-    """The first rank to decide who is absent does so for all, so that a rank that comes after the
-    others have given up gets the same error at once."""
+    """Waits until every member has called, and otherwise raises a JobFailure that names the rest.
+
+    The first rank to decide who is absent does so for all, so that a rank that comes after the
+    others have given up gets the same error at once.
+    """
 
     def absent_after(seconds: float) -> str:
+        """Waits up to `seconds` from the start, and lists the ranks that have not come."""
         while store.add("present", 0) < len(members):
             if (waited_s := time.monotonic() - began) > seconds or store.check(["absent"]):
                 absent = (rank for rank in members if not store.check([f"here/{rank}"]))

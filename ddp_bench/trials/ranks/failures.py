@@ -10,6 +10,7 @@ from ddp_bench.base.errors import JobFailure, UserError
 from ddp_bench.base.process.heartbeat import Phase
 from ddp_bench.trials.ranks.hang_detector import Alarm
 
+# The remedy for each known error, by a pattern in its text.
 _REMEDIES = {
     r"out of shared memory|Bus error|shared memory\s*\(shm\)|</torch_|insufficient shared memory": (
         "/dev/shm is full: use fewer workers or less prefetch, or enlarge it "
@@ -50,6 +51,7 @@ class Raised:
 
     @classmethod
     def of(cls, error: BaseException, rank: int | None = None) -> "Raised":
+        """Turns a rank's exception into a one-line error, with a remedy where one is known."""
         if isinstance(error, UserError):
             return cls(UserError(_last_line(error).removeprefix("UserError: ")))
         if isinstance(error, JobFailure):
@@ -82,6 +84,7 @@ def from_alarm(
 def hang(
     seconds: float, phases: Sequence[Phase], stacks: str, limit: str = "--timeout"
 ) -> JobFailure:
+    """The failure for a hang. It blames the ranks that are in the earliest phase."""
     stuck = [rank for rank, phase in enumerate(phases) if phase == min(phases)]
     who = ", ".join(f"rank {rank}" for rank in stuck) + (" is" if len(stuck) == 1 else " are")
     others = ", and the others wait for it" if len(stuck) < len(phases) else ""
@@ -103,7 +106,10 @@ class OutOfTime(JobFailure):
 
 
 def _last_line(error: BaseException) -> str:
-    """A worker's error arrives wrapped in its traceback, at the end of which is its own text."""
+    """The error on one line.
+
+    A worker's comes wrapped in its traceback, and ends in its own text.
+    """
     text = str(error).strip()
     if "Original Traceback" in text:
         lines = text.rpartition("Traceback (most recent call last):")[2].splitlines()
@@ -116,6 +122,7 @@ def _last_line(error: BaseException) -> str:
 
 
 def _with_remedy(reason: str, evidence: str) -> str:
+    """Adds the remedy whose pattern is in `evidence`, if there is one."""
     found = (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, evidence))
     remedy = next(found, None)
     return f"{reason.rstrip('. ')}. {remedy}" if remedy else reason

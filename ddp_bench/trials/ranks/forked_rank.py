@@ -57,6 +57,7 @@ class ForkedRank:
         keep_temporaries_in(self.scratch)
 
         def send(kind: str, value: Any) -> Any:
+            """Sends the parent a pair, as `in_job` describes, and returns its reply."""
             channel.send_bytes(cloudpickle.dumps((kind, value)))
             return pickle.loads(channel.recv_bytes())
 

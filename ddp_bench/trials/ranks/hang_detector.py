@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 from ddp_bench.base.process.heartbeat import Phase
 from ddp_bench.base.telemetry.usage import MemoryWatch
 
-SETUP_S = 30.0  # imports and a model's first DDP wrap take seconds, and cannot tick
+SETUP_S = 30.0  # the time allowed for imports and a model's first DDP wrap, which cannot tick
 
 
 class HeartbeatReader(Protocol):
@@ -56,6 +56,7 @@ class HangDetector:
         self._ticked_at = time.monotonic()
 
     def poll(self) -> Alarm | None:
+        """The reason to stop the task now, or None."""
         now = time.monotonic()
         if message := self._memory.alarm():
             return Alarm("memory", message)
@@ -70,6 +71,7 @@ class HangDetector:
         return None
 
     def _limit_s(self) -> float:
+        """How long the ranks may go without a tick, in the phase that they are in."""
         setting_up = min(heartbeat.phase for heartbeat in self._heartbeats) is Phase.SETTING_UP
         return max(
             self._timeout_s,

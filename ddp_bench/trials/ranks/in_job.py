@@ -94,7 +94,8 @@ class InJob:
         self._fork_main = ForkedRank(*shared)
         self._own = OwnRank(*shared, step, lambda value: self._exchange("gather", value))
         self._children: dict[Place, Child] = {}
-        self.in_rank, self.forked = _InJobExecutor(self, "rank"), _InJobExecutor(self, "fork")
+        self.in_rank = _InJobExecutor(self, "rank")
+        self.forked = _InJobExecutor(self, "fork")
         self.reader = _InJobExecutor(self, "reader")
 
     def lead(self, work: Callable[[], T]) -> T:
@@ -105,15 +106,19 @@ class InJob:
                 outcome = work()
             except (ValueError, JobFailure) as error:
                 outcome = failures.Raised.of(error)
-        while (request := self._gather(("end", outcome))[0])[0] != "end":
+        while True:
+            kind, value = self._gather(("end", outcome))[0]
+            if kind == "end":
+                break
             with suppress(ValueError, JobFailure):  # rank 0 has the same error
-                self._run(*request)
-        if isinstance(request[1], failures.Raised):
-            raise request[1].error
-        result: T = request[1]
+                self._run(kind, value)
+        if isinstance(value, failures.Raised):
+            raise value.error
+        result: T = value
         return result
 
     def call(self, place: Place, task: Callable[[Rank], T]) -> list[T]:
+        """On rank 0: has every rank run the task in that place, and returns their answers."""
         if time.monotonic() > self.deadline:
             raise failures.OutOfTime()
         return self._run(*self._gather((place, cloudpickle.dumps(task)))[0])
@@ -123,6 +128,10 @@ class InJob:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _run(self, place: Place, task: bytes) -> list[Any]:
+        """Runs this rank's share of a task.
+
+        For a fork, it gathers each pair on that one's behalf.
+        """
         detector = HangDetector([self._heartbeat], self._patience_s, self.deadline, setup_s=0.0)
         if place == "rank":
             return self._run_in_rank(task, detector)
@@ -139,6 +148,8 @@ class InJob:
                 return list(reply)
 
     def _run_in_rank(self, task: bytes, detector: HangDetector) -> list[Any]:
+        """Runs a task in the user's own process. If the user's step raises, the tuning is over."""
+
         def guard() -> None:
             if alarm := detector.poll():
                 raise self._failure(alarm)
@@ -157,6 +168,7 @@ class InJob:
         return self._exchange("done", answer)
 
     def _next_message(self, child: Child, detector: HangDetector) -> tuple[str, Any]:
+        """The fork's next pair, or a "failed" one if it has died or hangs."""
         while True:
             with suppress(EOFError, OSError):
                 if child.channel.poll(_POLL_S):
@@ -180,12 +192,13 @@ class InJob:
         messages = self._gather((kind, value))
         if errors := [value for kind, value in messages if kind == "failed"]:
             self._end_children()
+            # A real failure says more than another rank's running out of time.
             error = min(errors, key=lambda error: isinstance(error, failures.OutOfTime))
             raise _Shared(error) if self._own.is_running else error
         return [value for _, value in messages]
 
     def _gather(self, message: Any, timeout_s: float | None = None) -> list[Any]:
-        """It outwaits the deadline, since a rank that is only late must not end the job."""
+        """Every rank's pair. It waits past the deadline, since a late rank must not end the job."""
         try:
             messages = self._group.gather(message, timeout_s)
         except RuntimeError as error:

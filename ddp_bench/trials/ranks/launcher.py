@@ -31,7 +31,9 @@ class Launcher:
         self._job: tuple[tuple[int, str], Executor] | None = None
 
     def job(self, case: Case) -> Executor:
-        key = 1 if case.variant.parallel == "dp" else case.world_size, case.variant.env or ""
+        """The executor for a case. The running ranks are kept if their number and variables fit."""
+        ranks = 1 if case.variant.parallel == "dp" else case.world_size
+        key = ranks, case.variant.env or ""
         if self._job is None or self._job[0] != key:
             self.end_job()
             self._job = key, self._launch(*key)
@@ -75,7 +77,10 @@ class JoinedLauncher(Launcher):
 
 @contextmanager
 def open_launcher() -> Iterator[Launcher | None]:
-    """Under torchrun or srun, the other ranks serve rank 0 until it is done, and then get None."""
+    """Yields the launcher. Under torchrun or srun only rank 0 gets one.
+
+    The other ranks serve it until it is done, and then get None.
+    """
     if not under_torchrun() and slurm_task_count() == 1:
         with closing(Launcher()) as launcher:
             yield launcher

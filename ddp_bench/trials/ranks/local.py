@@ -20,6 +20,7 @@ from ddp_bench.base.process import process_tree
 from ddp_bench.base.process.heartbeat import STACKS_VARIABLE, Heartbeat
 from ddp_bench.trials.ranks.channels import ChannelExecutor, RankChannel
 
+# The program that each rank's interpreter runs.
 _BOOT = (
     "import os, sys; os.setpgid(0, 0); sys.path[:] = {path!r}; "
     "from ddp_bench.trials.ranks.rank_main import main; main(*{arguments!r})"
@@ -55,7 +56,8 @@ class LocalExecutor(ChannelExecutor):
         for process in self._processes:
             process_tree.kill(process.pid)
         while self._processes:
-            process_tree.reap((process := self._processes.pop()).pid)
+            process = self._processes.pop()
+            process_tree.reap(process.pid)
             process.poll()
         while self._ranks:
             self._ranks.pop().connection.close()

@@ -56,6 +56,7 @@ class OwnRank:
         self._rank = Rank(relay, device, scratch, heartbeat, build_step)
 
     def run(self, task: Callable[[Rank], T], guard: Callable[[], None]) -> T:
+        """Runs the task, and afterwards puts back the warnings, the start method and the device."""
         rank = self._rank
         self._rank.guard = guard
         self.is_running = True

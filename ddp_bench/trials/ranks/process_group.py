@@ -56,5 +56,6 @@ def _own_gpu() -> torch.device:
 
 
 def _identify(device: torch.device) -> tuple[str, str, str]:
+    """What tells one GPU from every other in the job: its host, UUID and bus id."""
     gpu = torch.cuda.get_device_properties(device)
     return socket.gethostname(), str(gpu.uuid), str(getattr(gpu, "pci_bus_id", ""))

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 
 
 def main(folder: str, channel: int, lifeline: int, cuda: bool) -> None:
+    """Joins the other ranks and serves the parent.
+
+    `folder` is the job's scratch folder. `channel` is the descriptor of the socket to the parent,
+    and `lifeline` that of the pipe whose closing ends this process.
+    """
     die_with(lifeline)
     log_to_stderr()
     os.set_inheritable(channel, False)

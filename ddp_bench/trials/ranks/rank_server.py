@@ -65,7 +65,10 @@ class RankServer:
     """Takes requests from the job's store, runs them on this rank, and stores the answers."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
-        """`variables` are those of torchrun's that the launcher did not set."""
+        """Joins the job's store.
+
+        `variables` are those of torchrun's that the launcher did not set.
+        """
         if dist.is_initialized():
             raise UserError(
                 "This makes process groups of its own: call it before init_process_group."
@@ -78,7 +81,8 @@ class RankServer:
         shared, self.rank, self.size = next(dist.rendezvous("env://"))
         shared.set_timeout(timedelta(seconds=FOR_EVER_S))
         # The store outlives a restart, and the agents' own counts of restarts need not agree.
-        prefix = f"ddp_bench/{(shared.add('ddp_bench/joined', 1) - 1) // self.size}"
+        attempt = (shared.add("ddp_bench/joined", 1) - 1) // self.size
+        prefix = f"ddp_bench/{attempt}"
         self.store = dist.PrefixStore(prefix, shared)
         enable_stack_dumps()
         if "OMP_NUM_THREADS" not in os.environ:  # torchrun sets it only for several ranks a node
@@ -98,6 +102,7 @@ class RankServer:
         return pickle.loads(self.store.get(key))
 
     def serve(self) -> None:
+        """On a rank other than 0: runs each request in turn, until rank 0 posts None."""
         # A Python handler would not run while we sleep on the store, and only rank 0 has to save.
         handler = signal.signal(signal.SIGTERM, signal.SIG_DFL)
         for number in itertools.count():
@@ -138,6 +143,7 @@ class RankServer:
         os.environ.update(self._environment)
 
     def _describe_nodes(self) -> dict[int, NodeInfo]:
+        """Has each node's first rank describe its node, and returns them all."""
         node = None
         if os.environ["LOCAL_RANK"] == "0":
             busy = busy_gpus(ranks_on_node() or 1)
@@ -148,7 +154,10 @@ class RankServer:
         return {rank: node for rank, node in enumerate(map(pickle.loads, found)) if node}
 
     def _choose_gloo_interface(self) -> None:
-        """The store's own node may know itself as loopback, so it looks towards the others."""
+        """Points gloo at the interface that leads to the store.
+
+        The store's own node may know itself as loopback, so it looks towards the other nodes.
+        """
         if len(self.nodes) > 1 and os.environ.get("GLOO_SOCKET_IFNAME", "lo") == "lo":
             others = (node.address for node in self.nodes.values() if node.address)
             if interface := network.interface_towards([os.environ["MASTER_ADDR"], *others]):
@@ -159,17 +168,21 @@ class RankServer:
         return pickle.loads(request.task)(rank)
 
     def _join(self, group: GroupSpec) -> Rank:
+        """This process as a rank of the group, which it joins on first use."""
         self._heartbeat.tick()
         if self._joined is None:
             os.environ["WORLD_SIZE"] = str(group.ranks)
-            store = dist.PrefixStore(prefix := f"group/{group.id}", self.store)
-            self._control = control = ControlGroup(store, self.rank, group.ranks)
+            prefix = f"group/{group.id}"
+            store = dist.PrefixStore(prefix, self.store)
+            control = ControlGroup(store, self.rank, group.ranks)
+            self._control = control
             with self.watchdog.joining(control, prefix):
                 rank = join(store, control, group.cuda, self._scratch, self._heartbeat)
             self._joined = group, rank
         return self._joined[1]
 
     def _leave(self) -> None:
+        """Leaves the present process group, and frees the model and the loader that used it."""
         if self._control:
             self._control.close()
         self._joined = self._control = None

@@ -36,7 +36,10 @@ def start() -> None:
 
 
 def _skip_exit_handlers() -> None:
-    """A spawned worker imports the script again, and would run its `atexit` handlers."""
+    """Ends a spawned worker with its main thread.
+
+    It has imported the script again, and would otherwise run that script's `atexit` handlers.
+    """
     threading.main_thread().join()
     os._exit(0)
 
@@ -61,7 +64,7 @@ class _Takeover:
         return _LazyIterator(self, loader, start) if interception.loader_name(loader) else start()
 
     def on_request(self, loader: interception.Loader, frames: list[FrameType]) -> None:
-        """Returns only if the script may have the batch that it asks for."""
+        """Called when the script asks for a batch. It returns only if the script may have one."""
         name = interception.loader_name(loader)
         if _TAKEN_VARIABLE in os.environ or name is None:
             return
@@ -73,7 +76,10 @@ class _Takeover:
         self._progress.tick()
 
     def on_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        """The last resort, where a training loop was taken for a peek or for validation."""
+        """Stops a script that has begun to train after all.
+
+        This is the last resort, for a training loop that was taken for a peek or for validation.
+        """
         gradients = (p.grad for group in optimizer.param_groups for p in group["params"])
         # Checkpoint loaders take a step with zero gradients, to create the optimizer's state.
         trains = (gradient is not None and bool(gradient.any()) for gradient in gradients)
@@ -81,6 +87,7 @@ class _Takeover:
             self._stop(self._choice.choose(None, []), _stack(sys._getframe(1)))
 
     def _stop(self, name: str | None, frames: list[FrameType]) -> NoReturn:
+        """Hands the named loader over, or refuses if there is none. The script never goes on."""
         os.environ[_TAKEN_VARIABLE] = "1"
         # These are slow to import, and most processes never need them.
         from ddp_bench.loader.inspection.wrappers import single_reader, unwrap
@@ -112,8 +119,8 @@ class _LazyIterator:
         self._loader = loader
         self._start = start
         self._started: Iterator[Any] | None = None
-        self._peeked_at: object = None
-        self._passed = False
+        self._peeked_at: object = None  # the script's position when it peeked at a batch
+        self._passed = False  # the script may have all of this iterator's batches
 
     def __iter__(self) -> "_LazyIterator":
         return self
@@ -146,5 +153,5 @@ class _LazyIterator:
 
 
 def _stack(frame: FrameType) -> list[FrameType]:
-    """Innermost first."""
+    """The frames from this one outwards."""
     return [frame for frame, _ in traceback.walk_stack(frame)]

@@ -27,8 +27,8 @@ class LoaderChoice:
         self.loaders: WeakValueDictionary[str, DataLoader[Any]] = WeakValueDictionary()
         self._wanted_loader: DataLoader[Any] | None = None  # keeps it alive
         self._wanted = wanted
-        self._evaluating: set[str] = set()
-        self._files: set[str] = set()
+        self._evaluating: set[str] = set()  # the loaders that are known not to train
+        self._files: set[str] = set()  # the script's files in which loaders have been built
 
     def add(self, name: str, loader: DataLoader[Any], frames: Sequence[FrameType]) -> None:
         """Records a loader that is being built in `frames`."""
@@ -57,7 +57,10 @@ class LoaderChoice:
         return self._wanted in self._unbuilt() and not self._trains(name, frames)
 
     def choose(self, asked: str | None, frames: Sequence[FrameType]) -> str | None:
-        """The loader to take over, now that the script must stop. None: it is unclear."""
+        """The loader to take over, now that the script must stop. None if that is unclear.
+
+        `asked` is the loader that was asked for a batch, or None if an optimizer is about to step.
+        """
         if self._wanted:
             return self._wanted if self._wanted in self.loaders else None
         if asked is None:
@@ -87,6 +90,7 @@ class LoaderChoice:
 
     def _trains(self, name: str, frames: Sequence[FrameType]) -> bool:
         """Whether it is the only candidate, the only one that shuffles, or named for training."""
+        # For each other loader that might train, built or not, find whether it shuffles.
         rivals = [
             _shuffles(loader)
             for other, loader in self.loaders.items()
@@ -99,10 +103,15 @@ class LoaderChoice:
         ]
         shuffles = _shuffles(self.loaders[name])
         named = source.purpose(frames) == "training"
-        return not rivals or (shuffles and named if any(rivals) else shuffles or named)
+        if not rivals:
+            return True
+        if any(rivals):
+            return shuffles and named
+        return shuffles or named
 
     def _unbuilt(self) -> dict[str, str]:
         """The source of loaders that the script's files may yet build, by name."""
+        # The file that --loader names may be imported, and have built no loader yet.
         files = set(self._files)
         if self._wanted:
             paths = (getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values()))
@@ -117,6 +126,7 @@ class LoaderChoice:
 
 
 def _shuffles(loader: DataLoader[Any]) -> bool:
+    """Whether any of the loader's samplers draws at random."""
     attributes = vars(loader)  # its constructor may have raised half-way
     samplers = [attributes.get(name) for name in _SAMPLER_NAMES]
     for _ in range(3):  # Accelerate and Lightning wrap them

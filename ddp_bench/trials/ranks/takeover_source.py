@@ -41,8 +41,11 @@ def is_peek(frames: Sequence[FrameType]) -> bool:
 
 
 def purpose(frames: Sequence[FrameType]) -> Purpose | None:
-    """What the nearest telling name says: a variable in the script's current lines, as in
-    `for batch in val_loader`, or else a function, which may be a framework's."""
+    """Tells training from evaluation by the nearest name that says which. None if none does.
+
+    That is a variable in the script's current lines, as in `for batch in val_loader`, or else the
+    name of a function, which may be a framework's.
+    """
     texts = []
     script = _script_frames(frames)[:2]
     for frame in frames:
@@ -57,9 +60,11 @@ def purpose(frames: Sequence[FrameType]) -> Purpose | None:
 
 
 def purpose_of(texts: Iterable[str]) -> Purpose | None:
+    """The purpose named by the first of these texts that names exactly one."""
     for text in texts:
         # A loader's arguments do not count: `DataLoader(train_set)` may only compute a mean.
         names = re.split(r"""#|["']|Loader\(""", text)[0]
+        # Split both snake_case and camelCase into words.
         words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", names).lower())
         found = [kind for kind, pattern in _WORDS.items() if any(map(pattern.fullmatch, words))]
         if len(found) == 1:
@@ -79,6 +84,7 @@ def loader_calls(files: Iterable[str]) -> dict[str, str]:
 
 
 def _script_frames(frames: Sequence[FrameType]) -> list[FrameType]:
+    """The frames of the user's code, without generator functions such as a wrapper's `__iter__`."""
     return [
         frame
         for frame in frames
@@ -98,12 +104,14 @@ def _is_loop(node: ast.AST) -> bool:
 
 
 def _always_breaks(loop: ast.AST) -> bool:
+    """Whether it is a `for` loop that ends in `break`, and so takes only one item."""
     if not isinstance(loop, ast.For) or not isinstance(loop.body[-1], ast.Break):
         return False
     return not any(isinstance(node, ast.Continue) for node in ast.walk(loop))
 
 
 def _nodes_at(file: str, line: int) -> list[ast.stmt | ast.expr]:
+    """The statements and expressions that span this line."""
     return [node for node in _nodes(file) if node.lineno <= line <= (node.end_lineno or 0)]
 
 

@@ -16,7 +16,7 @@ from ddp_bench.base.suppression import suppress
 
 
 def use_private_stores(folder: Path) -> None:
-    """Every process of the command calls this with the same folder."""
+    """Redirects every store that this process opens. All the command's processes use one folder."""
     stock_tcp = dist.TCPStore.__init__
     stock_file = dist.FileStore.__init__
 
@@ -36,13 +36,17 @@ def use_private_stores(folder: Path) -> None:
 
 
 def _private_port(folder: Path, port: int) -> int:
+    """The free port that stands in for `port`, the same in all of the command's processes."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         free = probe.getsockname()[1]
     return _agree(folder, port, _agree(folder, free, free))
 
 
 def _agree(folder: Path, port: int, proposal: int) -> int:
-    """What `port` stands for: the first process's proposal. Creating a link is atomic."""
+    """Returns what `port` stands for, which is the first process's proposal.
+
+    The answer is kept as a symbolic link, since creating one is atomic.
+    """
     link = folder / f"port-{port}"
     with suppress(FileExistsError):
         link.symlink_to(str(proposal))

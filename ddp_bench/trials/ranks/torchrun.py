@@ -14,7 +14,7 @@ from ddp_bench.trials.ranks.rank_server import GroupSpec, RankServer, Request
 
 T = TypeVar("T")
 
-_LEAVE_S = 2.0
+_LEAVE_S = 2.0  # the time that rank 0 waits for the others to leave
 
 
 class TorchrunJob:
@@ -23,10 +23,12 @@ class TorchrunJob:
     def __init__(self, server: RankServer) -> None:
         self._server = server
         self.size = server.size
-        self._requests = self._groups = 0
+        self._requests = 0
+        self._groups = 0
         nodes = server.nodes
         self.nodes = tuple(node.machine for node in nodes.values()) if len(nodes) > 1 else ()
         self.busy_gpus = {rank: node.busy_gpus for rank, node in nodes.items()}
+        # torchrun's agent stays the same process when it restarts the job.
         agent = psutil.Process().parent() or psutil.Process()
         identity = f"{agent.pid} {agent.create_time()}"
         self.restart_key = hashlib.sha256(identity.encode()).hexdigest()[:12]
@@ -39,6 +41,7 @@ class TorchrunJob:
         return self._groups
 
     def send(self, request: Request) -> list[Any]:
+        """Has the request's ranks run it, this one included, and returns their answers."""
         server = self._server
         number = self._requests
         ranks = range(request.group.ranks)
@@ -52,7 +55,7 @@ class TorchrunJob:
         return [server.get(f"answer/{number}/{rank}") for rank in ranks]
 
     def close(self) -> None:
-        """The store may end with this process, so it waits until the others have been told to."""
+        """Tells the other ranks to leave, and waits for that, since the store may end with us."""
         self._server.put(f"request/{self._requests}", None)
         deadline = time.monotonic() + _LEAVE_S
         while self._server.store.add("left", 0) < self.size - 1 and time.monotonic() < deadline:

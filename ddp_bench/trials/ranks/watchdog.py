@@ -1,4 +1,9 @@
-"""In a job that we have joined no parent of ours watches the ranks, so a thread in each does."""
+"""Watches each task in a job that we have joined, where no parent of ours can watch the ranks.
+
+A thread in every rank shares its heartbeat through the store. When any rank reports a failure
+there, each thread frees its own rank: it cuts the process group's links, ends the workers, and
+interrupts the task with a signal.
+"""
 
 import contextlib
 import os
@@ -26,7 +31,7 @@ from ddp_bench.trials.ranks.hang_detector import HangDetector
 
 _INTERRUPT = signal.SIGRTMIN + 4
 _POLL_S = 0.25
-_RECOVERY_S = 20.0
+_RECOVERY_S = 20.0  # a rank that is not free after so long ends its process
 
 
 class _Stopped(BaseException):
@@ -48,6 +53,8 @@ class WatchedTask:
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
+        """Lets the watchdog's signal raise `_Stopped` inside the block."""
+
         def stop(*_: object) -> None:
             if self.running:
                 self.running = False
@@ -64,11 +71,14 @@ class WatchedTask:
         return bool(self.store.check([f"failed/{self.number}"]))
 
     def fail(self, error: Exception) -> None:
+        """Reports the error to all ranks, unless another was reported first."""
         data: Any = pickle.dumps(error)
+        # compare_set tries to decode what it returns, and a pickle is not text.
         with suppress(UnicodeDecodeError):
             self.store.compare_set(f"failed/{self.number}", "", data)
 
     def report(self, raised: failures.Raised) -> None:
+        """Reports what this rank's task raised. If that only shows another's death, it gives up."""
         if raised.second_hand and not self.has_failed():  # a rank that raises reports first
             _give_up(f"A rank has died ({raised.error})")
         self.fail(raised.error)
@@ -86,10 +96,11 @@ class _JobHeartbeat:
         self.phase = Phase.SETTING_UP
 
     def exchange(self) -> None:
+        """Adds this rank's ticks to the job's, and reads the job's ticks and phase."""
         ticks = self._own.ticks
         setting_up = self._own.phase is Phase.SETTING_UP
         self.ticks = self._store.add("ticks", ticks - self._own_ticks)
-        ranks_setting_up = self._store.add("setting up", setting_up - self._setting_up)
+        ranks_setting_up = self._store.add("setting up", int(setting_up) - int(self._setting_up))
         self.phase = Phase.SETTING_UP if ranks_setting_up else Phase.WAITING
         self._own_ticks = ticks
         self._setting_up = setting_up
@@ -114,7 +125,7 @@ class Watchdog:
         self._job_heartbeat = _JobHeartbeat(heartbeat, self._store)
         self._task: WatchedTask | None = None
         self._control: tuple[ControlGroup, dist.Store] | None = None
-        self._links: set[tuple[int, object, object]] = set()
+        self._links: set[tuple[int, object, object]] = set()  # the process group's connections
         self._disconnecting = threading.Lock()
         _compat.install_sigchld_handler()
         self._torchs_handler: Any = signal.signal(signal.SIGCHLD, self._on_child)
@@ -126,9 +137,11 @@ class Watchdog:
     def watching(
         self, number: int, ranks: int, timeout_s: float, budget_s: float | None
     ) -> Iterator[WatchedTask]:
+        """Runs the watching thread for as long as the block runs one request."""
         deadline = None if budget_s is None else time.monotonic() + budget_s
         detector = HangDetector([self._job_heartbeat], timeout_s, deadline)
-        task = self._task = WatchedTask(self._store, number, ranks)
+        task = WatchedTask(self._store, number, ranks)
+        self._task = task
         thread = threading.Thread(target=self._watch, args=(task, detector), daemon=True)
         thread.start()
         try:
@@ -142,7 +155,8 @@ class Watchdog:
     def joining(self, control: ControlGroup, prefix: str) -> Iterator[None]:
         """Goes around the making of a process group, so that `disconnect` knows what to cut."""
         self._control = control, dist.PrefixStore(prefix, self._store)
-        self._links, before = set(), _connections()
+        self._links = set()
+        before = _connections()
         yield
         self._links = _connections() - before
 
@@ -161,11 +175,12 @@ class Watchdog:
                     link.shutdown(socket.SHUT_RDWR)
 
     def failure(self, number: int) -> Exception | None:
+        """The error that was reported for a request, if any."""
         key = f"failed/{number}"
         return pickle.loads(self._store.get(key)) if self._store.check([key]) else None
 
     def _on_child(self, *details: object) -> None:
-        """torch raises a worker's death anywhere in the main thread. Let it only inside a task."""
+        """Handles SIGCHLD as torch does, but lets a worker's death be raised only inside a task."""
         try:
             self._torchs_handler(*details)
         except RuntimeError:
@@ -193,6 +208,7 @@ class Watchdog:
         return [pickle.loads(self._store.get(key)) for key in keys]
 
     def _stop(self, task: WatchedTask) -> None:
+        """Frees this rank from a task that has failed, and goes on trying until it has ended."""
         reason = f"The job could not recover ({self.failure(task.number)})"
         last_resort = threading.Timer(_RECOVERY_S, _give_up, [reason])  # NCCL's abort can hang
         last_resort.start()
@@ -212,6 +228,7 @@ class Watchdog:
 
 
 def _connections() -> set[tuple[int, object, object]]:
+    """This process's TCP connections, each as its descriptor and its two addresses."""
     links = psutil.Process().net_connections("tcp")
     return {(link.fd, link.laddr, link.raddr) for link in links if link.raddr}
 

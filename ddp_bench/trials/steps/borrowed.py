@@ -16,7 +16,8 @@ class StepError(Exception):
 class BorrowedStep(RealStep):
     """Calls the user's own `step(batch)` as a trial's step."""
 
-    lockstep = True  # as far as we can tell, it holds a collective
+    # As far as we can tell, the user's step holds a collective.
+    lockstep = True
 
     def __init__(self, step: Callable[[Any], Any]) -> None:
         gpus = _gpus_in_use()

@@ -32,7 +32,7 @@ def build_step(case: Case, device: torch.device) -> Step:
 
 
 def _refuse_idle_axes(case: Case) -> None:
-    """A row must not be labelled with a choice that its step ignored."""
+    """Refuses an option that this step would ignore, so that no row is labelled with it."""
     variant = case.variant
     kind = case.step.kind
     of_ddp = {

@@ -65,11 +65,12 @@ class Spans:
         self._settle()
         seconds = self._seconds.tolist()
         self._open.clear()
-        self._latest_end, self._seconds = None, array("d")
+        self._latest_end = None
+        self._seconds = array("d")
         return seconds
 
     def _settle(self) -> None:
-        # Marks become numbers as the device passes them, so that events never pile up.
+        """Turns the spans that the device has passed into seconds, so that no events pile up."""
         clock = self._clock
         while self._open and len(self._open[0]) == 2 and all(map(clock.reached, self._open[0])):
             start, end = self._open.popleft()
@@ -117,8 +118,9 @@ class CudaMeter(Meter):
 
     def begin(self) -> None:
         self.drain()
-        for device in () if self._borrowed else self._devices:
-            torch.cuda.reset_peak_memory_stats(device)
+        if not self._borrowed:
+            for device in self._devices:
+                torch.cuda.reset_peak_memory_stats(device)
         self._nvml.start()
 
     def open_window(self) -> None:

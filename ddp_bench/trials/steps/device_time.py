@@ -15,7 +15,10 @@ _PROFILED_S = 0.15  # reading a profile takes many times as long as recording it
 
 
 def by_nvml(replay: Replay) -> float | None:
-    """For one rank only, since NVML counts a wait in NCCL as work. None under MIG."""
+    """The GPU's time for a step, from NVML's utilization. None under MIG.
+
+    It serves only a single rank, since NVML counts a wait in NCCL as work.
+    """
     trace = replay(_NVML_S)
     if not trace.nvml_utilization:
         return None
@@ -23,7 +26,7 @@ def by_nvml(replay: Replay) -> float | None:
 
 
 def by_profiler(replay: Replay, devices: int) -> float | None:
-    """From the start and end of each kernel and copy, without NCCL's. All ranks must call it."""
+    """The GPU's time for a step, from its kernels and copies but NCCL's. All ranks must call it."""
     activities = [torch.profiler.ProfilerActivity.CUDA]
     with torch.profiler.profile(activities=activities) as profiler:
         steps = len(replay(_PROFILED_S).arrived_s)
@@ -34,7 +37,8 @@ def by_profiler(replay: Replay, devices: int) -> float | None:
             spans.setdefault(event.device_index, []).append(
                 (event.time_range.start / 1e6, event.time_range.end / 1e6)
             )
-    return sum(map(covered_s, spans.values())) / devices / steps or None
+    seconds = sum(map(covered_s, spans.values())) / devices / steps
+    return seconds or None
 
 
 def covered_s(spans: Iterable[tuple[float, float]]) -> float:

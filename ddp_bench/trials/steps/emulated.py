@@ -36,7 +36,8 @@ class EmulatedStep(PacedStep):
         self._case = case
         self._rank = dist.get_rank()
         self._ranks = dist.get_world_size()
-        self._weight = (model := _Model(self._ranks)).weight
+        model = _Model(self._ranks)
+        self._weight = model.weight
         self._model = DistributedDataParallel(model)
         self._lengths = parse_recipe(case.dataset).length if is_synthetic(case.dataset) else None
         self._calls = -1
@@ -52,10 +53,13 @@ class EmulatedStep(PacedStep):
         return spec.emulated_s(self._case.batch_size)
 
     def _train(self, ends_s: float) -> float:
+        """Runs the model, and returns when the slowest rank's step ends, if this step
+        all-reduces."""
         self._calls += 1
         synchronize = self._calls % (self._case.variant.accumulation or 1) == 0
         inputs = torch.zeros_like(self._weight)
-        inputs[self._rank] = ends_s * self._ranks * synchronize  # DDP averages
+        if synchronize:
+            inputs[self._rank] = ends_s * self._ranks  # DDP divides by the number of ranks
         with contextlib.nullcontext() if synchronize else self._model.no_sync():
             self._model(inputs).backward()
         if synchronize:

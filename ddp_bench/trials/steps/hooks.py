@@ -48,6 +48,7 @@ def timed_hook(name: str, spans: Spans) -> Hook:
 
 
 def _find(name: str) -> Hook:
+    """One of torch's hooks by its short name, or the user's own from `file.py:hook`."""
     if name in _BUILT_IN:
         return _BUILT_IN[name]
     if ":" not in name:

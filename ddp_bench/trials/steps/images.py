@@ -40,6 +40,7 @@ def _is_numeric(leaf: Any) -> bool:
 
 
 def _channels_first(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor as N×C×H×W, or None if it does not look like a batch of images."""
     if tensor.ndim != 4:
         return None
     if tensor.shape[1] in _CHANNELS:

@@ -49,7 +49,8 @@ class ModelStep(RealStep):
         precision = variant.precision or _default_precision(device)
         self._name = str(case.step.name)
         self._layout = torch.channels_last if on_gpu else torch.contiguous_format
-        self._dtype, self._unwrapped = _DTYPES.get(precision), _classifier(self._name)
+        self._dtype = _DTYPES.get(precision)
+        self._unwrapped = _classifier(self._name)
         self._unwrapped.to(device, memory_format=self._layout)  # type: ignore[call-overload]
         self._all_reduces: Spans | None = None
 
@@ -99,6 +100,7 @@ class ModelStep(RealStep):
     def _on_device(
         self, images: torch.Tensor, labels: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Moves a batch to the device, in the type, channels and layout that the model takes."""
         # Copy first and convert after: converting on the host would unpin the batch.
         images = normalized(images.to(self._device, non_blocking=True), self._device).float()
         if images.shape[1] == 1:
@@ -121,6 +123,7 @@ class ModelStep(RealStep):
         return output if isinstance(output, tuple) else (output,)
 
     def _refuse_if_unfit(self, images: torch.Tensor) -> None:
+        """Raises a UserError if the model cannot take images of this shape at all."""
         self.drain()  # raises if it is the device that failed
         try:
             with torch.no_grad(), _autocast(images, self._dtype):

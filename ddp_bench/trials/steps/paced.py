@@ -10,12 +10,11 @@ from ddp_bench.trials.steps.step import DeviceUse, Step
 
 
 class PacedStep(Step):
-    """A step of a given length, which stays in time with the other ranks.
+    """A step of a given length, which ends when the slowest rank's step does.
 
-    Ends when the slowest rank's step does.
-
-    `seconds(batch)` is a step's length. `latest(time)` exchanges the ranks' end times and returns
-    the latest. That happens during the step, so it is part of the given time and not added to it.
+    `seconds(batch)` is a step's length, of which `cpu_s` is spent working. `latest(time)` exchanges
+    the ranks' end times and returns the latest. That happens during the step, so it is part of the
+    given time and not added to it.
     """
 
     lockstep = True
@@ -38,13 +37,17 @@ class PacedStep(Step):
     def __call__(self, batch: Any) -> None:
         now = time.perf_counter()
         cpu_before = time.thread_time()
-        self._busy_s.append(seconds := self._seconds(batch))
-        if working_s := max(0.0, min(self._cpu_s, seconds) - self._exchange_cpu_s):
+        seconds = self._seconds(batch)
+        self._busy_s.append(seconds)
+        # The exchange itself is work on the host, so the last one's CPU time is taken off.
+        working_s = max(0.0, min(self._cpu_s, seconds) - self._exchange_cpu_s)
+        if working_s:
             spend_cpu(working_s)
             now = time.perf_counter()
         ends = self._latest(now - self._origin + seconds - working_s)
         self._exchange_cpu_s = time.thread_time() - cpu_before - working_s
-        if self._cpu_s < seconds and (asleep_s := self._origin + ends - time.perf_counter()) > 0:
+        asleep_s = self._origin + ends - time.perf_counter()
+        if self._cpu_s < seconds and asleep_s > 0:
             time.sleep(asleep_s)
 
     def end(self) -> DeviceUse:

@@ -44,7 +44,10 @@ def preserved(objects: Any) -> Iterator[None]:
 
 @contextmanager
 def preserved_random_state() -> Iterator[None]:
-    """The global generators of Python, NumPy and torch. CUDA is never started for this."""
+    """Puts back the global generators of Python, NumPy and torch on leaving.
+
+    It never starts CUDA.
+    """
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state(legacy=False))
@@ -56,6 +59,7 @@ def preserved_random_state() -> Iterator[None]:
 
 
 def _listed(objects: Any) -> list[Any]:
+    """Flattens what the user gave as `restore` into a list of objects."""
     if objects is None:
         return []
     if isinstance(objects, Mapping) and not _has_state_dict(objects):
@@ -84,6 +88,7 @@ def _saved_extra_state(module: nn.Module) -> Callable[[], Any]:
 
 
 def _saved(thing: Any, get: Callable[[], Any], put: Callable[[Any], Any]) -> Callable[[], Any]:
+    """Copies the state that `get` returns, and returns a function that puts it back."""
     try:
         return partial(put, copy.deepcopy(get()))
     except Exception as error:

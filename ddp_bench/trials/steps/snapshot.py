@@ -35,6 +35,7 @@ class Snapshot:
         self._seen: dict[int, Any] = {}  # holding them keeps their ids from being reused
 
     def add(self, thing: Any) -> None:
+        """Remembers the state of a thing, and of all that it holds."""
         if id(thing) in self._seen or isinstance(thing, str | int | float | None):
             return
         self._seen[id(thing)] = thing
@@ -85,6 +86,7 @@ class Snapshot:
 
 
 def _saved_tensor(tensor: torch.Tensor) -> Callable[[], None]:
+    """Copies a tensor's values and flags, and returns a function that puts them back in place."""
     if nn.parameter.is_lazy(tensor):
         raise UserError("restore was given a lazy module with no weights yet: run it once first.")
     plain = type(tensor) in (torch.Tensor, nn.Parameter)
@@ -126,6 +128,7 @@ def _same_bits(now: torch.Tensor, before: torch.Tensor) -> bool:
 
 
 def _saved_generator(generator: Any) -> Callable[[], Any]:
+    """Returns a function that puts a random generator back into its present state."""
     if isinstance(generator, random.SystemRandom):  # it has no state
         return lambda: None
     if isinstance(generator, random.Random):
@@ -145,7 +148,8 @@ def _refill_dict(container: dict[Any, Any], keys: list[Any], values: list[Any]) 
 def _refill(container: Any, items: list[Any]) -> None:
     if not _identical(list(container), items):
         container.clear()
-        (container.update if isinstance(container, set) else container.extend)(items)
+        refill = container.update if isinstance(container, set) else container.extend
+        refill(items)
 
 
 def _identical(now: list[Any], before: list[Any]) -> bool:

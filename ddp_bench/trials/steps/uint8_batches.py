@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-_MEAN, _STD = 0.449 * 255, 0.226 * 255  # ImageNet's. A step takes as long with any others.
+# ImageNet's figures. A step takes as long with any others.
+_MEAN = 0.449 * 255
+_STD = 0.226 * 255
 
 
 def normalized(batch: Any, device: torch.device) -> Any:

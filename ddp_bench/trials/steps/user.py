@@ -37,7 +37,8 @@ class UserStep(RealStep):
         self._step(normalized(batch, self._device) if self._is_uint8 else batch)
 
     def checksum(self) -> str | None:
-        """Of what DDP keeps equal on all ranks. None if the factory wrapped nothing."""
+        """A digest of the parameters that DDP keeps equal on all ranks, or None if there are
+        none."""
         shared = [
             parameter
             for model in self._replicas

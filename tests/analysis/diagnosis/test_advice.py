@@ -169,7 +169,7 @@ def test_time_that_no_cost_accounts_for_is_called_unexplained():
     ("free_bytes", "flag", "gain"),
     [
         (10e9, "700MB`.", 1.92),
-        (0.6e9, "400MB`. Decoded, the data takes about 660 MB, so only 48%", 1.3),
+        (0.6e9, "400MB`. Decoded, the data takes about 629 MiB, so only 48%", 1.3),
     ],
 )
 def test_the_decoded_cache_is_advised_in_the_memory_that_the_files_leave(free_bytes, flag, gain):

@@ -47,6 +47,20 @@ def test_runs_are_ranked_and_those_of_one_name_are_summed(fleet):
     assert old.name.endswith(".py") and "earlier release" in old.remarks
 
 
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("srun -m block python train.py", "train.py"),
+        ("python -m accelerate.commands.launch src/train.py", "train.py"),
+        ("torchrun --nproc-per-node=2 -m project.train", "project.train"),
+        ("./go.sh", "go.sh"),
+    ],
+)
+def test_a_job_is_named_after_its_script(tmp_path, command, name):
+    store(tmp_path / "run", job(None, 2, options={"command": command.split()}))
+    assert read_fleet(tmp_path).jobs[0].name == name
+
+
 def test_what_cannot_be_ranked_is_listed_with_its_reason(fleet):
     reasons = {Path(each.run_dir).name: each.reason for each in fleet.left_out}
     assert reasons.keys() == {"cut", "sweep"} and "not a watched job" in reasons["sweep"]
