@@ -27,8 +27,11 @@ UNPINNED = Notice(
     message="pin_memory is on because there is a GPU. Only trials with a real step can measure it.",
 )
 _log = logging.getLogger(__name__)
-_WITHOUT_WORKERS_S = 0.2  # the steady part of a trial with no workers
-_WITH_WORKERS_S = 0.5  # longer, since workers' batches come in bursts
+# The length of a trial's steady part.
+_WITHOUT_WORKERS_S = 0.12
+_DRAINING_S = 0.25  # a run with no step only has to show what batches cost
+_WITH_WORKERS_S = 0.3  # workers' batches come in bursts
+_CONTENDED_S = 0.5  # where the step needs a core too, close rivals are told apart by their rates
 _CEILING_S = 0.3  # for timing the step with no loader running
 _REFERENCE_S = 3.0  # the most to spend on reading a stream to its end without workers
 _SPARE_CORES = 4  # a rank with so many cores leaves one to a step that we know nothing of
@@ -226,8 +229,7 @@ class Tuner:
         if runner.measurements and runner.expected_s(settings, 0.1, 1) > runner.time_left():
             raise OutOfTime()
         self._tell(str(settings))
-        seconds = _WITH_WORKERS_S if settings.num_workers else _WITHOUT_WORKERS_S
-        seconds = max(0.05, min(seconds, runner.time_left() / 3))
+        seconds = max(0.05, min(self._steady_s(proposal), runner.time_left() / 3))
         seen = evaluator.observe(settings, seconds, stepped=proposal.stepped, bursts=1, fork=True)
         if seen and runner.safety.lacks_reference(settings):
             self._read_to_the_end()
@@ -238,6 +240,14 @@ class Tuner:
         if seen.active_workers and seen.active_workers < settings.num_workers:
             self._most_workers = seen.active_workers  # the stream has no more shards
         return seen
+
+    def _steady_s(self, proposal: Proposal) -> float:
+        """How long the steady part of the proposal's run should be."""
+        if not proposal.settings.num_workers:
+            return _WITHOUT_WORKERS_S
+        if not proposal.stepped:
+            return _DRAINING_S
+        return _CONTENDED_S if self._runner.resources.step_cpu_s else _WITH_WORKERS_S
 
     def _splits_badly(self, settings: Settings) -> bool:
         """Whether a stream was refused for its several workers, and not for anything else."""
