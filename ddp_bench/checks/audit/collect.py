@@ -43,7 +43,7 @@ _ALL_STREAM_KINDS = (*_SPLIT_KINDS, *_STREAM_KINDS, *_SAMPLE_KINDS)
 _UNREADABLE = "the data could not be read."
 # What people call the dimensions of a device mesh. A dimension's process group takes its name.
 _DATA_PARALLEL = re.compile("dp|data|replica|shard", re.IGNORECASE)
-_MODEL_PARALLEL = re.compile("mesh_(tp|pp|cp|sp|mp|tensor|pipe|context|model)", re.IGNORECASE)
+_ALL_OF_DATA_PARALLEL = re.compile("mesh_(dp|data|data_parallel)", re.IGNORECASE)
 _FORK_ERROR = re.compile(r"\bfork|CUDA")
 
 
@@ -242,13 +242,16 @@ class EvidenceCollector:
 def _model_groups() -> tuple[tuple[int, ...], ...]:
     """The ranks of each process group of this rank that may share one copy of the model.
 
-    Every job has groups of all its ranks, so such a group counts only if its name says so.
+    Every job has a group of all its ranks. That one counts only if the job's device mesh has a
+    data-parallel dimension of size 1, which says that there is just one copy.
     """
     groups = _compat.process_groups()
     world_size = max((len(ranks) for _, ranks in groups), default=0)
+    has_one_copy = any(
+        len(ranks) == 1 and _ALL_OF_DATA_PARALLEL.fullmatch(name) for name, ranks in groups
+    )
     return tuple(
         ranks
         for name, ranks in groups
-        if not _DATA_PARALLEL.search(name)
-        and (len(ranks) < world_size or _MODEL_PARALLEL.match(name))
+        if not _DATA_PARALLEL.search(name) and (len(ranks) < world_size or has_one_copy)
     )
