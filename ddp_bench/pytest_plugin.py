@@ -41,7 +41,8 @@ class _WithoutPytestBenchmark:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    # --benchmark-only and --benchmark-skip know a benchmark by its naming that fixture.
+    # --benchmark-only and --benchmark-skip count a test as a benchmark only if it uses the fixture
+    # `benchmark`. Ours must therefore ask for that one, but only where it exists.
     present = hasattr(config.option, "benchmark_disable")
     config.pluginmanager.register(_WithPytestBenchmark() if present else _WithoutPytestBenchmark())
 
@@ -61,6 +62,7 @@ def _measure(request: pytest.FixtureRequest, benchmark: Any, data: Any, **argume
     from ddp_bench.checks.compare.fixture_runner import extra_info, open_fixture_runner
 
     plugins = request.config.pluginmanager.get_plugins()
+    # The ranks cannot import the test's own modules, so their classes are pickled by value.
     conftests = [each for each in plugins if getattr(each, "__name__", "").endswith("conftest")]
     count, round_s = _rounds(request, benchmark)
     try:

@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import random
 import select
+import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.process import BaseProcess
@@ -177,7 +178,10 @@ def _join(workers: Iterable[BaseProcess], timeout_s: float) -> None:
 
 def _kill(workers: list[Any]) -> None:
     """Kills workers, and removes the sockets that they would have removed."""
-    sockets = {path for worker in workers if worker.is_alive() for path in _sockets(worker.pid)}
+    alive = [worker.pid for worker in workers if worker.is_alive()]
+    for pid in alive:
+        os.kill(pid, signal.SIGSTOP)  # or it could open a socket after we have looked
+    sockets = {path for pid in alive for path in _sockets(pid)}
     for worker in workers:
         worker.kill()
     _join(workers, _RELEASE_S)

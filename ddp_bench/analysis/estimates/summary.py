@@ -30,12 +30,13 @@ def summarize(
     waits = np.minimum(1.0, np.sum([seen.wait_s for seen in observations], axis=0) / epochs_s)
     busy = [seen.busy_s for seen in observations if seen.busy_s is not None]
     source = "emulated" if trial.step.startswith("emulated") else "cuda-events"
+    # Each rank's batches, extrapolated to whole epochs as `step_s` is.
     steps = sum(seen.batches * seen.epoch_samples / seen.samples for seen in observations)
     step_s = sum(seen.step_s for seen in observations) / steps
     cpu_s = sum(seen.cpu_s for seen in observations)
     bounds = interval(rate, [seen.samples_per_s for seen in observations], pooled)
     # A loader that was still speeding up may be faster than measured, so raise the upper bound.
-    if unsettled := _mean(seen.unsettled for seen in observations):
+    if unsettled := _mean(seen.unsettled or 0.0 for seen in observations):
         low, high = bounds or (rate, rate)
         bounds = low, high * (1 + unsettled)
     figures = {

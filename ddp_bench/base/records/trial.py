@@ -17,7 +17,7 @@ Bottleneck = Literal[
 
 
 class Observation(Record):
-    """One fresh run of a loader on all ranks at once."""
+    """One run of a loader on all ranks at once: a fresh one, or a stretch of a watched job."""
 
     # What was really run.
     whole: bool  # True: a whole epoch. False: the start of one, and a steady part.
@@ -33,10 +33,11 @@ class Observation(Record):
     epoch_samples: float
     epoch_s: float
     wait_s: tuple[float, ...]  # by rank
-    step_s: float  # in the step, not counting the wait for other ranks
+    step_s: float  # the total in all steps, not counting the wait for other ranks
     busy_s: float | None = None  # the device's own work, measured or emulated
 
-    unsettled: float | None = None  # the share by which a batch's cost may have gone on falling
+    # If new workers were still getting faster as the run ended: the share that they may yet gain.
+    unsettled: float | None = None
     wait_histogram: dict[int, int] = {}  # batches by round(20 * log10(wait in microseconds))
     loader_load: float | None = None  # the share of the workers' time spent making batches
     other_cores: float | None = None  # used by other programs, on the busiest node
@@ -77,8 +78,9 @@ class Trial(Record):
     loader: str | None = None  # in a watched job: where it was built, such as train.py:88
     world_size: int
     batch_size: int | None  # per GPU; None where the loader has no fixed one
-    step: str
+    step: str  # as `StepSpec` prints it: "none", "emulated 26 ms", or a model's name
     variant: Variant = Variant()
+    # A baseline is measured for comparison, such as PyTorch's defaults, and not as part of a grid.
     role: Literal["candidate", "baseline"] = "candidate"
     settings: Settings
     page_cache: PageCache = "warm"

@@ -23,7 +23,7 @@ _SERVICES = ("nvidia-cuda-mps", "gnome-remote-de", "snapd-desktop", "nxnode", "d
 
 @dataclass(frozen=True)
 class _Device:
-    """One physical GPU, as NVML lists it."""
+    """A card, or a MIG instance of one, as NVML lists it."""
 
     handle: Any
     uuid: str
@@ -121,11 +121,12 @@ def _named(cards: list[_Device], entry: str) -> list[_Device]:
     """The cards that one entry of CUDA_VISIBLE_DEVICES names, by index or by the start of a
     UUID."""
     if index := re.match(r"\d+", entry):
-        return cards[int(index[0]) :][:1]
+        return [card for number, card in enumerate(cards) if number == int(index[0])]
     if entry.startswith("MIG-GPU-"):  # the older form, MIG-GPU-<card>/<instance>/<instance>
         entry = entry.removeprefix("MIG-").partition("/")[0]
     if entry.startswith("GPU-"):
         return [card for card in cards if card.uuid.startswith(entry)]
+    # A MIG instance is given as its card, with only that instance in it.
     return [
         _Device(card.handle, instance.uuid, card.name, instances=(instance,))
         for card in cards

@@ -54,7 +54,10 @@ def this_rank() -> RankInfo:
 
 
 def _parents_cores() -> float:
-    """The parent's cores, if a variable lets OpenMP bind this process and its workers; else 0."""
+    """The cores that this process had before OpenMP bound it to fewer, or 0 if it was not bound.
+
+    They are taken to be its parent's. With them we can warn that the workers are bound too.
+    """
     with suppress_in_script(OSError):
         if os.environ.keys() & _BINDING_VARIABLES:
             return len(os.sched_getaffinity(os.getppid()))
@@ -126,8 +129,8 @@ def process_tree_memory(workers: Collection[int] | None = None) -> Memory | None
 def _memory(pid: int, at_peak: bool = True) -> _ProcessMemory:
     """A process's memory, which is zero if it has ended.
 
-    The kernel keeps a peak only of the resident size. So the peak of the others is taken to be
-    their present size, plus what the resident size has fallen by.
+    The kernel keeps a peak only of the resident size. So the peaks of the PSS and of the private
+    bytes are taken to be their present sizes, plus what the resident size has fallen by.
     """
     try:
         full = psutil.Process(pid).memory_full_info()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ddp_bench.checks.compare.checkout import source_files
 from ddp_bench.checks.compare.source_tree import SourceTree
+from ddp_bench.loader.hooks.user_code import is_same_place
 from ddp_bench.trials.ranks.command_spec import Command
 
 
@@ -36,14 +37,17 @@ def _moved_word(word: str, tree: SourceTree) -> str:
 
 
 def _moved_loader(name: str, tree: SourceTree) -> str:
-    """Finds `--loader`'s line in this version. It counts the working tree's lines, which shift."""
+    """Translates a loader's name, such as `train.py:88#2`, from the working tree to this version.
+
+    Edits shift the lines, so the same loader may have been built at another one.
+    """
     site, mark, ordinal = name.partition("#")
     file, _, line = site.rpartition(":")
     for path in source_files(tree.repository, os.path.basename(file)):
-        if not tree.moved(path).is_file():
+        if not (is_same_place(file, str(path)) and tree.moved(path).is_file()):
             continue
         new, old = (p.read_text(errors="replace").splitlines() for p in (path, tree.moved(path)))
-        if int(line) <= len(new) and "(" in new[int(line) - 1]:
+        if int(line) <= len(new) and "(" in new[int(line) - 1]:  # it could be a call
             return f"{file}:{_old_index(new, old, int(line) - 1) + 1}{mark}{ordinal}"
     return name
 

@@ -10,49 +10,71 @@ from ddp_bench.base.records.trace import Array
 
 FETCH_ONLY_S = 1e-3  # a shorter gap may be a loop that fetches several batches before it computes
 LEAST_PAUSE_S = 0.1
+_COMPUTES_S = 2 * FETCH_ONLY_S  # a gap that is longer than this certainly holds a real step
 _HISTORY = 512  # the recent steps that a step is judged against
 _PAUSE_FACTOR = 3.0  # a pause takes so many times a long step
 _INTERRUPTED_FACTOR = 1.25  # or only so many, if a save or another loader was seen in it
+_NEARLY_ALL = 2 / 3  # if more of the steps are interrupted, that is just how the loop works
 _LONGEST_RHYTHM = 16  # long steps that come this often are the loop's own, such as a device sync
-_LONGEST_WINDOW = 128  # the most batches that a loop is believed to fetch together
+_MOST_FETCHED = 128  # the most batches that a loop is believed to fetch together
 
 
 class PauseFinder:
-    """Judges each step against the recent steps of the same loader."""
+    """Judges each step against the recent steps of the same loader.
+
+    A step is *interrupted* if the script called `torch.save` or read another loader during it.
+    """
 
     def __init__(self) -> None:
-        self._steps_s = np.empty(0)
-        self._interrupted = np.empty(0, bool)
+        self._history_s = np.empty(0)
+        self._history_interrupted = np.empty(0, bool)
         self.fetch_batches = 1  # how many batches the loop fetches before it computes
         self.usual_s = 0.0  # the mean of the steps that compute
 
     def find(self, steps_s: Array, interrupted: Array) -> Array:
-        """For each step, the seconds of it that were a pause."""
+        """Returns, for each new step, the seconds of it that were a pause.
+
+        It also brings `fetch_batches` and `usual_s` up to date.
+        """
         kept = max(_HISTORY, len(steps_s))
-        self._steps_s = np.concatenate([self._steps_s, steps_s])[-kept:]
-        self._interrupted = np.concatenate([self._interrupted, interrupted])[-kept:]
-        recent_s = self._steps_s
-        flags = self._interrupted
-        if flags.mean() > 2 / 3:  # two loaders that are read together
+        self._history_s = np.concatenate([self._history_s, steps_s])[-kept:]
+        self._history_interrupted = np.concatenate([self._history_interrupted, interrupted])[-kept:]
+
+        if self._history_interrupted.mean() > _NEARLY_ALL:
+            # The loop reads two loaders together, so being interrupted says nothing of a step.
             interrupted = np.zeros_like(interrupted)
-        else:
-            recent_s = np.where(flags, np.nan, recent_s)
+            ordinary_s = self._history_s
+        else:  # NaN leaves a step out, and keeps the spacing of the others
+            ordinary_s = np.where(self._history_interrupted, np.nan, self._history_s)
 
-        # If most steps take no time, the loop may fetch several batches for each real step.
-        typical_s = _quantile(recent_s, 0.4)
-        windows = _rhythm(recent_s > 2 * FETCH_ONLY_S) if typical_s < FETCH_ONLY_S else 0
-        self.fetch_batches = windows if 1 < windows <= _LONGEST_WINDOW else 1
-        if self.fetch_batches > 1:
-            recent_s = recent_s[recent_s > 2 * FETCH_ONLY_S]
-        # Find what a long but ordinary step takes. Outliers that come regularly are ordinary.
-        long_s = _quantile(recent_s, 0.9)
-        outliers = recent_s > _limit_s(long_s)
-        if 0 < _rhythm(outliers) <= _LONGEST_RHYTHM:
-            long_s = _quantile(recent_s[outliers], 0.5)
+        self.fetch_batches = _batches_fetched_together(ordinary_s)
+        computing_s = ordinary_s[ordinary_s > _COMPUTES_S] if self.fetch_batches > 1 else ordinary_s
+        long_s = _long_ordinary_step_s(computing_s)
+        self.usual_s = float(computing_s[computing_s <= _limit_s(long_s)].mean())
 
-        self.usual_s = float(recent_s[recent_s <= _limit_s(long_s)].mean())
         limits_s = np.where(interrupted, _INTERRUPTED_FACTOR * long_s, _limit_s(long_s))
-        return np.where(steps_s > limits_s, steps_s - self.usual_s, 0.0)
+        return np.where(steps_s > limits_s, np.maximum(0.0, steps_s - self.usual_s), 0.0)
+
+
+def _batches_fetched_together(steps_s: Array) -> int:
+    """How many batches the loop takes for each real step: 4 for gaps of 0, 0, 0, 200 ms, 0, ...
+
+    Such a loop fetches two or more, so at least half of its gaps take no time. The test is for
+    40% of them, to allow for noise.
+    """
+    if _quantile(steps_s, 0.4) >= FETCH_ONLY_S:
+        return 1
+    batches = _rhythm(steps_s > _COMPUTES_S)
+    return batches if 1 < batches <= _MOST_FETCHED else 1
+
+
+def _long_ordinary_step_s(steps_s: Array) -> float:
+    """What a long but ordinary step takes. Outliers that come often and regularly are ordinary."""
+    long_s = _quantile(steps_s, 0.9)
+    outliers = steps_s > _limit_s(long_s)
+    if 0 < _rhythm(outliers) <= _LONGEST_RHYTHM:
+        return _quantile(steps_s[outliers], 0.5)
+    return long_s
 
 
 def _limit_s(long_step_s: float) -> float:

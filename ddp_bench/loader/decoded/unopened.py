@@ -32,6 +32,7 @@ class Served:
         self.key = key
         self.source = source
         self.options = options
+        # The modules that serve videos and audio fill in the next three.
         self.requests: list[Any] = []  # those that its next result may depend on
         self.key_frames: list[int] | None = None  # of a video; empty if they cannot be known
         self.when_opened: Callable[[Any], None] = lambda decoder: None
@@ -64,9 +65,12 @@ def is_open(decoder: Any) -> bool:
 
 
 def cached_constructor(kind: type) -> Any:
-    """An `__init__` for VideoDecoder or AudioDecoder that opens no file which the cache knows."""
+    """An `__init__` for VideoDecoder or AudioDecoder that opens no file which the cache knows.
+
+    It also gives the class what such a decoder needs to open itself later.
+    """
     stock_init = vars(kind)["__init__"]
-    decoder = kind.__name__, torchcodec.__version__
+    library = kind.__name__, torchcodec.__version__
 
     class OpensOnFirstUse:
         """Stands on the class as `_decoder`. Python asks it only while an object has none."""
@@ -88,7 +92,7 @@ def cached_constructor(kind: type) -> Any:
         if not (store and known):
             stock_init(self, source, **options)
             return
-        record = Served(key_of(known.digest, decoder, options), known, source, options)
+        record = Served(key_of(known.digest, library, options), known, source, options)
         if entry := store.find(record.key):
             record.hold_file()
             vars(self).update(pickle.loads(entry.facts))
@@ -100,7 +104,14 @@ def cached_constructor(kind: type) -> Any:
                     store.add(record.key, pickle.dumps(attributes))
         _SERVED[self] = record
 
+    def state(self: Any) -> dict[str, Any]:
+        """A copy is unknown to us and could not open itself, so the original is opened first."""
+        getattr(self, _HANDLE, None)
+        return dict(vars(self))
+
     setattr(kind, _HANDLE, OpensOnFirstUse())
+    if "__getstate__" not in vars(kind):
+        setattr(kind, "__getstate__", state)  # noqa: B010
     return init
 
 

@@ -1,16 +1,24 @@
 """Samples the main thread's stack from inside its process, with CPU time apart from waiting.
 
-A thread that reads another's stack sees it only where it lets go of the GIL, and a wall-clock
-signal makes system calls fail. So work is sampled by a timer of the thread's own CPU time, whose
-handler runs in that thread, and only waits are sampled by a thread of ours. The timer also wakes
-our thread, which sees the line first if that line is in C and has released the GIL.
+Two threads take part: the *sampled* one, which makes batches, and *ours*.
+
+CPU time is sampled by a timer that counts the sampled thread's own CPU time. Its signal handler
+runs in that thread, and charges the line that it interrupted. A wall-clock timer would not do,
+since its signal makes system calls fail. Python runs a handler only once a call into C has
+returned, when the stack may have moved on. So a second timer wakes our thread at the same moments:
+if that call has released the GIL, our thread sees the stack while the call is still under way.
+Whichever of the two comes first charges the time.
+
+Waits use no CPU time, so our thread looks for them at random moments; see `waits.py`.
+
+The sampled thread writes `running`, `since` and `is_first`. Our thread creates the wake timer and
+changes the interval. Both write `times` and `_counted`, under the GIL.
 """
 
 import _thread
 import atexit
 import ctypes
 import gc
-import os
 import random
 import signal
 import sys
@@ -31,6 +39,7 @@ from ddp_bench.loader.hooks.sites import (
     outside_our_handler,
     site_of,
 )
+from ddp_bench.loader.hooks.waits import WaitFinder
 
 THREAD_NAME = "ddp-stacks"  # followed by a worker's id
 STUCK_S = 5.0  # a batch that takes this long is reported, again and again
@@ -40,8 +49,7 @@ _SLOWER_AFTER_S = (1.5, 8.0, 30.0)  # after so much sampling, each time, the rat
 _WAKES_IN_VAIN = 12  # after so many wakes of our thread that found nothing new to count,
 _WAKES_LEFT_OUT = 8  # so many are left out
 _IDLE_S = 1.0  # our thread's pause while nothing is being sampled
-_PROMPT_S = 4e-4  # a later look has waited for the GIL, and so is not at a random moment
-_MOST_WEIGHT = 3  # a look that found a wait with the GIL held stands for at most so many
+_LONGEST_PAUSE = 3  # in intervals: our thread pauses for one to so many between two looks
 _SET_NAME = 15  # PR_SET_NAME
 
 
@@ -51,8 +59,9 @@ class StackSampler:
     Create it on the main thread. Between `start` and `stop` it charges `times` with what that
     thread does while `since` is set. Its own thread ends with the process.
 
-    `on_stuck(since, frame)` is called from that thread, every few seconds that `since` stays.
-    `unsampled_since()` stands in for `since` there, for a batch that is begun without setting it.
+    When one batch has taken `STUCK_S`, our thread calls `on_stuck(since, frame)`, and again every
+    `STUCK_S`. A caller that samples only some batches passes `unsampled_since`, which gives the
+    start of a batch for which `since` was not set, so that such a batch is reported too.
     """
 
     def __init__(
@@ -75,7 +84,8 @@ class StackSampler:
         self._thread = threading.get_native_id()
         self._clock = cpu_clock(self._thread, in_ticks=True)
         self._in_vain = 0
-        self._timers: list[ThreadTimer] = []  # the handler's, if there is one, and then _WAKE's
+        self._handler_timer: ThreadTimer | None = None  # None if we may not use the signal
+        self._wake_timer: ThreadTimer | None = None  # None until our thread has started
         self.running = False
         self._used_at = time.monotonic()
         self._sampled_s = 0.0
@@ -83,11 +93,19 @@ class StackSampler:
         if self._may_signal():
             signal.signal(signals.SAMPLING, self._handler)
             signal.siginterrupt(signals.SAMPLING, False)
-            self._timers.append(ThreadTimer(self._clock, self._thread, signals.SAMPLING))
+            self._handler_timer = ThreadTimer(self._clock, self._thread, signals.SAMPLING)
             atexit.register(self.stop)  # Python then removes the handler, and the signal would kill
-        self.approximate = not self._timers
         # Unlike `threading`, this leaves the script's own list of threads as it is.
         _thread.start_new_thread(self._watch, ())
+
+    @property
+    def approximate(self) -> bool:
+        """Whether only our thread samples CPU time, which biases it to where the GIL is free."""
+        return self._handler_timer is None
+
+    @property
+    def _timers(self) -> list[ThreadTimer]:
+        return [timer for timer in (self._handler_timer, self._wake_timer) if timer]
 
     def start(self) -> None:
         self._check_signal()
@@ -106,8 +124,7 @@ class StackSampler:
     def _check_signal(self) -> None:
         """Gives our signal up, if the script has set a handler for it since."""
         if not self.approximate and signal.getsignal(signals.SAMPLING) is not self._handler:
-            self.approximate = True
-            del self._timers[0]
+            self._handler_timer = None
 
     def _may_signal(self) -> bool:
         """Whether our signal is free to use, and can disturb nothing in the script."""
@@ -150,7 +167,7 @@ class StackSampler:
         self.times.approximate = self.approximate
 
     def _frame(self) -> FrameType:
-        with _no_collection():  # before Python 3.11.9, one in there could deadlock
+        with _no_collection():  # on older Pythons, a collection in that call can deadlock
             return sys._current_frames()[self._ident]
 
     # The rest runs in our own thread.
@@ -162,20 +179,22 @@ class StackSampler:
         with suppress(Exception):
             ctypes.CDLL(None).prctl(_SET_NAME, self._name)
             wake_promptly()  # or it would get a core just as that thread begins to wait
-            self._timers.append(ThreadTimer(self._clock, threading.get_native_id(), _WAKE))
+            self._wake_timer = ThreadTimer(self._clock, threading.get_native_id(), _WAKE)
             if self.running:
                 self._set_timers()
-            waits = _Waits(self._thread)
+            waits = WaitFinder(self._thread)
             jitter = random.Random(0)
             due = 0.0
             while True:
                 idle = not self.running and time.monotonic() > self._used_at + _IDLE_S
-                pause_s = _IDLE_S if idle else self._interval_ns / 1e9 * jitter.uniform(1, 3)
+                intervals = jitter.uniform(1, _LONGEST_PAUSE)
+                pause_s = _IDLE_S if idle else intervals * self._interval_ns / 1e9
                 now = time.monotonic()
                 due = due + pause_s if due + pause_s > now else now + pause_s
                 while signal.sigtimedwait([_WAKE], max(0.0, due - time.monotonic())):
-                    self._on_wake()
-                with suppress(Exception):  # the next look may work, and may find a hang
+                    with suppress(Exception):  # one failed sample must not end the hang reports
+                        self._on_wake()
+                with suppress(Exception):
                     self._look(waits, due, pause_s)
                 if not idle:
                     self._slow_down(pause_s)
@@ -187,18 +206,20 @@ class StackSampler:
         does is take the GIL from it.
         """
         self._in_vain = 0 if self._count_cpu(None) or self.approximate else self._in_vain + 1
-        if self._in_vain >= _WAKES_IN_VAIN and self.running:
+        if self._in_vain >= _WAKES_IN_VAIN and self.running and self._wake_timer:
             first_ns = (self._counted + _WAKES_LEFT_OUT) * self._interval_ns
-            self._timers[-1].start(first_ns, self._interval_ns)
+            self._wake_timer.start(first_ns, self._interval_ns)
 
-    def _look(self, waits: "_Waits", due: float, pause_s: float) -> None:
+    def _look(self, waits: WaitFinder, due: float, pause_s: float) -> None:
         """Charges the sampled thread's site if it is waiting, and reports a batch that is stuck."""
         now = time.monotonic()
         since = self.since
         if self.running and since:
             frame = self._frame()
             site_at = frame.f_lasti
-            waited_s = waits.seconds(now - due, min(pause_s, 3 * self._interval_ns / 1e9))
+            # An idle pause is far longer, but nothing was being sampled for most of it.
+            pause_s = min(pause_s, _LONGEST_PAUSE * self._interval_ns / 1e9)
+            waited_s = waits.seconds(now - due, pause_s)
             if waited_s and frame.f_lasti == site_at:
                 self._charge(frame, waited_s, waited=True)
         else:
@@ -216,71 +237,6 @@ class StackSampler:
             self._interval_ns *= 2
             if self.running:
                 self._set_timers()
-
-
-class _Waits:
-    """Says for how long a look at another thread has found it waiting."""
-
-    def __init__(self, thread: int) -> None:
-        self._clock = cpu_clock(thread, in_ticks=False)
-        self._stat = f"/proc/self/task/{thread}/stat"
-        self._its_queue = _RunQueue(thread)
-        self._our_queue = _RunQueue(threading.get_native_id())
-        # At the last look: the time, its time on or waiting for a core, and our wait for one.
-        self._before: tuple[float, float, float] | None = None
-        self._unseen_s = 0.0  # its wait by the clocks, less what the looks have found
-
-    def forget(self) -> None:
-        self._before = None
-
-    def seconds(self, late_s: float, pause_s: float) -> float:
-        """The seconds of waiting that this look stands for; 0 if the thread is working.
-
-        The look came `late_s` after it was due, and `pause_s` after the one before.
-        """
-        now = time.monotonic()
-        cpu_s = time.clock_gettime(self._clock)
-        busy_s = cpu_s + self._its_queue.seconds()
-        queued_s = self._our_queue.seconds()
-        before = self._before
-        self._before = (now, busy_s, queued_s)
-        late_s -= queued_s - before[2] if before else 0.0  # what is left was a wait for the GIL
-        waited_s = now - before[0] - (busy_s - before[1]) if before else 0.0
-        found_s = 0.0
-        if late_s < _PROMPT_S:
-            if time.clock_gettime(self._clock) == cpu_s and self._is_asleep():
-                found_s = pause_s
-        elif before and late_s > max(sys.getswitchinterval() + _PROMPT_S, busy_s - before[1]):
-            # It kept the GIL when asked for it, and used too little CPU time to have been working.
-            # A look near the end of such a wait cannot tell, so this one stands for those too.
-            found_s = max(0.0, min(self._unseen_s + waited_s, _MOST_WEIGHT * waited_s))
-        if before:
-            self._unseen_s += waited_s - found_s
-        return found_s
-
-    def _is_asleep(self) -> bool:
-        """Whether the thread is asleep. Opening the file frees the GIL, so a wait for that ends."""
-        descriptor = os.open(self._stat, os.O_RDONLY)
-        try:
-            return os.read(descriptor, 128).rpartition(b") ")[2][:1] != b"R"
-        finally:
-            os.close(descriptor)
-
-
-class _RunQueue:
-    """A thread's total wait for a core, read without releasing the GIL."""
-
-    def __init__(self, thread: int) -> None:
-        self._read = ctypes.PyDLL(None).pread
-        self._buffer = ctypes.create_string_buffer(80)
-        self._descriptor = -1
-        with suppress(OSError):
-            self._descriptor = os.open(f"/proc/self/task/{thread}/schedstat", os.O_RDONLY)
-
-    def seconds(self) -> float:
-        size = self._read(self._descriptor, self._buffer, ctypes.c_size_t(80), ctypes.c_long(0))
-        fields = self._buffer.raw[: max(0, size)].split()
-        return int(fields[1]) / 1e9 if len(fields) == 3 and fields[1].isdigit() else 0.0
 
 
 @contextmanager

@@ -16,8 +16,14 @@ from ddp_bench.loader.hooks import recorder
 from ddp_bench.loader.hooks.stack_sampler import StackSampler
 from ddp_bench.loader.hooks.stuck import report_stuck
 
-_LONGEST_UNSENT_S = 2.0  # the longest that a worker keeps its samples to itself
-_FIRST_WEIGHING_S = 0.3  # reading its own memory takes a worker milliseconds, so it is done rarely
+# A worker may not live long, so it sends its samples often at first. The pause between two sends
+# is a share of its age, within these limits. It sends only as a batch ends.
+_SEND_SHARE = 0.25
+_SHORTEST_SEND_PAUSE_S = 0.05
+_LONGEST_SEND_PAUSE_S = 2.0
+# Reading its own memory takes a worker milliseconds, so those pauses are a multiple of its age.
+_FIRST_MEMORY_READ_S = 0.3
+_MEMORY_READ_FACTOR = 4
 
 
 class _WorkerStacks:
@@ -29,7 +35,7 @@ class _WorkerStacks:
         self._indices: Any = None
         self._born = time.monotonic()
         self._send_at = self._born
-        self._weigh_at = self._born + _FIRST_WEIGHING_S
+        self._read_memory_at = self._born + _FIRST_MEMORY_READ_S
         self._sampler = StackSampler(self._worker, self._on_stuck)
         self._sampler.is_first = True
         self._sampler.start()
@@ -46,14 +52,17 @@ class _WorkerStacks:
             sampler.times.batches += 1
         sampler.since = 0.0
         sampler.is_first = False
-        if now > self._send_at:  # often at first, since a worker may not live long
-            self._send_at = now + min(_LONGEST_UNSENT_S, max(0.05, (now - self._born) / 4))
+        if now > self._send_at:
+            age_s = now - self._born
+            pause_s = max(_SHORTEST_SEND_PAUSE_S, _SEND_SHARE * age_s)
+            self._send_at = now + min(_LONGEST_SEND_PAUSE_S, pause_s)
             times = sampler.times
             sampler.times = StackTimes()
             times.cores = frozenset(os.sched_getaffinity(0))
-            if now > self._weigh_at:
-                self._weigh_at = now + 4 * (now - self._born)
+            if now > self._read_memory_at:
+                self._read_memory_at = now + _MEMORY_READ_FACTOR * age_s
                 times.peak_bytes = peak_private_bytes(os.getpid()) or 0
+            # Pickling raises RuntimeError if the sampler's thread adds a site meanwhile.
             with suppress(OSError, RuntimeError), open(self._path, "ab", buffering=0) as file:
                 file.write(pickle.dumps((os.getpid(), times)))
 

@@ -25,11 +25,14 @@ class ImageReader(Generic[T]):
         self._bad: dict[int, str] = {}  # the reasons, for those that this process has met
 
     def read(self, number: int) -> tuple[T, int]:
-        """Returns the image with this number, or the nearest good one after it, and its label."""
-        # `number` may be past the end: a spawned worker's index is shorter if files went and
-        # another command listed the folder since. Doubling steps leave a run of bad files quickly.
+        """Returns the image with this number and its label. A later image replaces a bad one.
+
+        `number` wraps around, since a spawned worker's index may be shorter than its rank's: files
+        may have been deleted, and the folder listed again, between the two.
+        """
         index = self.index
         count = len(self.index)
+        # Doubling steps leave a run of bad files quickly. If they all fail, every image is tried.
         steps = chain([0], (2**power for power in range(count.bit_length())), range(count))
         for step in steps:
             image = (number + step) % count

@@ -23,20 +23,21 @@ from ddp_bench.trials.engine.request import TuningRequest
 from ddp_bench.trials.ranks.control_group import ControlGroup
 from ddp_bench.trials.steps.restore import preserved, preserved_random_state
 
-_STEPS = 4  # a real step is run so many times to time it; the first two only warm it up
+_WARM_UP_STEPS = 2
+_TIMED_STEPS = 2
 
 
 def tune_single_reader(
     request: TuningRequest, ranks: ControlGroup, deadline: float
 ) -> tuple[Answer, bool]:
-    """Tunes on rank 0 alone, and returns on every rank what `measure_and_pick` does."""
+    """Tunes on rank 0 alone. Every rank gets the answer, and whether it may be cached."""
     step_s = _time_step(request, ranks, deadline) if request.step else request.step_s
     batches = ranks.size if request.single_reader == "a batch each" else 1
     alone = replace(
         request,
         step=None,
-        step_s=step_s and step_s / batches,
-        step_cpu_s=request.step_cpu_s and request.step_cpu_s / batches,
+        step_s=step_s / batches if step_s else step_s,
+        step_cpu_s=request.step_cpu_s / batches if request.step_cpu_s else request.step_cpu_s,
         fetch_batches=request.fetch_batches * batches,
     )
     answer, settled = _on_rank_zero(
@@ -65,12 +66,12 @@ def _time_step(request: TuningRequest, ranks: ControlGroup, deadline: float) -> 
     )
     ends = []
     with preserved_random_state(), preserved(request.restore):
-        for _ in range(_STEPS):
+        for _ in range(_WARM_UP_STEPS + _TIMED_STEPS):
             request.step(copy.copy(batch))
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             ends.append(time.monotonic())
-    return max(ranks.gather((ends[-1] - ends[1]) / (_STEPS - 2)))
+    return max(ranks.gather((ends[-1] - ends[_WARM_UP_STEPS - 1]) / _TIMED_STEPS))
 
 
 def _on_rank_zero(ranks: ControlGroup, work: Any) -> Any:
@@ -79,7 +80,7 @@ def _on_rank_zero(ranks: ControlGroup, work: Any) -> Any:
     if ranks.rank == 0:
         try:
             result = work()
-        except (ValueError, RuntimeError) as error:
+        except (ValueError, RuntimeError, OSError) as error:
             result = error
     result = ranks.gather(result)[0]
     if isinstance(result, Exception):

@@ -1,7 +1,9 @@
 """Decides how many batches each run of a loader takes, and which samples.
 
-The result is a `Window`. It must be long enough for the loader to reach its mid-epoch pace and hold
-it for a while, and as short as that allows.
+The result is a `Window`. It has a *lead*, which is not timed, in which the loader reaches its
+mid-epoch pace, and then a *steady part*. Workers deliver in *bursts* of one batch each, so both are
+whole numbers of bursts. With 4 workers, 10 ms a batch and 0.5 s to fill, for example, a window has
+a lead of 4 batches and a steady part of 48. If the epoch is not much longer, all of it is run.
 """
 
 import math
@@ -14,6 +16,7 @@ from ddp_bench.base.records.trace import Window
 BURSTS = 2  # the fewest in a sweep's steady part; a burst is one batch from each worker
 _MOST_BATCHES = 20_000  # in a steady part
 _NEARLY_WHOLE = 1.5  # an epoch up to this many times the window is run whole
+_CLEARLY_FURTHER = 1.1  # a stream's run has met new data if it is so many times the longest yet
 _BUSY_HOST = 0.1  # the host's share of a step, from which workers can slow it
 
 
@@ -24,8 +27,10 @@ class WindowPlanner:
         self._stream = stream
         self._accumulation = accumulation
         self._paces: dict[tuple[Settings, bool], float] = {}  # by settings, and whether stepped
-        self._position = 0  # the batches that have been drawn from the sampler
-        self._read = 0  # the distinct batches that have been read
+        # Where in the epoch the next window starts. It may pass the end, and then wraps around.
+        self._position = 0
+        # How many different batches have been read, in windows or in whole epochs.
+        self._read = 0
         self.whole_epochs = False  # run every epoch to its end, however long
 
     def plan(
@@ -40,37 +45,65 @@ class WindowPlanner:
     ) -> Window:
         """Plans a lead-in, and then a steady part of about `seconds` and at least `bursts` bursts.
 
-        The steady part opens after each new worker has made `slow_batches`.
+        With `seconds` 0 it plans the shortest run. The steady part opens after each new worker has
+        made `slow_batches`.
         """
         burst = max(1, settings.num_workers)
-        length = resources.epoch_batches
-        # Both parts are multiples of a unit that holds whole bursts and whole optimizer steps.
-        unit = math.lcm(burst, self._accumulation) if stepped else burst
-        if stepped and (fetched := resources.fetch_batches) > 1:
-            unit = fetched * math.ceil(burst / fetched)
-        wanted = min(_MOST_BATCHES, seconds / self.pace_s(settings, resources, profile, stepped))
+        unit = self._unit(burst, resources, stepped)
+        # Persistent workers make their slow batches in a warm-up before the window.
         slow = 0 if settings.persistent_workers else settings.num_workers * slow_batches
         lead = unit * math.ceil(max(slow, self._lead(settings, resources, stepped)) / unit)
-        batches = lead + unit * max(math.ceil(bursts * burst / unit), round(wanted / unit))
+        wanted = min(_MOST_BATCHES, seconds / self.pace_s(settings, resources, profile, stepped))
+        steady = unit * max(math.ceil(bursts * burst / unit), round(wanted / unit))
+        window = Window(
+            settings,
+            batches=lead + steady,
+            lead=lead,
+            position=self._position,
+            stepped=stepped,
+            slow_batches=slow_batches,
+        )
+
         # The queue must stay full to the end of the window, or the step gets the cores to itself.
-        reach = max((_NEARLY_WHOLE if seconds else 1) * batches, batches + settings.queued_batches)
-        window = Window(settings, batches, lead, False, self._position, stepped)
-        window = replace(window, slow_batches=slow_batches)
-        # An epoch that is not much longer than the window is run whole.
-        if length is None or (length > reach and not self.whole_epochs):
+        needed = window.batches + settings.queued_batches
+        if seconds:
+            needed = max(needed, math.floor(_NEARLY_WHOLE * window.batches))
+        length = resources.epoch_batches
+        if length is None or (length > needed and not self.whole_epochs):
             return window
-        # Each worker of a stream ends on a short batch, and we want to see that it does end.
-        batches = max(length + burst + 1, lead + 1) if self._stream else length
-        lead = min(lead, length - 1)
-        whole = not self._stream
-        last = max(1, length)
-        return replace(window, batches=batches, lead=lead, whole=whole, sample_memory_at=last)
+        return self._to_the_end(window, length)
+
+    def _unit(self, burst: int, resources: Resources, stepped: bool) -> int:
+        """The number of batches of which the lead and the steady part are multiples."""
+        if not stepped:
+            return burst
+        if (fetched := resources.fetch_batches) > 1:
+            # The loop takes its batches in groups, which then set the rhythm and not the bursts.
+            return fetched * math.ceil(burst / fetched)
+        return math.lcm(burst, self._accumulation)  # whole bursts, and whole optimizer steps
+
+    def _to_the_end(self, window: Window, length: int) -> Window:
+        """Extends a window to the end of an epoch of `length` batches."""
+        batches = length
+        if self._stream:
+            # Its length is only an estimate, and each worker ends on a short batch. So ask for more
+            # than it should have. Only the run itself can show whether it was a whole epoch.
+            batches = max(length + max(1, window.settings.num_workers), window.lead) + 1
+        return replace(
+            window,
+            batches=batches,
+            lead=min(window.lead, length - 1),
+            whole=not self._stream,
+            sample_memory_at=max(1, length),
+        )
 
     def plan_new_workers(self, workers: int, batches_each: int) -> Window:
         """A run with no step that shows the batches of new workers, all but their first."""
         settings = Settings.of(workers, persistent=True)
         batches = workers * (batches_each - 1)
-        return Window(settings, batches, 0, False, self._position, False, fork=True, mixed=True)
+        return Window(
+            settings, batches, position=self._position, stepped=False, fork=True, mixed=True
+        )
 
     def pace_s(
         self, settings: Settings, resources: Resources, profile: Profile | None, stepped: bool
@@ -99,7 +132,7 @@ class WindowPlanner:
         drawn = warm_up + (0 if window.whole else batches + settings.queued_batches)
         self._position += drawn
         if self._stream:  # which is always read from its start
-            first_read = batches > 1.1 * self._read
+            first_read = batches > _CLEARLY_FURTHER * self._read
             self._read = max(self._read, batches)
             return first_read
         first_read = self._read < (length or math.inf)

@@ -14,7 +14,7 @@ from ddp_bench.loader.inspection.batches import count_samples
 
 
 class SampleTimeout(BaseException):
-    """Raised inside a sample, to cut it short."""
+    """Raised inside a sample by the alarm that `breakdown.py` sets, to cut that sample short."""
 
 
 @dataclass
@@ -33,10 +33,7 @@ class Reads:
 
 
 class SampleReader:
-    """Reads and collates a loader's samples in this process, with no workers.
-
-    The stack sampler knows `_fetch` and `_collate` by name.
-    """
+    """Reads and collates a loader's samples in this process, with no workers."""
 
     def __init__(self, loader: DataLoader[Any], tick: Callable[[], None]) -> None:
         self._loader = loader
@@ -48,7 +45,7 @@ class SampleReader:
         self._together = self._batched and _fetches_batches(self._dataset)
         self._stream = iter(self._dataset) if self._iterable else iter(())
         self._positions = count()
-        self._sample_s = float("inf")  # the time for one sample, in the last such call
+        self._sample_s: float | None = None  # for one sample, in the last call of `__getitems__`
 
     def read(self, deadline: float) -> Reads:
         """Reads batches until the deadline, by `perf_counter`, and at least one sample."""
@@ -70,22 +67,18 @@ class SampleReader:
 
     def _read_batch(self, keys: list[Any], reads: Reads, deadline: float) -> bool:
         """Reads and collates a batch. False if the time or the dataset ran out on the way."""
+        if self._together:
+            return self._read_together(keys, reads, deadline)
         items: list[Any] = []
         with suppress(StopIteration):
-            while len(items) < len(keys) and not (items and perf_counter() >= deadline):
-                if self._together:  # as many as there is time for
-                    count_left = max(1, int((deadline - perf_counter()) / self._sample_s))
-                    items += self._read_together(keys[len(items) : len(items) + count_left], reads)
-                else:
-                    items.append(self._read_one(keys[len(items)], reads))
+            for key in keys:
+                items.append(self._read_one(key, reads))
                 self._tick()
-        whole = len(items) >= len(keys)
-        try:
-            if items:
-                self._collate(items if self._batched else items[0])
-        except Exception:
-            if whole:  # a collate function may refuse a part of a batch, which is no error
-                raise
+                if perf_counter() >= deadline:
+                    break
+        whole = len(items) == len(keys)
+        if items:
+            self._try_collate(items if self._batched else items[0], whole)
         return whole
 
     def _read_one(self, key: Any, reads: Reads) -> Any:
@@ -100,12 +93,39 @@ class SampleReader:
         reads.add(key, perf_counter() - start, 1 if self._batched else count_samples(item))
         return item
 
-    def _read_together(self, keys: list[Any], reads: Reads) -> list[Any]:
-        reads.samples += len(keys)
+    def _read_together(self, keys: list[Any], reads: Reads, deadline: float) -> bool:
+        """Reads a batch through `__getitems__`, in parts if there may not be time for all of it.
+
+        Each result goes to the collate function as it is, since it may be a ready-made batch.
+        """
+        batch_size = len(keys)
+        while keys:
+            size = 1  # the first call shows how many samples there is time for
+            if self._sample_s:
+                size = max(1, int((deadline - perf_counter()) / self._sample_s))
+            part, keys = keys[:size], keys[size:]
+            self._try_collate(self._fetch_together(part, reads), len(part) == batch_size)
+            if perf_counter() >= deadline:
+                break
+        return not keys
+
+    def _fetch_together(self, keys: list[Any], reads: Reads) -> Any:
         start = perf_counter()
-        items = list(self._fetch(partial(self._dataset.__getitems__, keys)))
+        reads.samples += len(keys)  # before the call, which the alarm may cut short near its end
+        fetched = self._fetch(partial(self._dataset.__getitems__, keys))
         self._sample_s = (perf_counter() - start) / len(keys)
-        return items
+        self._tick()
+        return fetched
+
+    def _try_collate(self, samples: Any, whole: bool) -> None:
+        """Collates them. A collate function may refuse a part of a batch, which is no error."""
+        try:
+            self._collate(samples)
+        except Exception:
+            if whole:
+                raise
+
+    # The stack sampler knows these two methods by name, and tells fetching from collating by them.
 
     def _fetch(self, fetch: Callable[[], Any]) -> Any:
         return fetch()

@@ -1,4 +1,9 @@
-"""How many batches a new worker makes before their cost has stopped falling."""
+"""Finds how many batches a new worker makes before their cost has stopped falling.
+
+A new worker may be slow while it imports modules, fills caches and touches fresh memory. To see
+that, a few new workers are run. Their batches are grouped into *bursts*: burst n holds each
+worker's n-th batch. The cost of the early bursts is then compared with that of the late ones.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +23,7 @@ class SlowStart:
     """How much slower a new worker's first batches are than its later ones.
 
     `excess[n]` is the share by which a worker's batch number n costs more than a settled one. The
-    first batch is always taken to be slow, by an amount that is not needed.
+    first batch is never timed, so `excess[0]` is only a placeholder.
     """
 
     excess: tuple[float, ...] = (0.0,)
@@ -29,9 +34,10 @@ class SlowStart:
         return len(self.excess)
 
     def error_after(self, batches: int) -> float:
-        """By what share a rate may be too low, if it is timed after that many of each worker's
-        batches. A cost that was still falling may fall as far again."""
-        return max(self.excess[1 if self.falling else batches :], default=0.0)
+        """The share by which a rate may be too low, if timing began after so many batches each."""
+        if self.falling:  # it is not known where the cost ends, so allow for as large a fall again
+            return max(self.excess, default=0.0)
+        return max(self.excess[batches:], default=0.0)
 
 
 def slow_start_of(traces: Sequence[Trace], workers: int) -> SlowStart:
@@ -40,8 +46,8 @@ def slow_start_of(traces: Sequence[Trace], workers: int) -> SlowStart:
     if len(costs_s) < 3:
         return SlowStart()
     settled_s = float(np.median(costs_s[-max(2, len(costs_s) // 3) :]))
-    # Count the slow batches, up to the first that is not.
-    slow = int(np.argmin(costs_s > _SLOW * settled_s + _NOISE_S))
+    is_slow = costs_s > _SLOW * settled_s + _NOISE_S
+    slow = is_slow.tolist().index(False)  # there is one, since `settled_s` is a median of them
     excess = (costs_s[:slow] / settled_s - 1).tolist()
     rest_s = costs_s[slow:]
     earlier_s = rest_s[: len(rest_s) // 2]
@@ -52,7 +58,7 @@ def slow_start_of(traces: Sequence[Trace], workers: int) -> SlowStart:
 
 
 def _costs_s(traces: Sequence[Trace], workers: int) -> Array:
-    """The time to make each burst's usual batch with a core always free."""
+    """For each burst, the median time to make a batch, without any wait for a core."""
     bursts = []
     seconds = []
     for trace in traces:
@@ -67,10 +73,15 @@ def _costs_s(traces: Sequence[Trace], workers: int) -> Array:
 
 
 def _without_parts(seconds: Array, trace: Trace, made: Array) -> Array:
-    """Levels the parts of an epoch that is sorted by cost, each by its latest batch."""
+    """Takes out the differences in cost between the parts of the epoch.
+
+    The batches were drawn from several parts, and one part may have larger files than another. So
+    each batch's time is divided by that of the last batch from its part, which is the most settled.
+    """
     if trace.parts is None or not len(made):
         return seconds
     parts = trace.parts[made["batch"]]
+    # Where a part occurs several times, the dict keeps its last batch.
     latest_s = dict(zip(parts.tolist(), seconds.tolist(), strict=True))
     levels_s = np.maximum(1e-9, [latest_s[part] for part in parts.tolist()])
     return np.asarray(seconds / levels_s * levels_s.mean())

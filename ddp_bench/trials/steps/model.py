@@ -1,5 +1,6 @@
 """A training step of a torchvision classifier, with no more host work than a plain script's."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +24,7 @@ from ddp_bench.trials.steps.uint8_batches import normalized
 
 _CLASSES = 1000
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-# Timing all-reduces takes a Python hook on every bucket, so only these axes get it.
+# Timing all-reduces takes a Python hook on every bucket, so it needs one of these flags.
 _COMMUNICATION = {
     "accumulation",
     "barrier",
@@ -76,13 +77,14 @@ class ModelStep(RealStep):
     def begin(self) -> None:
         super().begin()
         if self._all_reduces:
-            self._all_reduces.take()
+            self._all_reduces.take()  # discards the spans from before this run
 
     def train(self, batch: Any) -> None:
         images, labels = self._on_device(*images_and_labels(batch))
         with self._accumulation.batch() as update:
-            loss, *others = (cross_entropy(head.float(), labels) for head in self._forward(images))
-            loss = sum(others, loss)
+            # Some models, such as Inception, have several heads, and each needs a gradient.
+            losses = [cross_entropy(head.float(), labels) for head in self._forward(images)]
+            loss = functools.reduce(torch.add, losses)
             steps = self._accumulation.steps
             self._scaler.scale(loss / steps if steps > 1 else loss).backward()
         if update:

@@ -1,5 +1,6 @@
 """Audio and video from the cache, beside the same requests without it."""
 
+import copy
 import io
 import os
 import random
@@ -146,6 +147,15 @@ def test_a_damaged_video_is_what_it_would_have_been(cache, files, place):
             yield seen(decoders.VideoDecoder(bytes(data)).get_frames_in_range, start, start + 6)
 
     stock, first, second, _ = hooked(cache, lambda: list(read()))
+    assert first == stock and second == stock
+
+
+def test_a_copy_of_a_decoder_that_was_not_opened_can_be_read(cache, files):
+    def read():
+        decoder = decoders.VideoDecoder(files / "h264.mp4")
+        return copy.copy(decoder)[5].tolist()
+
+    stock, first, second, _ = hooked(cache, read)
     assert first == stock and second == stock
 
 

@@ -153,6 +153,16 @@ def test_a_batched_fetch_is_used_as_the_loader_would():
     assert (names(breakdown)[0], breakdown.median_sample_s) == ("fetch_record", None)
 
 
+def test_a_batched_fetch_may_return_a_ready_made_batch():
+    class Columns(Calling):
+        def __getitems__(self, indices):
+            fetch_record(indices)
+            return {"index": torch.tensor(indices)}
+
+    loader = DataLoader(Columns(None, length=64), 8, collate_fn=lambda batch: batch["index"])
+    assert names(break_down(loader, AMPLE_S))[0] == "fetch_record"
+
+
 def test_a_hung_sample_is_cut_short_and_named():
     dataset = Calling(lambda index: time.sleep(3600 * (index == 3)) or 0)
     assert break_down(DataLoader(dataset, batch_size=2), 0.5).slowest[0].sample == "3"
