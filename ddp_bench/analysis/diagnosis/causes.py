@@ -221,11 +221,11 @@ def _start_and_stop(trial: Trial, profile: Profile, first: Stage | None) -> Iter
     if first and (first.share <= 0.5 or start_s <= 2 * workers * profile.fork_s):
         first = None  # it is not what makes the start slow
     at = f", mostly at {first.label}" if first else ""
+    or_else = f", or run {first.label} once before they start" if first else ""
     yield Cause(
         "start",
         f"The workers take {units.duration(start_s)} to start in each epoch{at}.",
-        f"Do {first.label if first else 'what a new worker does first'} once, before the workers "
-        "start, or keep them with persistent_workers=True.",
+        f"Keep the workers between epochs with persistent_workers=True{or_else}.",
         replace(profile, boot_cpu_s=0.0, boot_wait_s=0.0, fork_s=profile.fork_s if first else 0.0),
         where=first.where if first else None,
     )
