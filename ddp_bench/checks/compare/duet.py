@@ -1,9 +1,11 @@
 """Measures what a sample costs each version, with both making it at once on the same core.
 
 The kernel switches between the two every few milliseconds, so a busy neighbour or a slow spell of
-the machine hits both alike. That leaves about a tenth of the noise of taking turns. Each round is a
-new fork of each version, and is one observation. (The method is duet benchmarking: Bulej et al.,
-arXiv 2001.05811.)
+the machine hits both alike. (The method is duet benchmarking: Bulej et al., arXiv 2001.05811.)
+
+In each *round*, a new fork of each version reads one stretch of batches. Two forks of one process
+can differ in speed by 3% for as long as they live, so many short rounds tell more than a few long
+ones. A few rounds are added up to one *pair*, which is one observation for the statistics.
 """
 
 import os
@@ -22,7 +24,9 @@ T = TypeVar("T")
 
 # Two launches of one program differ by about this share, for all of their rounds alike.
 LAUNCH_ERROR = 0.003
-_ROUND_S = 0.4  # about how much of each version's own time a round takes
+_PAIR_S = 0.35  # about how much of each version's own time a pair takes
+_MOST_ROUNDS_IN_A_PAIR = 4
+_WARM_UP_S = 0.05  # about how long a new fork reads before it is timed
 _GOLDEN_RATIO = 0.6180339887  # its multiples spread any number of rounds evenly along the epoch
 _MOST_SKIPPED = 200_000  # a round begins no further than so many samples into the epoch
 _OTHER_CPU_SHARE = 0.1  # from which a version counts as working in threads or child processes
@@ -52,19 +56,31 @@ class Duet:
         self._base = base
         self._new = new
         self._sample_s = sample_s
+        self._batch_size = max(base.spec.batch_size or 1, new.spec.batch_size or 1)
         self.rounds: list[PairedStretch] = []
 
     def next_pair(self) -> Pair:
-        """Runs a round. Each reading's rate is that of one worker with a core to itself."""
+        """Runs a few rounds. Each reading's rate is that of one worker with a core to itself."""
+        batches = max(2, round(_PAIR_S / self._sample_s / self._batch_size))
+        # A stream is always read from its start, so only a long round sees much of it.
+        count = 1 if self._base.spec.stream else min(_MOST_ROUNDS_IN_A_PAIR, batches // 2)
+        rounds = [self._run_round(round(batches / count)) for _ in range(count)]
+        return Pair(
+            base=self._reading([each.base for each in rounds]),
+            new=self._reading([each.new for each in rounds]),
+        )
+
+    def _run_round(self, batches: int) -> PairedStretch:
+        """Has both versions make the same `batches` batches at once."""
         cores = sorted(os.sched_getaffinity(0))
-        stretch = self._next_stretch()
+        stretch = self._next_stretch(batches)
         # One version reads the second half first, so that neither always warms the other's cache.
         swaps = not self._base.spec.stream
         with tempfile.TemporaryDirectory(prefix="ddp-bench-") as meeting:
             timed = replace(
                 stretch, core=cores[len(self.rounds) % len(cores)], meeting=Path(meeting)
             )
-            base_swaps = bool(len(self.rounds) % 2)
+            base_swaps = bool(len(self.rounds) // 2 % 2)  # not in step with the cores
             for_base = replace(timed, second_half_first=swaps and base_swaps)
             for_new = replace(timed, second_half_first=swaps and not base_swaps)
             base, new = at_once(
@@ -73,9 +89,8 @@ class Duet:
         self.rounds.append(PairedStretch(stretch, base, new))
         if not (base.samples and new.samples):
             raise TooShort
-        pair = Pair(base=self._reading(base), new=self._reading(new))
-        self._sample_s = 1 / min(pair.base.samples_per_s, pair.new.samples_per_s)
-        return pair
+        self._sample_s = max((each.cpu_s + each.wait_s) / each.samples for each in (base, new))
+        return self.rounds[-1]
 
     @property
     def hides_waits(self) -> bool:
@@ -91,29 +106,34 @@ class Duet:
     def _uses_others(self) -> bool:
         """Whether either version does real work in other threads or in child processes."""
         first = self.rounds[0]
-        return any(r.other_cpu_s > _OTHER_CPU_SHARE * r.cpu_s for r in (first.base, first.new))
+        # The share is of all the time, since our own stack sampler is such a thread, and uses much
+        # of the CPU time of a pipeline that only waits.
+        return any(
+            reading.other_cpu_s > _OTHER_CPU_SHARE * (reading.cpu_s + reading.wait_s)
+            for reading in (first.base, first.new)
+        )
 
-    def _reading(self, found: StretchReading) -> Reading:
-        """A round's cost as a rate.
+    def _reading(self, found: list[StretchReading]) -> Reading:
+        """One version's cost in some rounds, as a rate.
 
         Waiting counts only where it can be told from a wait for the core.
         """
-        cost_s = found.cpu_s + (0.0 if self._uses_others() else found.wait_s)
-        return Reading(
-            samples_per_s=found.samples / cost_s, cpu_s_per_sample=found.cpu_s / found.samples
-        )
+        samples = sum(each.samples for each in found)
+        cpu_s = sum(each.cpu_s for each in found)
+        wait_s = 0.0 if self._uses_others() else sum(each.wait_s for each in found)
+        return Reading(samples_per_s=samples / (cpu_s + wait_s), cpu_s_per_sample=cpu_s / samples)
 
-    def _next_stretch(self) -> Stretch:
+    def _next_stretch(self, batches: int) -> Stretch:
         """The next round's batches. A stream's are its first, and others go all along the epoch."""
         specs = self._base.spec, self._new.spec
-        unit = max(spec.batch_size or 1 for spec in specs)
-        batches = max(2, round(_ROUND_S / self._sample_s / unit))
+        unit = self._batch_size
         if specs[0].stream:
             return Stretch(0, (batches + 1) * unit)  # its first batch is only a warm-up
         lengths = [(spec.epoch_batches or 0) * (spec.batch_size or 1) for spec in specs]
         room = max(0, min(*lengths, _MOST_SKIPPED) // unit - batches)
         first_batch = round(len(self.rounds) * _GOLDEN_RATIO % 1 * room)
-        return Stretch(first_batch * unit, batches * unit)
+        warm_up = max(1, round(_WARM_UP_S / self._sample_s))
+        return Stretch(first_batch * unit, batches * unit, warm_up)
 
 
 class TooShort(Exception):

@@ -1,8 +1,8 @@
 """Compares two versions that are running: finely by a sample's cost, and coarsely as whole loaders.
 
-1. The `duet` gives the cost of a sample to within about half a percent, the places where that
+1. The `duet` gives the cost of a sample to within about a percent, the places where that
    changed, and the batches.
-2. The real loaders take turns. That is ten times as noisy, but it sees the settings, the passing of
+2. The real loaders take turns. That is far noisier, but it sees the settings, the passing of
    batches from the workers, and memory. Its verdict stands where it disagrees with the duet's.
 3. Both read on from an epoch's start, and end that epoch. That sees stalls which are further on in
    a stream, and workers that are slow to stop.
@@ -25,9 +25,9 @@ from ddp_bench.checks.compare.same_data import judge_data
 from ddp_bench.checks.compare.verdicts import decided, rejudged
 from ddp_bench.checks.compare.version import VersionRunner
 
-_DUET_SHARE = 0.65  # the duet takes at most this share of the budget
+_DUET_SHARE = 0.8  # the duet takes at most this share of the budget
 _STREAM_SHARE = 0.5  # a stream is read on for at most this share of it
-_ROUNDS_FOR_PLACES = 16  # naming the place of a change takes more stack samples than finding it
+_PAIRS_FOR_PLACES = 12  # naming the place of a change takes more stack samples than finding it
 _EPOCH_S = 0.5  # a map-style loader is read for so long before its epoch is ended
 # Turns are short, so that both halves of a pair run under the same background load.
 _SHORTEST_TURN_S = 0.15
@@ -107,7 +107,7 @@ class LiveCase:
 
         def has_enough_stacks(case: CaseComparison) -> bool:
             low, high = case.changes[0].interval or (0.0, math.inf)
-            return low < 1 < high or len(duet.rounds) >= _ROUNDS_FOR_PLACES
+            return low < 1 < high or len(case.pairs) >= _PAIRS_FOR_PLACES
 
         self.tell("making the same batches side by side")
         deadline = began + _DUET_SHARE * self.budget_s

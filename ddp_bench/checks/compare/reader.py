@@ -16,6 +16,7 @@ import torch
 from ddp_bench.base.process.isolate import run_isolated
 from ddp_bench.base.records.case import Case
 from ddp_bench.base.records.settings import Settings
+from ddp_bench.base.records.stacks import StackTimes
 from ddp_bench.base.suppression import suppress
 from ddp_bench.base.telemetry.scheduler import cpu_s_with_children, scheduler_seconds
 from ddp_bench.checks.compare.readings import EpochReading, Stretch, StretchReading
@@ -30,7 +31,6 @@ from ddp_bench.trials.measure.rank import Rank
 
 _FOREVER_S = 1e6  # the executor ends a rank that makes no progress
 _SAMPLING_S = 0.0041  # about a scheduler's tick, which is the finest that a CPU timer fires
-_WARM_UP_SAMPLES = 4  # these are read before any is timed
 _MEETING_S = 3.0  # the longest wait for the other version, which may have failed
 _MOST_FIELDS = 64  # of a batch, that are compared
 
@@ -40,6 +40,7 @@ def read_stretch(rank: Rank, case: Case, workers: int, stretch: Stretch) -> Stre
     if rank.rank:
         return None
     loader = loaders.with_settings(rank.state(case).loader, Settings())
+    _users_sources()  # so that each fork already knows which files are the user's
     return run_isolated(lambda: _read_stretch(loader, workers, stretch, rank.tick), _FOREVER_S)
 
 
@@ -56,17 +57,22 @@ def _read_stretch(
     loader: loaders.Loader, workers: int, stretch: Stretch, tick: Callable[[], None]
 ) -> StretchReading:
     """In the fork: makes each batch from a fixed seed, and notes its cost and its digests."""
-    if stretch.core is not None:
-        os.sched_setaffinity(0, {stretch.core})
+    all_cores = os.sched_getaffinity(0)
     keep_freed_memory()  # when glibc gives memory back differs from one launch to the next
     batches = _numbered_batches(loader, stretch)
     reading = StretchReading()
     as_worker = acting_as_worker(loader, num_workers=workers) if workers else None
     with as_worker or contextlib.nullcontext():
-        iterator = _warm_iterator(loader, batches, stretch)
+        # The sampler's first samples are costly too, so it also runs during the warm-up.
         sampler = StackSampler(interval_s=_SAMPLING_S)
-        _meet(stretch.meeting)
         sampler.start()
+        sampler.since = time.monotonic()
+        iterator = _warm_iterator(loader, batches, stretch)
+        sampler.since = 0.0
+        sampler.times = StackTimes()
+        if stretch.core is not None:
+            _bind_threads({stretch.core})
+        _meet(stretch.meeting)
         for number, indices in batches:
             seed_global_generators(number)
             before = _clocks()
@@ -89,6 +95,7 @@ def _read_stretch(
             del batch, fields
             tick()
         sampler.stop()
+    _bind_threads(all_cores)  # the other version may still be timing on that core
     reading.wait_s = max(0.0, reading.wait_s)
     reading.stacks = sampler.times
     reading.sources = _users_sources()
@@ -119,10 +126,17 @@ def _warm_iterator(
             del batches[0]
         return iterator
     for _, indices in sorted(batches, key=lambda batch: batch[0])[:1]:
-        few = indices[:_WARM_UP_SAMPLES] if type(indices) is list else indices
+        few = indices[: stretch.warm_up_samples] if type(indices) is list else indices
         with suppress(Exception):  # a collate function may insist on a full batch
             list(loaders.with_index_sampler(loader, [few]))
     return iter(loaders.with_index_sampler(loader, [indices for _, indices in batches]))
+
+
+def _bind_threads(cores: set[int]) -> None:
+    """Binds all of this process's threads to the cores. New threads and children inherit that."""
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(OSError):  # it has ended
+            os.sched_setaffinity(int(thread), cores)
 
 
 def _meet(folder: Path | None) -> None:

@@ -16,6 +16,7 @@ class Stretch:
 
     first_sample: int
     samples: int
+    warm_up_samples: int = 4  # of the first batch, which are read once before any is timed
     core: int | None = None  # the one to run on
     meeting: Path | None = None  # a folder in which the two versions wait for each other
     second_half_first: bool = False  # so that neither version always warms the other's page cache
