@@ -106,8 +106,7 @@ class Duet:
     def _uses_others(self) -> bool:
         """Whether either version does real work in other threads or in child processes."""
         first = self.rounds[0]
-        # The share is of all the time, since our own stack sampler is such a thread, and uses much
-        # of the CPU time of a pipeline that only waits.
+        # The share is of all the time, since a pipeline that only waits has next to no CPU time.
         return any(
             reading.other_cpu_s > _OTHER_CPU_SHARE * (reading.cpu_s + reading.wait_s)
             for reading in (first.base, first.new)

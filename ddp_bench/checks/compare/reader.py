@@ -75,11 +75,11 @@ def _read_stretch(
         _meet(stretch.meeting)
         for number, indices in batches:
             seed_global_generators(number)
-            before = _clocks()
+            before = _clocks(sampler)
             sampler.since = time.monotonic()
             batch = next(iterator, StopIteration)
             sampler.since = 0.0
-            wall_s, cpu_s, own_cpu_s, queued_s = _clocks() - before
+            wall_s, cpu_s, own_cpu_s, queued_s = _clocks(sampler) - before
             if batch is StopIteration:
                 break
             reading.samples += _samples_in(batch, indices)
@@ -148,9 +148,13 @@ def _meet(folder: Path | None) -> None:
             time.sleep(0.001)
 
 
-def _clocks() -> Any:
-    """The wall time, all CPU time, this thread's CPU time and its wait for a core."""
-    cpu_s = cpu_s_with_children()
+def _clocks(sampler: StackSampler) -> Any:
+    """The wall time, the pipeline's CPU time, this thread's CPU time and its wait for a core.
+
+    The sampler's thread is left out. This thread queues while that one runs, so its time would be
+    counted twice, and would hide a wait of the same length.
+    """
+    cpu_s = cpu_s_with_children() - sampler.own_cpu_s()
     return np.array([time.monotonic(), cpu_s, time.thread_time(), scheduler_seconds().queued_s])
 
 

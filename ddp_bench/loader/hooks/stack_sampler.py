@@ -84,6 +84,7 @@ class StackSampler:
         self._thread = threading.get_native_id()
         self._clock = cpu_clock(self._thread, in_ticks=True)
         self._in_vain = 0
+        self._our_clock: int | None = None  # of our thread's CPU time, once it has started
         self._handler_timer: ThreadTimer | None = None  # None if we may not use the signal
         self._wake_timer: ThreadTimer | None = None  # None until our thread has started
         self.running = False
@@ -106,6 +107,10 @@ class StackSampler:
     @property
     def _timers(self) -> list[ThreadTimer]:
         return [timer for timer in (self._handler_timer, self._wake_timer) if timer]
+
+    def own_cpu_s(self) -> float:
+        """The CPU time that our thread has used."""
+        return 0.0 if self._our_clock is None else time.clock_gettime(self._our_clock)
 
     def start(self) -> None:
         self._check_signal()
@@ -177,6 +182,7 @@ class StackSampler:
         woken."""
         signal.pthread_sigmask(signal.SIG_SETMASK, signals.script_signals() | {_WAKE})
         with suppress(Exception):
+            self._our_clock = cpu_clock(threading.get_native_id(), in_ticks=False)
             ctypes.CDLL(None).prctl(_SET_NAME, self._name)
             wake_promptly()  # or it would get a core just as that thread begins to wait
             self._wake_timer = ThreadTimer(self._clock, threading.get_native_id(), _WAKE)
