@@ -1,4 +1,4 @@
-# Fails a pull request that makes data loading more than 5% slower.
+# Fails a pull request that certainly makes data loading more than 5% slower.
 # Copy it to .github/workflows/, and name your own function that returns the training DataLoader.
 name: data loading
 on: pull_request
@@ -13,7 +13,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: pip install -r requirements.txt # list ddp-bench there, by its git URL or wheel
+      - run: pip install -r requirements.txt # which lists ddp-bench
       - shell: bash # this sets pipefail, without which tee would hide a failure
         env:
           BASE: ${{ github.event.pull_request.base.sha }}

@@ -36,7 +36,7 @@ def limit(trial: Trial, kind: Bottleneck | None, profile: Profile | None) -> Ite
             f"a usual one takes {time(profile.without_stalls().making_s)}."
         )
     elif profile and kind == "handoff" and not trial.settings.num_workers:
-        text = f"The DataLoader adds {time(profile.receive_s)} to each batch: use larger ones."
+        text = f"The DataLoader adds {time(profile.receive_s)} to each batch: use larger batches."
     else:
         return
     yield Finding("limit", text)

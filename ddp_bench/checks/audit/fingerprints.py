@@ -22,8 +22,17 @@ def fields_of(sample: Any) -> list[Any]:
 
 
 def rows_of(item: Any) -> list[list[int]]:
-    """The fingerprints of the samples in an item, if it is a batch that the dataset made."""
+    """The fingerprints of the samples in an item, or an empty list if it is no batch.
+
+    With `batch_size=None`, an item may be a batch that the dataset made itself. For example:
+
+        ["a", "b", "c"]                            three rows: a list of samples
+        (Tensor[32, 3, 8, 8], Tensor[32])          32 rows of two fields
+        {"x": Tensor[32, 8], "shard": "a"}         32 rows of one field; "shard" is about them all
+        (Tensor[3, 8, 8], Tensor[10])              no rows: arrays of unequal lengths are one sample
+    """
     columns = fields_of(item)
+    # A list of samples is not flattened into fields, so it is then the only column.
     if isinstance(item, list) and len(columns) == 1 and len(item) <= _MAX_ROWS:
         return [fingerprint(sample) for sample in item]
     lengths = [_length(column) for column in columns]
@@ -38,7 +47,11 @@ def rows_of(item: Any) -> list[list[int]]:
 
 
 def samples_in(item: Any) -> int:
-    """Counts the samples in an item: its fields' common length if it is a batch, or else 1."""
+    """Counts the samples in an item: the length that all its fields have, or else 1.
+
+    `rows_of` looks for anything that could be compared, and may guess. A count is shown to the
+    user, so this takes an item for a batch only if every field agrees.
+    """
     lengths = set(map(_length, fields_of(item)))
     return max(*lengths, 1) if len(lengths) == 1 else 1
 

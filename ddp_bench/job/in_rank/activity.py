@@ -13,24 +13,38 @@ _BEFORE_TORCHS_OWN = -7919  # a priority for `register_package`; it must be uniq
 
 
 class Activity:
-    """Counts events in the whole process, so that each loader's log can see them between
-    batches."""
+    """Counts events in the whole process, which all the loaders' logs share.
+
+    Each log reads the counts as it hands a batch over, and again when the next one is asked for.
+    If they have changed, that event happened during the step. All of it runs on the script's
+    threads.
+    """
 
     def __init__(self) -> None:
-        self.interruptions = 0  # batches from any loader, and tensors that torch.save wrote
-        self.late: LateSteps | None = None  # from an epoch's end until the next training batch
-        self.knows_training_loader = False  # an optimizer has stepped on some loader's batches
+        # The batches that any loader has given, and the tensors that torch.save has written. A step
+        # in which this grew is more readily taken for a pause.
+        self.interruptions = 0
+        # Counts the optimizer steps that come after a loader's epoch has ended, as when a wrapper
+        # has read ahead or replays batches. `reporting` sets it as the epoch ends, and `batch_log`
+        # clears it at the next training batch.
+        self.late: LateSteps | None = None
+        # `batch_log` sets this once an optimizer has stepped on some loader's batches. From then
+        # on, `monitor` takes a loader without such steps for a validation loader.
+        self.knows_training_loader = False
         self._optimizer_steps = 0
         self._optimizer_stepped = False
 
     def count_optimizer_steps_and_saves(self) -> None:
-        """Hooks torch. Only `run` does, so that `adaptive` leaves the rest of a script alone."""
+        """Hooks torch. Only `run` calls it, since `ddp_bench.adaptive` leaves the rest of a script
+        alone."""
 
         def note_save(storage: object) -> None:
             self.interruptions += 1
 
         def note_step(*_: object) -> None:
-            self._optimizer_stepped = True  # a counter would make torch.compile recompile
+            # torch.compile may trace this hook, and would compile again whenever a counter in it
+            # changed. So it sets a flag, and a compiled step is not counted in `late`.
+            self._optimizer_stepped = True
             if not torch.compiler.is_compiling() and (late := self.late):
                 late.steps += 1
                 late.seconds = time.monotonic() - late.began

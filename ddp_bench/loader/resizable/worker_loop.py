@@ -9,6 +9,7 @@ import os
 import pickle
 import queue
 import select
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -122,3 +123,6 @@ def _write(handoff: Handoff, answers: queue.SimpleQueue[Packed]) -> None:
     with suppress(OSError):
         while True:
             handoff.send(answers.get())
+    # If sending failed for another reason, the rank must not wait for the rest of that answer.
+    with suppress(OSError):
+        handoff.socket.shutdown(socket.SHUT_RDWR)

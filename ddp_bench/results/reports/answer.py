@@ -88,7 +88,7 @@ def _measured(run: Run, pick: Recommendation, case: CaseView | None) -> Answer:
         verdict = f"{verdict}, and keep up with the {step}"
         keeps_up = True
     elif ceiling:
-        verdict += f"; the {step} could take {units.ratio(ceiling / rate)} that"
+        verdict += f"; the {step} could use {units.ratio(ceiling / rate)} as many"
     elif emulated:
         verdict += " (emulated)"
     mark = ", emulated" if emulated else ""

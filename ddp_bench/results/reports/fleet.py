@@ -115,7 +115,7 @@ def _waste_of(run: Run, path: Path) -> JobWaste:
         ranks=ranks,
         on_gpus=bool(run.ranks_had_gpus or used_nvml),
         rank_hours=ranks * seconds / 3600,
-        lost_rank_hours=ranks * min(lost_s, seconds) / 3600,  # loaders that are zipped wait at once
+        lost_rank_hours=ranks * min(lost_s, seconds) / 3600,  # two loaders' waits may overlap
         cause=(diagnosis.cause or diagnosis.bottleneck) if diagnosis else None,
         remedy=str(answer.actions[0]) if answer.actions else None,
         remarks=tuple(remarks),

@@ -175,6 +175,6 @@ def _summary(tuned: Tuned, run: Run) -> str:
     if tuned.kept:
         parts.append("the loader's own settings are as good as any, and are kept")
     if "persistent_workers" in kinds:
-        parts.append("and persistent workers will not see later changes to the dataset")
+        parts[-1] += " (persistent workers will not see later changes to the dataset)"
     per_rank = " on each rank" if pick.world_size > 1 else ""
     return f"{pick.settings}{per_rank}: {', '.join(parts)}"

@@ -42,7 +42,17 @@ def paced_step(case: Case, relay: GatherForwarder) -> Step:
 
 @dataclass(frozen=True)
 class ForkedRank:
-    """The main function of a fork of the user's rank. It runs the tasks that its parent sends."""
+    """The main function of a fork of the user's rank. It runs the tasks that its parent sends.
+
+    The parent sends the first task. From then on the fork speaks first, and waits for a reply:
+
+        ("gather", value)    the reply is the list of all ranks' values
+        ("done", result)     the reply is the next task, whenever there is one
+        ("failed", error)    there is no reply, since the parent then kills the fork
+
+    A task is a function of a `Rank`. It arrives pickled a second time, so that a failure to
+    unpickle it is reported like any other.
+    """
 
     loader: Loader
     case: Case
@@ -57,7 +67,7 @@ class ForkedRank:
         keep_temporaries_in(self.scratch)
 
         def send(kind: str, value: Any) -> Any:
-            """Sends the parent a pair, as `in_job` describes, and returns its reply."""
+            """Sends the parent one of those pairs, and returns its reply."""
             channel.send_bytes(cloudpickle.dumps((kind, value)))
             return pickle.loads(channel.recv_bytes())
 
@@ -69,7 +79,7 @@ class ForkedRank:
         task = pickle.loads(channel.recv_bytes())
         while True:
             try:
-                rank.state(self.case, lambda: self.loader)
+                rank.state(self.case, lambda: self.loader)  # so that the task finds this loader
                 task = send("done", pickle.loads(task)(rank))
             except BaseException as error:
                 send("failed", Raised.of(error, self.rank).error)
