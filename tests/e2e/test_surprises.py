@@ -42,6 +42,11 @@ def test_a_stateful_loaders_snapshots_are_named(folder):
     assert found.cause == "snapshot" and "snapshot_every_n_steps" in found.remedies[0]
 
 
+def test_time_in_a_subclasss_own_loop_is_not_taken_for_handoff(folder):
+    found = about(stored(folder).diagnoses, "subclass")
+    assert (found.cause, found.where) == ("wrapper", line(SCRIPT, "mixes"))
+
+
 def test_remote_reads_get_code_that_fetches_in_threads(folder):
     what_ifs = about(stored(folder).diagnoses, "remote").what_ifs
     (advice,) = (each for each in what_ifs if each.kind == "fetch_in_threads")

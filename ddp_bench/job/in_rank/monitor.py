@@ -13,6 +13,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -309,7 +310,9 @@ class TimedIterator:
                 monitor.before_batch(token)
         except Exception as error:
             monitor.turn_off(error)
-        batch = monitor.waiting_for(lambda: next(iterator), token)
+        # A lambda would put a frame of ours below `waiting_for`, and the stack sampler would then
+        # take the time in a loader's own `__iter__` for our own.
+        batch = monitor.waiting_for(partial(next, iterator), token)
         monitor.progress[BATCHES] = max(monitor.progress[BATCHES], monitor.log.batches) + 1
         if not monitor.on:
             with suppress_in_script(OSError, ValueError):

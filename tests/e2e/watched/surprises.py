@@ -53,6 +53,13 @@ class WithLargeState(IterableDataset):
         pass
 
 
+class Mixing(DataLoader):
+    def __iter__(self):
+        for batch in super().__iter__():
+            time.sleep(0.04)  # mixes
+            yield batch
+
+
 def causes():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -61,6 +68,7 @@ def causes():
         DataLoader(Calling(work_in_a_child), 2, num_workers=1),  # child
         DataLoader(Calling(lambda: time.sleep(0.03)), 2, num_workers=1),  # remote
         StatefulDataLoader(WithLargeState(), num_workers=1),  # snapshot
+        Mixing(range(40), num_workers=1),  # subclass
     ):
         for _ in loader:
             step()
