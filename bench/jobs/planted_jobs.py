@@ -306,7 +306,7 @@ def thread_pool(folder, mended):
 
     def read(index):
         if not mended:
-            list(threads().map(zlib.compress, [NOISE[:40_000]] * 3))  # pool
+            list(threads().map(zlib.compress, [NOISE[:90_000]] * 3))  # pool
         return work(python=3)
 
     return DataLoader(Calls(read), BATCH, num_workers=2)

@@ -12,7 +12,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 def test_the_python_example_runs_as_a_script(tmp_path, few_workers):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)
     (script := tmp_path / "example.py").write_text(code)
-    assert finish(start(sys.executable, script, fork=True))[0]
+    assert "ddp_bench: num_workers=" in finish(start(sys.executable, script, fork=True))[1]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -41,8 +41,9 @@ def step(device):
 
 @pytest.fixture(autouse=True)
 def short_windows(monkeypatch):
-    monkeypatch.setattr("ddp_bench.commands.api.sweep._CASE_S", (0.0, 0.0))
-    monkeypatch.setattr("ddp_bench.trials.engine.grid_search._WINDOW_S", (0.2, 0.2, 0.2))
+    monkeypatch.setattr("ddp_bench.commands.api.sweep._CASE_S_RANGE", (0.0, 0.0))
+    for name in ("_LEAST_BUDGETED_WINDOW_S", "_LEAST_WINDOW_S", "_LONGEST_WINDOW_S"):
+        monkeypatch.setattr(f"ddp_bench.trials.engine.grid_search.{name}", 0.2)
     monkeypatch.setattr("ddp_bench.trials.engine.what_ifs._WINDOW_S", 0.2)
     # The rule's workers may win, and are then limited by their start, for which nothing is tried.
     monkeypatch.setattr("ddp_bench.trials.engine.grid_search.rule_workers", lambda cores, ranks: 0)

@@ -113,7 +113,8 @@ def test_a_rehearsal_reaches_every_comparison(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "ddp_bench.trials.engine.what_ifs.try_changes", lambda diagnosis, *_: diagnosis
     )
-    monkeypatch.setattr("ddp_bench.trials.engine.grid_search._WINDOW_S", (0.2, 0.2, 0.2))
+    for name in ("_LEAST_BUDGETED_WINDOW_S", "_LEAST_WINDOW_S", "_LONGEST_WINDOW_S"):
+        monkeypatch.setattr(f"ddp_bench.trials.engine.grid_search.{name}", 0.2)
     check = start(sys.executable, ROOT / "scripts/gpu_check", "--rehearse", tmp_path, fork=True)
     out, err = finish(check, status=None)  # whether so short a run agrees is left to chance
     lines = dict(

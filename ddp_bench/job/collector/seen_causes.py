@@ -116,6 +116,8 @@ def with_other_load(diagnosis: Diagnosis, record: LoaderRecord) -> Diagnosis:
     """Blames other programs in place of the handoff, which a wait for a core looks like."""
     if not (record.other_load and diagnosis.bottleneck == "handoff"):
         return diagnosis
+    if diagnosis.cause == "snapshot":  # that costs as much on a quiet machine
+        return diagnosis
     found = diagnosis.model_copy(update={"cause": "other_load", "where": None})
     kept = [what_if for what_if in diagnosis.what_ifs if what_if.cause != "handoff"]
     return with_what_ifs(found.with_findings([Finding("cause", record.other_load)]), kept)

@@ -40,5 +40,6 @@ if __name__ == "__main__":
         time.sleep(0.01)
     if not RANK:
         print(4 * STEPS * SIZE / (time.monotonic() - began))
+    dist.barrier()  # the ranks' workers may have taken different times to stop
     if KIND != "no-destroy":
         destroy_process_group()
