@@ -131,7 +131,8 @@ def test_a_collection_is_not_charged_to_the_line_that_started_it():
         return len(records)
 
     times, _ = sampled(collects, 1)
-    assert max(times.cpu_s, key=times.cpu_s.get).name == "garbage collection"
+    collecting_s = sum(s for site, s in times.cpu_s.items() if site.name == "garbage collection")
+    assert collecting_s > 0.15  # of the 0.3 s; building the records may take as long again
 
 
 def test_a_script_that_is_told_of_every_signal_gets_none_of_ours():
