@@ -52,14 +52,6 @@ def slower_9():
     return _loader(0.91)
 
 
-def slower_5():
-    return _loader(0.95)
-
-
-def slower_10():
-    return _loader(0.9)
-
-
 def slower_20():
     return _loader(0.8)
 
