@@ -126,8 +126,7 @@ def _with_second_reads(
         return facts
     worker = replace(worker, samples=len(outcome.first))
     next_epoch = run_worker(replace(worker, base_seed=2000), patience_s)
-    # A new process that is quick at once has the page cache or a shared cache to thank.
-    if cheaper and next_epoch.first[1:] and second_s < _CHEAPER * _first_read_s(next_epoch.first):
+    if cheaper and _is_slow_again(next_epoch, first_s, second_s):
         facts = replace(facts, caches=True, retained_bytes=_retained(outcome, objects, _FEW_BYTES))
     repeated = _same_in_both(changed, outcome, next_epoch)
     facts = replace(facts, repeats_each_epoch=repeated)
@@ -135,6 +134,19 @@ def _with_second_reads(
         neighbour = run_worker(replace(worker, worker=1), patience_s)
         facts = replace(facts, repeats_in_workers=_same_in_both(changed, outcome, neighbour))
     return facts
+
+
+def _is_slow_again(next_epoch: ProbeOutcome, first_s: float, second_s: float) -> bool:
+    """Whether a new process reads slowly again, as it does if the cache was in the old process.
+
+    One that is much quicker than the old one was has the page cache or a shared cache to thank.
+    What it still costs then counts only if warming up cannot explain it.
+    """
+    if len(next_epoch.first) < 2:
+        return False
+    again_s = _first_read_s(next_epoch.first)
+    was_helped = again_s < _CHEAPER * first_s
+    return second_s < _CHEAPER * again_s and (again_s > _WARM_UP_S or not was_helped)
 
 
 def _most_workers(worker: ProbeWorker, patience_s: float) -> int | None:

@@ -105,6 +105,20 @@ def test_warming_up_is_not_taken_for_a_cache(monkeypatch, first_ms, again_ms, ca
     assert facts_of(lambda data, index: index).caches == caches
 
 
+@pytest.mark.parametrize(("later_ms", "caches"), [(0.4, False), (3.0, True)])
+def test_what_a_new_process_still_pays_after_a_shared_cache_has_filled(
+    monkeypatch, tmp_path, later_ms, caches
+):
+    def clock():
+        first_ms = later_ms if (tmp_path / "filled").exists() else 8.0
+        (tmp_path / "filled").touch()
+        for milliseconds in [first_ms] * 5 + [0.05] * 5:
+            yield from (0.0, milliseconds / 1000)
+
+    monkeypatch.setattr("ddp_bench.loader.safety.probe_worker._clock_s", clock().__next__)
+    assert facts_of(lambda data, index: index).caches == caches
+
+
 def test_a_running_thread_pool_is_named():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
