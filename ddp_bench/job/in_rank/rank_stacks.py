@@ -3,8 +3,6 @@
 import os
 import threading
 import uuid
-from functools import partial
-from pathlib import Path
 from types import FrameType
 
 from ddp_bench.base.process.heartbeat import enable_stack_dumps
@@ -15,7 +13,7 @@ from ddp_bench.job.in_rank.progress import ASKED, GAVE_UP, progress_cells
 from ddp_bench.loader.hooks.costs import BatchCosts
 from ddp_bench.loader.hooks.stack_sampler import StackSampler
 from ddp_bench.loader.hooks.stuck import report_stuck
-from ddp_bench.loader.hooks.worker_stacks import sample_this_worker, take_worker_stacks
+from ddp_bench.loader.hooks.worker_stacks import WorkerSampling
 
 # The sampler's thread takes the GIL from the steps. So after its first period a rank is sampled
 # only if it spends so much of its time in the loader, and not just in waiting for workers.
@@ -61,16 +59,16 @@ class RankStacks:
         self._times = StackTimes()
         self._wanted = True
         self._main = threading.main_thread().ident
-        self._path: Path | None = None
+        self._workers: WorkerSampling | None = None
         self._is_first = True
         self.has_own_code = False  # the loader's class has an `__iter__` of its own
 
     def expect_workers(self) -> None:
         """Makes the file that the loader's workers write their samples to, once."""
-        if not self._path:
-            self._path = exchange_folder() / f"{uuid.uuid4().hex}.samples"
-            self._path.touch()
-            self._costs.worker_setups.append(partial(sample_this_worker, self._path))
+        if not self._workers:
+            self._workers = WorkerSampling(exchange_folder() / f"{uuid.uuid4().hex}.samples")
+            self._workers.path.touch()
+            self._costs.worker_setups.append(self._workers)
 
     def enter(
         self, now: float, progress: "memoryview[float]", sampled: bool
@@ -103,7 +101,5 @@ class RankStacks:
         self._wanted = (period.draws_s if only_waits else period.wait_s) > least_s
         own = self._times
         self._times = StackTimes()
-        workers, pids = (
-            take_worker_stacks(self._path) if self._path else (StackTimes(), frozenset())
-        )
+        workers, pids = self._workers.take() if self._workers else (StackTimes(), frozenset())
         return LoaderStacks(workers, own, frozenset(pids))

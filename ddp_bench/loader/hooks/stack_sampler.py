@@ -62,6 +62,8 @@ class StackSampler:
     When one batch has taken `STUCK_S`, our thread calls `on_stuck(since, frame)`, and again every
     `STUCK_S`. A caller that samples only some batches passes `unsampled_since`, which gives the
     start of a batch for which `since` was not set, so that such a batch is reported too.
+
+    `begins_idle` says that `start` will not come soon, so our thread need hardly wake until then.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class StackSampler:
         on_stuck: Callable[[float, FrameType], None] = lambda since, frame: None,
         interval_s: float = _INTERVAL_S,
         unsampled_since: Callable[[], float] = lambda: 0.0,
+        begins_idle: bool = False,
     ) -> None:
         self._unsampled_since = unsampled_since
         self.times = StackTimes()
@@ -88,7 +91,7 @@ class StackSampler:
         self._handler_timer: ThreadTimer | None = None  # None if we may not use the signal
         self._wake_timer: ThreadTimer | None = None  # None until our thread has started
         self.running = False
-        self._used_at = time.monotonic()
+        self._used_at = 0.0 if begins_idle else time.monotonic()  # when it was last started
         self._sampled_s = 0.0
         self._handler = signals.OurHandler(self._count_cpu)
         if self._may_signal():

@@ -52,6 +52,7 @@ class _Batches:
             worker_init_fn=loader.worker_init_fn,
             base_seed=base_seed,
             watches_dataset=not is_fixed and not (short_lived and control.dataset_was_watched),
+            peak_is_known=control.worker_peak_bytes > 0,
         )
         keeps_template = not (short_lived or is_fixed)
         self._maker = BatchMaker(control, spec, loaders.start_method(loader), keeps_template)

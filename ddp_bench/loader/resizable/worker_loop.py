@@ -41,6 +41,7 @@ class WorkerSpec:
     worker_init_fn: Callable[[int], None] | None
     base_seed: int
     watches_dataset: bool  # see `WorkerWatch`
+    peak_is_known: bool  # an earlier worker has reported its memory
     seed_keys: SeedKeys = field(default_factory=SeedKeys)
 
 
@@ -71,7 +72,7 @@ def run_worker(spec: WorkerSpec, worker_id: int, count: int, channel: Connection
     threading.Thread(target=_write, args=(Handoff(channel), answers), daemon=True).start()
     threading.Thread(target=_read, args=(channel, tasks, stopped), daemon=True).start()
     with suppress(KeyboardInterrupt):
-        watch = WorkerWatch(spec.dataset, spec.collate_fn, is_on=spec.watches_dataset)
+        watch = WorkerWatch(spec.dataset, spec.collate_fn, spec.watches_dataset, spec.peak_is_known)
         _compat.set_worker_info(watch.worker_info(worker_id, count, spec.base_seed + worker_id))
         init_error = _initialize(spec, worker_id, watch)
         # Wait for worker 0 to write the seed keys.

@@ -6,14 +6,13 @@ changes (it counts, draws from a generator of its own or fills a cache), `worker
 them, or they ask which worker they are in.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ddp_bench.base import _compat
 from ddp_bench.base.suppression import suppress
-from ddp_bench.base.telemetry.peak_memory import peak_private_bytes
+from ddp_bench.base.telemetry.peak_memory import OwnPeak
 from ddp_bench.loader.safety.loader_rules import why_own_generator
 from ddp_bench.loader.safety.state import DatasetState
 
@@ -35,7 +34,7 @@ class WorkerReport(NamedTuple):
     """What a worker has seen so far."""
 
     why_workers_fixed: str | None  # a sentence, or None if it has seen no reason
-    peak_bytes: int  # of the memory that it does not share
+    peak_bytes: int  # of the memory that it does not share; 0 if it was not read
 
 
 class WorkerWatch:
@@ -45,7 +44,10 @@ class WorkerWatch:
     after batches 2, 4, 8 and so on, so that it costs a long epoch next to nothing.
     """
 
-    def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any], is_on: bool) -> None:
+    def __init__(
+        self, dataset: Any, collate_fn: Callable[[Any], Any], is_on: bool, peak_is_known: bool
+    ) -> None:
+        self._peak = OwnPeak(peak_is_known)
         self._dataset = dataset
         self._collate_fn = collate_fn
         self._is_on = is_on
@@ -88,7 +90,7 @@ class WorkerWatch:
         if not (self._reason or (is_power_of_two and self._batches > 1)):
             return None
         self._is_on = not self._reason
-        return WorkerReport(self._reason, peak_private_bytes(os.getpid()) or 0)
+        return WorkerReport(self._reason, self._peak.read())
 
     def _look(self) -> DatasetState | None:
         """Notes the dataset's present state.
