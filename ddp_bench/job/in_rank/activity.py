@@ -3,7 +3,7 @@ file or read another loader."""
 
 import time
 
-import torch
+from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.serialization import register_package
 
@@ -45,7 +45,7 @@ class Activity:
             # torch.compile may trace this hook, and would compile again whenever a counter in it
             # changed. So it sets a flag, and a compiled step is not counted in `late`.
             self._optimizer_stepped = True
-            if not torch.compiler.is_compiling() and (late := self.late):
+            if not is_dynamo_compiling() and (late := self.late):
                 late.steps += 1
                 late.seconds = time.monotonic() - late.began
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -28,13 +28,30 @@ SLOW_S = 0.01  # a step or a wait that is no part of a quick loop
 _FULL_AFTER_SLOW_WAIT = 1000  # batches that are looked at closely, to find the cause of the next
 
 
-class _Step(NamedTuple):
-    """One finished step."""
+class _Steps:
+    """The finished steps of the open period, with one list for each fact about them.
 
-    number: int  # its batch's
-    samples: int
-    was_ready: bool  # the batch had been made when it was asked for
-    interrupted: bool  # by a save, or by another loader
+    An object for each step would cost a quick loop far more, also in garbage collections.
+    """
+
+    def __init__(self) -> None:
+        self.numbers: list[int] = []  # of their batches
+        self.samples: list[int] = []
+        self.was_ready: list[bool] = []  # the batch had been made when it was asked for
+        self.interrupted: list[bool] = []  # by a save, or by another loader
+
+    def add(self, number: int, samples: int, was_ready: bool, interrupted: bool) -> None:
+        self.numbers.append(number)
+        self.samples.append(samples)
+        self.was_ready.append(was_ready)
+        self.interrupted.append(interrupted)
+
+    def add_quick(self, numbers: list[int], samples: list[int]) -> None:
+        """Adds the steps of a quick run, of which nothing else is known."""
+        self.numbers += numbers
+        self.samples += samples
+        self.was_ready += [False] * len(numbers)
+        self.interrupted += [False] * len(numbers)
 
 
 class BatchLog:
@@ -69,7 +86,7 @@ class BatchLog:
         self.stepping = False
         self._reads_ahead = 0  # the batches that were fetched before the epoch's first real step
         self._epoch_computed = False
-        self._rows: list[_Step] = []
+        self._steps = _Steps()
         self._cpu.forget()
         self._optimized_before = False  # an optimizer stepped in the previous step
         self._left_early = False
@@ -97,15 +114,15 @@ class BatchLog:
 
     def begin_quick_run(self) -> None:
         """Begins a `QuickRun`, if the latest batches were quick and ordinary."""
-        rows = self._rows
         then_s, batches_then = self._last_full
         self._last_full = self._arrived_s, self.batches
         if self._arrived_s - then_s > _QUICK_LOOP_S * (self.batches - batches_then):
             return
-        is_usual = len(rows) >= _BATCHES_TO_JUDGE and not rows[-1].interrupted
+        steps = len(self._steps.numbers)
+        is_usual = steps >= _BATCHES_TO_JUDGE and not self._steps.interrupted[-1]
         may_skip = self._size_is_known and self._costs.allows_quick_runs
         until_cpu_sample = self._cpu.due - self.batches - 1
-        length = min(_QUICK_RUN, until_cpu_sample, _MOST_BATCHES - len(rows) - 1)
+        length = min(_QUICK_RUN, until_cpu_sample, _MOST_BATCHES - steps - 1)
         if is_usual and may_skip and length > 0 and self.batches >= self._full_until:
             run = self._costs.quick_run
             run.times = [self.timer.origin + self._arrived_s]
@@ -118,16 +135,19 @@ class BatchLog:
         if not run.is_on:
             return
         times = run.times[1:]  # odd in number, if the last request has not brought a batch
-        arrived = self._costs.end_quick_run(len(times) // 2)
+        arrivals = len(times) // 2
+        numbers, sizes = self._costs.end_quick_run(arrivals)
         usual_size = self._batch_size or self._samples
-        batches = [(self._number, self._samples), *((n, size or usual_size) for n, size in arrived)]
+        numbers = [self._number, *numbers]
+        samples = [self._samples, *[size or usual_size for size in sizes]]
         self.stepping = len(times) % 2 == 0
-        finished = batches[:-1] if self.stepping else batches
-        self._rows += [_Step(number, samples, False, False) for number, samples in finished]
-        self.batches += len(finished)
-        self._number, self._samples = batches[-1]
+        finished = arrivals if self.stepping else arrivals + 1
+        self._steps.add_quick(numbers[:finished], samples[:finished])
+        self.batches += finished
+        self._number = numbers[-1]
+        self._samples = samples[-1]
         self.timer.add(times)
-        self._arrived_s = run.times[2 * len(arrived)] - self.timer.origin
+        self._arrived_s = run.times[2 * arrivals] - self.timer.origin
         if max(map(operator.sub, times[1::2], times[0::2]), default=0.0) > SLOW_S:
             self._full_until = self.batches + _FULL_AFTER_SLOW_WAIT
 
@@ -149,7 +169,7 @@ class BatchLog:
             self._optimized_before = optimized
             ACTIVITY.knows_training_loader |= self.optimizes
             self._first_update = self.batches if self.optimizes else None
-        self._rows.append(_Step(self._number, self._samples, self._costs.was_ready, interrupted))
+        self._steps.add(self._number, self._samples, self._costs.was_ready, interrupted)
         self.batches += 1
 
         if now_s - self._arrived_s > FETCH_ONLY_S:
@@ -160,14 +180,15 @@ class BatchLog:
             if not self._epoch_computed:
                 self._reads_ahead += 1
             fetching = self._pauses.fetch_batches > 1
-        if (fetching or self._computed < _STEPS_TO_JUDGE) and len(self._rows) < _LONGEST_UNJUDGED:
+        steps = len(self._steps.numbers)
+        if (fetching or self._computed < _STEPS_TO_JUDGE) and steps < _LONGEST_UNJUDGED:
             return 0.0
-        return now_s - self._cut_s if len(self._rows) < _MOST_BATCHES else math.inf
+        return now_s - self._cut_s if steps < _MOST_BATCHES else math.inf
 
     def open_sums(self) -> Sums:
         """The sums of the steps that are in no period yet."""
         ended_s, step_s = self.timer.finished_s()
-        samples = sum(row.samples for row in self._rows)
+        samples = sum(self._steps.samples)
         seconds = ended_s - self._cut_s
         return Sums(samples, seconds - step_s, seconds) if samples else Sums(0, 0.0, 0.0)
 
@@ -178,7 +199,7 @@ class BatchLog:
         """
         if self.stepping and self.batches:
             self.timer.stepped()
-            self._rows.append(_Step(self._number, self._samples, self._costs.was_ready, False))
+            self._steps.add(self._number, self._samples, self._costs.was_ready, False)
             self.batches += 1
             self.stepping = False
             self._left_early = True
@@ -187,17 +208,18 @@ class BatchLog:
         self, values: SettingsValues, trains: bool, ends_epoch: bool, period_s: float
     ) -> Period | None:
         """Closes the open period; None if no step has ended in it. The next lasts `period_s`."""
-        if not self._rows:
+        steps = self._steps
+        if not steps.numbers:
             return None
         now_s = self.timer.elapsed_s()
         began = self.timer.origin + self._cut_s
         arrived_s, stepped_s = self.timer.take()
-        numbers, samples, ready, interrupted = np.array(self._rows).T
+        numbers = np.array(steps.numbers)
         pauses_s = np.zeros(len(numbers))
         seen = len(numbers) - 1 if self._left_early else len(numbers)  # steps whose end was seen
         if seen:
             pauses_s[:seen] = self._pauses.find(
-                (stepped_s - arrived_s)[:seen], interrupted[:seen] > 0
+                (stepped_s - arrived_s)[:seen], np.array(steps.interrupted[:seen])
             )
         stepped_s[seen:] = arrived_s[seen:] + self._pauses.usual_s
         steps_s = stepped_s - arrived_s
@@ -215,7 +237,7 @@ class BatchLog:
             began=began,
             ended=self.timer.origin + cut_s,
             first_batch=first_batch,
-            samples=int(samples.sum() - records["short_by"].sum()),
+            samples=sum(steps.samples) - int(records["short_by"].sum()),
             wait_s=wait_s,
             step_s=step_s,
             started_s=self.started_s,
@@ -230,14 +252,14 @@ class BatchLog:
             stepped_s=stepped_s - self._cut_s,
             pauses_s=pauses_s,
             queued_s=cpu.queued_s,
-            was_ready=ready > 0,
+            was_ready=np.array(steps.was_ready),
             records=records,
             first_draw_s=0.0 if self.started_s is None else self._costs.first_draw_s,
             draws_s=self._costs.draws_s,
             first_update=self._first_update,
         )
         self._costs.draws_s = 0.0
-        self._rows = []
+        self._steps = _Steps()
         self._cut_s = cut_s
         self.started_s = None
         return period

@@ -4,7 +4,7 @@ import os
 import tempfile
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -103,8 +103,8 @@ class BatchCosts:
         self._to_set_up -= 1
         return TimedIndices(number, indices, self.worker_setups if self._to_set_up >= 0 else ())
 
-    def end_quick_run(self, batches: int) -> list[tuple[int, int]]:
-        """Ends the quick run, and returns what `deliver` would have for each of its batches."""
+    def end_quick_run(self, batches: int) -> tuple[Sequence[int], list[int]]:
+        """Ends the quick run, and returns its batches' numbers and samples, as `deliver` would."""
         run = self.quick_run
         drawn = run.indices[:batches]
         missing = run.missing_samples
@@ -112,12 +112,13 @@ class BatchCosts:
         run.indices = []
         run.missing_samples = 0
         if not drawn:
-            return [self.deliver() for _ in range(batches)]
+            delivered = [self.deliver() for _ in range(batches)]
+            return [number for number, _ in delivered], [size for _, size in delivered]
         self.draws_s += self._latest_draw_s * batches  # the latest timed draw stands for these
         sizes = list(map(_count, drawn)) if self._batched else [0] * batches
         sizes[-1] -= missing
         self._issued += batches
-        return list(enumerate(sizes, self._issued - batches))
+        return range(self._issued - batches, self._issued), sizes
 
     @property
     def awaited(self) -> Any:
