@@ -423,6 +423,8 @@ class BatchObserver(Protocol):
 
     def collate_for(self, loader: Any) -> Callable[[Any], Any]: ...
 
+    def quick_indices(self, indices: Any) -> Any: ...
+
     def indices(
         self, indices: Any, is_first: bool, draw_s: float, outstanding: int | None
     ) -> Any: ...
@@ -447,10 +449,8 @@ def observe_iterators(observer_for: Callable[[Any], BatchObserver | None]) -> No
 
     def next_index(iterator: Any) -> Any:
         observer = getattr(iterator, "batch_observer", None)
-        if observer and (quick_run := observer.quick_run).is_on and not iterator._num_workers:
-            indices = stock_next_index(iterator)
-            quick_run.indices.append(indices)
-            return indices
+        if observer and observer.quick_run.is_on and not iterator._num_workers:
+            return observer.quick_indices(stock_next_index(iterator))
         began = time.monotonic()
         indices = stock_next_index(iterator)
         if observer:

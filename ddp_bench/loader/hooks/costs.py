@@ -103,19 +103,26 @@ class BatchCosts:
         self._to_set_up -= 1
         return TimedIndices(number, indices, self.worker_setups if self._to_set_up >= 0 else ())
 
+    def quick_indices(self, indices: Any) -> Any:
+        """Stands in for `indices` during a quick run, where the loader has no workers."""
+        run = self.quick_run
+        run.indices = indices
+        run.sizes.append(_count(indices) if self._batched else 0)
+        return indices
+
     def end_quick_run(self, batches: int) -> tuple[Sequence[int], list[int]]:
         """Ends the quick run, and returns its batches' numbers and samples, as `deliver` would."""
         run = self.quick_run
-        drawn = run.indices[:batches]
+        sizes = run.sizes[:batches]
         missing = run.missing_samples
         run.is_on = False
-        run.indices = []
+        run.sizes = []
+        run.indices = None
         run.missing_samples = 0
-        if not drawn:
+        if not sizes:
             delivered = [self.deliver() for _ in range(batches)]
             return [number for number, _ in delivered], [size for _, size in delivered]
         self.draws_s += self._latest_draw_s * batches  # the latest timed draw stands for these
-        sizes = list(map(_count, drawn)) if self._batched else [0] * batches
         sizes[-1] -= missing
         self._issued += batches
         return range(self._issued - batches, self._issued), sizes
@@ -125,7 +132,7 @@ class BatchCosts:
         """The indices of the next batch from one of torch's iterators."""
         if self.quick_run.is_on:
             run = self.quick_run
-            return run.indices[-1] if run.indices else self._pending[len(run.times) // 2 - 1][2]
+            return run.indices if run.sizes else self._pending[len(run.times) // 2 - 1][2]
         return self._pending[0][2] if self._pending else None
 
     def deliver(self) -> tuple[int, int]:

@@ -148,13 +148,14 @@ class QuickRun:
     The code on a batch's way only appends to these lists. `BatchLog` works through them afterwards.
     """
 
-    __slots__ = ("indices", "is_on", "missing_samples", "most_times", "times")
+    __slots__ = ("indices", "is_on", "missing_samples", "most_times", "sizes", "times")
 
     def __init__(self) -> None:
         self.is_on = False
         self.times: list[float] = []  # an arrival, and then each step's end and the next arrival
         self.most_times = 0
-        self.indices: list[Any] = []  # of each batch, where the loader has no workers
+        self.sizes: list[int] = []  # of each batch, where the loader has no workers
+        self.indices: Any = None  # of the latest such batch
         self.missing_samples = 0  # by which a stream's last batch was short
 
 
