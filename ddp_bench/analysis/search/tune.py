@@ -178,8 +178,10 @@ class Search:
         stepped = True
         if profile and (guess := self._predicted(seen, workers_only=True)):
             wanted = guess.num_workers
-            stepped = is_cpu_bound(profile, resources)
-            if not stepped:  # the step would hold the workers back
+            cpu_bound = is_cpu_bound(profile, resources)
+            # A step would hold the workers back. If there is none, the probe can be a trial too.
+            stepped = cpu_bound and not resources.step_s
+            if not cpu_bound:  # more workers show where the storage gives out
                 saturating = space.cores * profile.making_s / max(profile.all_cpu_s, 1e-9)
                 wanted = max(wanted, min(2 * wanted, math.ceil(saturating)))
         options = space.at([n for n in counts if n <= wanted] or counts[:1], [2 if stepped else 4])

@@ -30,14 +30,14 @@ _FILES_WEIGHED = 100  # the most whose sizes are read
 
 
 def diagnosis(evaluator: Evaluator, pick: Trial, sample_s: float = 1.0) -> Diagnosis:
-    """Diagnoses the picked trial. If the loader is the limit, it samples stacks for `sample_s`."""
+    """Diagnoses the picked trial. If making batches is the limit, it samples for `sample_s`."""
     runner = evaluator.runner
     found = list[Breakdown | None]()
     case = runner.case
     on_rank = pick.straggler_rank or 0
     may_fork = not runner.specs[0].asks_for_spawn
-    batches_are_the_limit = pick.bottleneck not in ("step", "sampler", "epoch_start", None)
-    if batches_are_the_limit and may_fork and runner.time_left() > 2:
+    making_is_the_limit = pick.bottleneck not in ("step", "sampler", "epoch_start", "handoff", None)
+    if making_is_the_limit and may_fork and runner.time_left() > 2:
         with suppress(JobFailure):
             found = runner.call(lambda rank: _break_down(rank, case, sample_s, on_rank), reads=True)
     profiles = [seen.profile for seen in runner.measurements[1:] if seen.profile]

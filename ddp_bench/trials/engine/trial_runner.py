@@ -28,7 +28,7 @@ from ddp_bench.base.telemetry.sharing import cores_per_rank
 from ddp_bench.loader.safety.memory_budget import MemoryBudget
 from ddp_bench.loader.safety.policy import SafetyPolicy
 from ddp_bench.trials.engine.windows import BURSTS, WindowPlanner
-from ddp_bench.trials.measure.slow_start import SlowStart, slow_start_of
+from ddp_bench.trials.measure.slow_start import SlowStart, slow_start_of, without_first_batches
 from ddp_bench.trials.ranks.executor import Executor
 
 if TYPE_CHECKING:
@@ -44,6 +44,9 @@ _START_BATCHES = 10
 _MOST_START_BATCHES = 80  # or up to so many if their cost goes on falling,
 _START_S = 30.0  # for at most this long,
 _START_SHARE = 0.25  # and at most this share of the time that is left.
+# A probe with up to so many workers is made long enough to show that too. More of them might
+# overload the storage for all that time.
+_MOST_START_WORKERS = 16
 _QUICK_S = 1e-3  # batches that are cheaper than this are too noisy to show a slow start
 _POOLED_RUNS = 16  # the latest runs whose costs are pooled
 
@@ -202,6 +205,8 @@ class TrialRunner:
             return self.run(settings, seconds, stepped=stepped, bursts=bursts, fork=fork)
         case = self.case
         if settings.num_workers and seconds and not self._slow_start:
+            if not stepped and (probe := self._probe_new_workers(settings, seconds, bursts)):
+                return probe
             self._slow_start = self._find_slow_start(settings)
         # The reader's processes do not have the user's real step, so they emulate it.
         if not settings.num_workers and self._reader and case.step.kind == "user" and stepped:
@@ -279,18 +284,49 @@ class TrialRunner:
         """The time that may be spent on workers' slow starts."""
         return max(0.0, min(_START_S, _START_SHARE * self.time_left()))
 
+    def _start_batches(self, wanted: int) -> int:
+        """How many of a new worker's batches to read, to see a slow start. 0 if none would show."""
+        profile = self.profile()
+        if not profile or profile.making_s < _QUICK_S or self.caches:
+            return 0
+        return min(wanted, int(self._start_s() / profile.making_s))
+
+    def _probe_new_workers(
+        self, settings: Settings, seconds: float, bursts: int
+    ) -> Measurement | None:
+        """Drains the loader for long enough to show its workers' slow start, which saves a run.
+
+        None if these workers are unfit for that, or their batches' cost was still falling.
+        """
+        workers = settings.num_workers
+        is_unfit = settings.persistent_workers or workers > _MOST_START_WORKERS
+        if is_unfit or self.specs[0].stream or self._start_batches(_START_BATCHES) < _START_BATCHES:
+            return None
+        usual = self._plan(settings, seconds, False, bursts)
+        batches = max(usual.batches, workers * _START_BATCHES)
+        window = Window(
+            settings, batches, workers, position=usual.position, stepped=False, mixed=True
+        )
+        traces = self.call(methodcaller("observe", self.case, window))
+        found = slow_start_of([without_first_batches(trace, workers) for trace in traces], workers)
+        if found.falling:
+            self._windows.learn(window, batches, None, self.resources.epoch_batches)
+            return None
+        self._slow_start = found
+        lead = workers * found.batches
+        traces = [replace(trace, lead=lead, slow_batches=found.batches) for trace in traces]
+        window = replace(window, lead=lead, slow_batches=found.batches)
+        return self._learn(window, self.case.step, traces)
+
     def _find_slow_start(self, settings: Settings) -> SlowStart:
         """Runs a few new workers until their batches' cost stops falling, or time is short. A
         short window cannot show that: all of its batches may be equally slow."""
         found = SlowStart()
-        profile = self.profile()
         case = self.case
-        if not profile or profile.making_s < _QUICK_S or self.caches:
-            return found
         workers = min(settings.num_workers, 2 if self.resources.cores >= 2 else 1)
         wanted = _START_BATCHES
         seen = 3
-        while (batches := min(wanted, int(self._start_s() / profile.making_s))) > seen:
+        while (batches := self._start_batches(wanted)) > seen:
             window = self._windows.plan_new_workers(workers, batches)
             traces = self.call(methodcaller("observe", case, window))
             self._forget_used_stream()

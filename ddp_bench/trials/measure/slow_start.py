@@ -6,7 +6,7 @@ worker's n-th batch. The cost of the early bursts is then compared with that of 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -55,6 +55,12 @@ def slow_start_of(traces: Sequence[Trace], workers: int) -> SlowStart:
     clear = slow > 1 and np.median(costs_s[:2]) > _SLOW_FOR_SURE * settled_s
     falling = clear and (len(rest_s) < 4 or np.median(earlier_s) > _FALLING * np.median(later_s))
     return SlowStart((0.0, *excess), bool(falling))
+
+
+def without_first_batches(trace: Trace, workers: int) -> Trace:
+    """The trace without the record of each worker's very first batch."""
+    made = trace.made
+    return trace if made is None else replace(trace, made=made[made["batch"] >= workers])
 
 
 def _costs_s(traces: Sequence[Trace], workers: int) -> Array:

@@ -80,6 +80,16 @@ def test_the_tuner_does_not_add_workers_for_a_slow_start():
     assert tuned(SLOW_STARTS["five alike"]).settings.num_workers == tuned(None).settings.num_workers
 
 
+@pytest.mark.parametrize(("shape", "slow_batches"), [(None, 1), ("five alike", 5)])
+def test_a_probe_shows_the_slow_start_too_and_its_costs_are_the_settled_ones(shape, slow_batches):
+    evaluator = evaluator_of(FakeRank(wait_s=0.05, slow=SLOW_STARTS.get(shape)))
+    evaluator.pilot(warm_up=False)
+    probe = evaluator.observe(Settings.of(4), 0.25, stepped=False, bursts=1)
+    assert probe.window.batches == 40
+    assert probe.profile.typical_wait_s == pytest.approx(0.05, rel=0.02)
+    assert evaluator.observe(Settings.of(4), 0.25).window.slow_batches == slow_batches
+
+
 def test_a_cost_that_is_still_falling_widens_the_interval_and_is_warned_of():
     rank = FakeRank(wait_s=0.2, slow=lambda batch: max(1.0, 2 - batch / 20))
     evaluator = evaluator_of(rank, deadline=time.monotonic() + 10)
