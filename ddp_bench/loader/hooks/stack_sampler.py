@@ -119,7 +119,7 @@ class StackSampler:
         self._check_signal()
         self.running = True
         self._used_at = time.monotonic()
-        gc.callbacks.append(on_collection)
+        gc.callbacks.insert(0, on_collection)  # a sample is taken in whichever is called first
         self._set_timers()
 
     def stop(self) -> None:

@@ -186,11 +186,13 @@ def test_tuning_runs_none_of_the_scripts_code_an_extra_time(tmp_path):
     ],
 )
 def test_some_loaders_keep_torchs_own_iterator_and_get_advice(arguments, why):
-    loader = adaptive(DataLoader(Slow(), **arguments))
-    assert iter(loader).__class__ is type(iter(DataLoader(Slow(), **arguments)))
-    for _ in range(30):
-        if len(loader.tuning_report.notes) < 2:
-            epoch(loader)
+    dataset = Slow(length=2000)  # in short epochs on a busy machine, forks would eat the gain
+    loader = adaptive(DataLoader(dataset, **arguments))
+    assert iter(loader).__class__ is type(iter(DataLoader(dataset, **arguments)))
+    for _ in loader:
+        time.sleep(0.003)
+        if len(loader.tuning_report.notes) == 2:
+            break
     held, advice = loader.tuning_report.notes
     assert why in held and advice.startswith("Predicted: num_workers=")
     assert not loader.tuning_report.changes

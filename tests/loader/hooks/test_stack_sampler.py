@@ -123,7 +123,10 @@ def test_no_system_call_fails_and_the_scripts_timers_stay_its_own():
     assert faults == [0] * 5 and sum(times.cpu_s.values()) > 0.2
 
 
-def test_a_collection_is_not_charged_to_the_line_that_started_it():
+def test_a_collection_is_not_charged_to_the_line_that_started_it(request):
+    gc.callbacks.append(another_librarys := lambda phase, info: None)
+    request.addfinalizer(lambda: gc.callbacks.remove(another_librarys))
+
     def collects(index):
         records = [[number] for number in range(100_000)]
         for _ in for_cpu_s(0.3):
