@@ -1,6 +1,7 @@
-"""Writing a file so that readers see all of it or none of it."""
+"""Files that a crash cannot leave half written, or lying around."""
 
 import os
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -20,3 +21,13 @@ def write_whole(path: Path, *parts: str | bytes, sync: bool = True) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def unnamed_file() -> int:
+    """Makes a temporary file with no name, and returns its descriptor.
+
+    `TemporaryFile` would swallow an OSError that one of the script's signal handlers raises.
+    """
+    descriptor, name = tempfile.mkstemp()
+    os.unlink(name)
+    return descriptor

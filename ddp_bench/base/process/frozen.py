@@ -3,7 +3,6 @@
 import mmap
 import os
 import pickle
-import tempfile
 import weakref
 from multiprocessing import reduction
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
+from ddp_bench.base.files import unnamed_file
 from ddp_bench.base.process import descriptors
 
 _MOST_BYTES = 2**30
@@ -39,7 +39,7 @@ class Frozen:
         reducers[torch.Tensor] = reducers[torch.nn.Parameter] = reduce_on_cpu
         if torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
             reducers[UntypedStorage] = refuse
-        with tempfile.TemporaryFile() as self._file:
+        with open(unnamed_file(), "w+b") as self._file:
             referred_to = descriptors.dump(pickler, thing)
             self._descriptors = [os.dup(self._file.fileno()), *referred_to]
         weakref.finalize(self, descriptors.close_all, self._descriptors)

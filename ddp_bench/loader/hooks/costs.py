@@ -1,7 +1,6 @@
 """Collects what each batch of a user's loader cost to make, and how many samples it holds."""
 
 import os
-import tempfile
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
+from ddp_bench.base.files import unnamed_file
 from ddp_bench.base.records.trace import BATCH_RECORD, Array
 from ddp_bench.base.suppression import suppress_in_script
 from ddp_bench.loader.hooks.recorder import QuickRun, Recorder, Setup, TimedIndices, start_batch
@@ -45,8 +45,8 @@ class BatchCosts:
         """A collate function that calls `collate`, and records each batch."""
         if workers and not self._path:
             # The file has no name, so a killed job leaves nothing behind.
-            with suppress_in_script(OSError), tempfile.TemporaryFile() as file:
-                descriptor = os.dup(file.fileno())
+            with suppress_in_script(OSError):
+                descriptor = unnamed_file()
                 weakref.finalize(self, os.close, descriptor).atexit = False
                 self._path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
         quick_run = None if workers else self.quick_run

@@ -101,13 +101,13 @@ class BatchMaker:
         task = self.tasks[0]
         waiting_since = time.monotonic()
         while True:
-            self.pool.news.clear()
+            self.pool.forget_news()
             if time.monotonic() > self._tended_at + _POLL_S:
                 self._tend(waiting_since)
             if task.state is TaskState.ANSWERED and self._accept(task):
                 break
             self.dispatch()
-            self.pool.news.wait(_POLL_S)
+            self.pool.await_news(_POLL_S)
         self._batches_to_watch = max(0, self._batches_to_watch - 1)
         return self.tasks.popleft()
 

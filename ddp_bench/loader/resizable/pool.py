@@ -1,7 +1,7 @@
 """A set of workers that can grow and shrink while it is making batches."""
 
 import multiprocessing
-import threading
+import queue
 import time
 from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
@@ -41,7 +41,9 @@ class WorkerPool:
         self.workers: list[Worker] = []  # those that get tasks, in the order of their ids
         self._retired: list[Worker] = []  # those that only finish what they were sent
         self._stopping: list[Worker] = []  # those that were asked to leave
-        self.news = threading.Event()  # set when a batch arrives or a worker starts or fails
+        # It gets an item when a batch arrives, or a worker starts or fails. An Event would stay
+        # locked if one of the script's signal handlers raised at the wrong moment.
+        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def keep_template(self) -> None:
         """Keeps the dataset as it is now, if that can be done, for workers that start later."""
@@ -99,6 +101,15 @@ class WorkerPool:
                     return
                 yield worker, task
 
+    def forget_news(self) -> None:
+        """Call it before looking at the tasks, so that `await_news` ends only for what is newer."""
+        while not self._news.empty():
+            self._news.get()
+
+    def await_news(self, timeout_s: float) -> None:
+        with suppress_in_script(queue.Empty):
+            self._news.get(timeout=timeout_s)
+
     def failed(self) -> list[Worker]:
         """The workers that have died, or whose messages can no longer be read."""
         for worker in self._running():
@@ -135,12 +146,12 @@ class WorkerPool:
         """Ends all workers, and allows them as long as torch would allow the script's."""
         everyone = [*self._running(), *self._stopping]
         template = self._template
-        self.workers = []
-        self._retired = []
-        self._stopping = []
-        self._spec = self._template = None
         deadline = time.monotonic() + _EXIT_S * self._script_workers
         try:
+            self.workers = []
+            self._retired = []
+            self._stopping = []
+            self._spec = self._template = None
             for worker in everyone:
                 worker.ask_to_stop()
             while everyone:
@@ -174,7 +185,7 @@ class WorkerPool:
                 return template.start(worker_id, count, channel)
             return start_now(self._context, spec, worker_id, count, channel)
 
-        worker = Worker(worker_id, start, self._pin, self.news, joined_late=spec is None)
+        worker = Worker(worker_id, start, self._pin, self._news, joined_late=spec is None)
         if worker.joined_late:
             worker.start_receiving()
         return worker

@@ -76,9 +76,11 @@ class ForkedTemplate:
     def __init__(self, spec: WorkerSpec) -> None:
         self._requests, theirs = socket.socketpair()
         self._requests.setblocking(True)
-        with theirs, contextlib.ExitStack() as on_error:
+        with contextlib.ExitStack() as on_error:
+            on_error.enter_context(theirs)
             on_error.enter_context(self._requests)
             self._process = _fork(_serve, spec, theirs, self._requests, os.getpid())
+            theirs.close()
             on_error.pop_all()
 
     def start(self, worker_id: int, count: int, channel: Connection) -> Any:
@@ -90,7 +92,11 @@ class ForkedTemplate:
         return _ForkedProcess(status, self._process.pid or 0)
 
     def close(self) -> None:
-        """Tells the template to leave, which it does after its last worker."""
+        """Ends the template, and any worker of its that is still there.
+
+        The pool has ended those that it knows. It has lost track of one if a signal handler raised
+        while that was starting, and the script would then wait for it at exit.
+        """
         with self._requests:
             self._requests.shutdown(socket.SHUT_WR)  # later forks hold copies of this end
         self._process.join(_POLL_S)
@@ -187,6 +193,8 @@ def _serve(
                 request, descriptors, _, _ = socket.recv_fds(requests, _REQUEST.size, 2)
                 if not request:
                     listening.clear()
+                    for process in workers:
+                        process.kill()
                     continue
                 channel: Connection = Connection(descriptors[0])
                 status: Connection = Connection(descriptors[1])

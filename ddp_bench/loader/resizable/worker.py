@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import multiprocessing
+import queue
 import socket
 import threading
 import time
@@ -76,7 +77,7 @@ class Worker:
         worker_id: int,
         start: Callable[[Connection], Any],
         pin: Pin | None,
-        news: threading.Event,
+        news: queue.SimpleQueue[None],
         joined_late: bool,
     ) -> None:
         self.id = worker_id
@@ -101,12 +102,14 @@ class Worker:
 
         self._thread = threading.Thread(target=self._receive, daemon=True)
         self._channel, theirs = multiprocessing.Pipe()
-        with theirs, contextlib.ExitStack() as on_error:
+        with contextlib.ExitStack() as on_error:
+            on_error.enter_context(theirs)
             self._handoff = Handoff(on_error.enter_context(self._channel))
             on_error.enter_context(self._handoff.socket)
             # A signal handler may raise just after the fork, whose copy keeps our end open.
             on_error.callback(self._handoff.socket.shutdown, socket.SHUT_RDWR)
             self.process = start(theirs)
+            theirs.close()
             on_error.pop_all()
 
     def start_receiving(self) -> None:
@@ -164,13 +167,13 @@ class Worker:
             self.busy_since = time.monotonic()
             self.ready = ready
             while not self.problem:
-                self._news.set()
+                self._news.put(None)
                 self._deliver(self._handoff.receive())
         except (EOFError, ConnectionError, FileNotFoundError):
             self.problem = self.problem or "exited unexpectedly"
         except Exception as error:
             self.problem = f"could not hand over a batch ({error})"
-        self._news.set()
+        self._news.put(None)
 
     def _deliver(self, answer: BatchAnswer) -> None:
         """Pins the batch if asked, and puts it into its task, unless that was given to another."""

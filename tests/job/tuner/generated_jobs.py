@@ -215,6 +215,8 @@ class Script:
             # Torch's own shutdown may drop the exception.
             if job.signal == "raises" and wrap and not job.keeps_torchs_iterator:
                 assert self._is_interrupted()
+                # A pipe that the standard library had only just opened is then lost.
+                before = before[0] + 2, *before[1:]
         del self.loader, self.kept, self.dataset, self.sampler
         is_ours = wrap and not job.keeps_torchs_iterator  # after an error, torch's own may leak
         self.left = leftovers(before) if is_ours else None

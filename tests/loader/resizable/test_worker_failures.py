@@ -95,6 +95,20 @@ def test_300_switches_leak_nothing():
     assert usage()[1] < memory + 20 * 2**20  # one batch of each switch would be 60 MB
 
 
+def test_ctrl_c_while_a_worker_is_added_leaves_no_process_to_wait_for(monkeypatch):
+    def interrupted(worker):
+        start_receiving(worker)
+        if worker.joined_late:
+            raise KeyboardInterrupt
+
+    start_receiving = pool.Worker.start_receiving
+    monkeypatch.setattr(pool.Worker, "start_receiving", interrupted)
+    (processes, *_), _ = usage()
+    with pytest.raises(KeyboardInterrupt):
+        Switched(DataLoader(Numbers(), num_workers=2)).epoch(workers=3)
+    until(lambda: usage()[0][0] <= processes)
+
+
 def refuse():
     raise OSError("no licence for another reader")
 
