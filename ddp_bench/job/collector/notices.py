@@ -34,7 +34,9 @@ def labelled(found: Iterable[tuple[str, Notice]]) -> Iterator[Notice]:
     for label, notice in dict.fromkeys(found):
         labels[notice].append(label)
     for notice, names in labels.items():
-        yield _notice(notice.kind, f"{', '.join(names)}: {notice.message}")
+        is_about_the_machine = notice.kind == "other_load"
+        about = "" if is_about_the_machine else f"{', '.join(names)}: "
+        yield _notice(notice.kind, about + notice.message)
 
 
 def _notice(kind: str, message: str) -> Notice:
