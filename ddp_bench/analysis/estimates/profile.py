@@ -152,15 +152,14 @@ def _receiving(traces: Sequence[Trace], workers: int, cpu_s: float) -> tuple[flo
         every = _records(trace)
         made = every[(every["batch"] > 0) & (every["batch"] < len(trace.arrived_s))]
         ready = np.maximum(made["end_s"], trace.stepped_s[made["batch"] - 1])
-        seconds.append(trace.arrived_s[made["batch"]] - ready)
-        # A worker was busy if it began its next batch before this one had arrived.
+        arrived = trace.arrived_s[made["batch"]]
+        seconds.append(arrived - ready)
+        # A worker was busy if it spent most of that time making its next batches.
         working = np.zeros(len(made), bool)
-        for worker in range(workers):
-            own = every[every["worker"] == worker]
+        for worker in np.unique(made["worker"]) if workers else ():
             mine = made["worker"] == worker
-            next_up = own["end_s"].searchsorted(ready[mine], "right")
-            starts = np.append(own["start_s"], np.inf)[next_up]
-            working[mine] = starts < trace.arrived_s[made["batch"][mine]]
+            making_s = _making_between(every[every["worker"] == worker], ready[mine], arrived[mine])
+            working[mine] = making_s > (arrived - ready)[mine] / 2
         busy.append(working)
     taken = np.maximum(0.0, np.concatenate(seconds))
     from_busy = np.concatenate(busy)
@@ -172,6 +171,16 @@ def _receiving(traces: Sequence[Trace], workers: int, cpu_s: float) -> tuple[flo
         return usual, 0.0
     slow = float(np.median(taken[from_busy]))
     return min(idle, slow), max(0.0, slow - idle)
+
+
+def _making_between(own: Array, starts: Array, ends: Array) -> Array:
+    """How long the worker with the rows `own` was making batches, within each stretch of time."""
+    lengths = own["end_s"] - own["start_s"]
+    total_s = lengths.cumsum()
+    times = np.column_stack([own["start_s"], own["end_s"]]).ravel()
+    made_by_then_s = np.column_stack([total_s - lengths, total_s]).ravel()
+    at_starts, at_ends = np.interp([starts, ends], times, made_by_then_s)
+    return np.asarray(at_ends - at_starts)
 
 
 def _between_s(made: Array, workers: int) -> float:
