@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,13 @@ def own_environment(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("PYTHONPATH", f"{ROOT}:{ROOT}/tests/site", prepend=os.pathsep)
         yield
+
+
+@pytest.fixture
+def scratch():
+    """A folder whose path is short enough for a socket's, which pytest's own may not be."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
 
 
 @pytest.fixture

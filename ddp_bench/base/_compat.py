@@ -12,14 +12,11 @@ import multiprocessing
 import os
 import random
 import select
-import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Protocol
-
-import psutil
 
 from ddp_bench.base.suppression import suppress
 
@@ -139,7 +136,8 @@ def stop_iterator(iterator: Any, grace_s: float = 0.0) -> None:
 
     Workers that have not left after `grace_s` are killed; torch would wait 10 s for each. A killed
     worker keeps any lock that the dataset shares between processes, so allow a batch's time where
-    the workers are healthy. Batches already received stay valid. Do not use the iterator again.
+    the workers are healthy. It also leaves its temporary files: see `keep_temporaries_in`. Batches
+    already received stay valid. Do not use the iterator again.
     """
     if is_resizable(iterator):  # it allows its workers what torch does
         iterator.source.close()
@@ -177,33 +175,12 @@ def _join(workers: Iterable[BaseProcess], timeout_s: float) -> None:
 
 
 def _kill(workers: list[Any]) -> None:
-    """Kills workers, and removes the sockets that they would have removed."""
-    alive = [worker.pid for worker in workers if worker.is_alive()]
-    for pid in alive:
-        os.kill(pid, signal.SIGSTOP)  # or it could open a socket after we have looked
-    sockets = {path for pid in alive for path in _sockets(pid)}
     for worker in workers:
         worker.kill()
     _join(workers, _RELEASE_S)
-    own_folder = _process_config().get("tempdir")
-    if sockets:  # a forked worker also holds ours, which must stay
-        sockets -= _sockets(os.getpid())
-    for path in sockets:
-        with suppress(OSError):
-            path.unlink()
-            if str(path.parent) != own_folder:
-                path.parent.rmdir()
     for worker in workers:
         if not worker.is_alive():
             worker._popen.close()  # its pipes; after worker.close(), torch 2.6 fails at exit
-
-
-def _sockets(pid: int) -> set[Path]:
-    """The sockets on which `multiprocessing` hands a process's descriptors to others."""
-    with suppress(psutil.Error):
-        paths = (Path(str(link.laddr)) for link in psutil.Process(pid).net_connections("unix"))
-        return {path for path in paths if path.name.startswith(("listener-", "sock-"))}
-    return set()
 
 
 def _unblock(thread: Any, end: Any, move_bytes: Callable[[int], object]) -> None:

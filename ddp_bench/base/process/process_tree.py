@@ -13,7 +13,7 @@ from ddp_bench.base import _compat
 from ddp_bench.base.suppression import suppress
 
 _SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
-_SOCKET_FOLDER_BYTES = 80  # a socket's whole path has 108 at most
+_SOCKET_FOLDER_BYTES = 90  # a socket's whole path must be under 108, and its name takes 18
 
 
 def die_with(lifeline: int) -> None:
@@ -67,7 +67,10 @@ class KillForksOnExit:
 
 
 def keep_temporaries_in(folder: Path) -> None:
-    """Puts workers' sockets in a folder that we remove, as a killed worker leaves its behind."""
+    """Has this process and its workers keep their sockets in a folder that the caller removes.
+
+    Otherwise each makes a temporary folder of its own, which stays if the process is killed.
+    """
     if len(os.fsencode(folder)) < _SOCKET_FOLDER_BYTES:
         _compat.set_multiprocessing_tempdir(folder)
 

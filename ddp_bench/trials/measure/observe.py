@@ -61,7 +61,7 @@ def observe(rank: RankState, case: Case, window: Window, keep_batches: bool = Fa
             kept.append(batch)
 
     with sped_up(loader, window), ExitStack() as on_exit:
-        processes = TrialWorkers(loader, rank.guard)
+        processes = TrialWorkers(loader, rank.guard, rank.scratch)
         grace_s = FAILED_GRACE_S
         on_exit.callback(lambda: processes.stop(grace_s))
         # First do all that must not be timed.

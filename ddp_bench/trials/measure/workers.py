@@ -5,9 +5,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ddp_bench.base import _compat
+from ddp_bench.base.process.process_tree import keep_temporaries_in
 from ddp_bench.loader.inspection.loaders import Loader, start_method
 
 FAILED_GRACE_S = 0.3  # the time for the healthy workers of a failed trial to finish their batches
@@ -25,9 +28,12 @@ class TrialWorkers:
     thread then calls the guard for it, and ends that read by ending the workers.
 
     A fork server's workers are watched in the same way, since no SIGCHLD tells of their death.
+
+    The workers keep their temporary files in `scratch`, so that killing one leaves none elsewhere.
     """
 
-    def __init__(self, loader: Loader, guard: Callable[[], None] | None) -> None:
+    def __init__(self, loader: Loader, guard: Callable[[], None] | None, scratch: Path) -> None:
+        loader.worker_init_fn = partial(_start_worker, scratch, loader.worker_init_fn)
         if not guard and loader.num_workers and start_method(loader) == "forkserver":
             guard = _never_fires
         self._loader = loader
@@ -146,6 +152,12 @@ class TrialWorkers:
             _compat.stop_iterator(self._iterators[-1], FAILED_GRACE_S)
             for worker in self._workers():  # torch's own shutdown may be what waits for them
                 worker.kill()
+
+
+def _start_worker(scratch: Path, worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    keep_temporaries_in(scratch)
+    if worker_init_fn:
+        worker_init_fn(worker)
 
 
 def _never_fires() -> None:

@@ -4,6 +4,7 @@ import multiprocessing.connection
 import multiprocessing.reduction
 import os
 import signal
+import tempfile
 import threading
 
 import psutil
@@ -41,11 +42,15 @@ def half_way_through_a_message(fault):
     multiprocessing.connection.Connection._send = send_half
 
 
+def before_opening_its_socket(fault):
+    multiprocessing.connection.SocketListener.__init__ = lambda *_: fault()
+
+
 def while_leaving(fault):
     multiprocessing.util.Finalize(None, fault, exitpriority=100)
 
 
-def faulty_trial(where, number, pin):
+def faulty_trial(where, number, pin, folder):
     """Its guard fires once the worker has stopped."""
 
     def guard():
@@ -59,7 +64,7 @@ def faulty_trial(where, number, pin):
         multiprocessing_context="fork",
         worker_init_fn=lambda _: where(lambda: signal.raise_signal(number)),
     )
-    trial = TrialWorkers(loader, guard if number == signal.SIGSTOP else lambda: None)
+    trial = TrialWorkers(loader, guard if number == signal.SIGSTOP else lambda: None, folder)
     return trial
 
 
@@ -71,12 +76,18 @@ def faulty_trial(where, number, pin):
         (before_passing_a_descriptor, signal.SIGSTOP, OutOfTime, None),
         (half_way_through_a_message, signal.SIGSTOP, OutOfTime, None),
         (half_way_through_a_message, signal.SIGKILL, RuntimeError, "signal: Killed"),
+        (before_opening_its_socket, signal.SIGSTOP, OutOfTime, None),
         (while_leaving, signal.SIGSTOP, OutOfTime, None),
     ],
 )
-def test_a_worker_that_stops_or_dies_ends_the_trial(where, number, error, message, pin, capfd):
+def test_a_worker_that_stops_or_dies_ends_the_trial(
+    where, number, error, message, pin, capfd, monkeypatch, scratch
+):
+    (elsewhere := scratch / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(elsewhere))
+    monkeypatch.delitem(multiprocessing.current_process()._config, "tempdir", raising=False)
     threads = set(threading.enumerate())
-    trial = faulty_trial(where, number, pin)
+    trial = faulty_trial(where, number, pin, scratch)
     try:
         batches = iter(trial)
         worker = psutil.Process(trial.pids[0])
@@ -85,11 +96,12 @@ def test_a_worker_that_stops_or_dies_ends_the_trial(where, number, error, messag
     finally:
         trial.stop(0.0)
     assert is_gone(worker)
+    assert not list(elsewhere.iterdir())
     assert not [t for t in set(threading.enumerate()) - threads if t.name != "QueueFeederThread"]
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_hand_over_that_is_only_slow_loses_no_batch():
+def test_a_hand_over_that_is_only_slow_loses_no_batch(scratch):
     def slowly(_):
         send = multiprocessing.reduction.send_handle
 
@@ -105,7 +117,7 @@ def test_a_hand_over_that_is_only_slow_loses_no_batch():
 
     asked, ask = os.pipe()
     loader = DataLoader([7], num_workers=1, multiprocessing_context="fork", worker_init_fn=slowly)
-    trial = TrialWorkers(loader, guard)
+    trial = TrialWorkers(loader, guard, scratch)
     try:
         assert list(trial) == [7]
     finally:
