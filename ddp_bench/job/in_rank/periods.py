@@ -189,7 +189,7 @@ def profile_of_periods(by_rank: Sequence[Sequence[Period]]) -> Profile | None:
     from ddp_bench.analysis.estimates.profile import profile_of
 
     settings = by_rank[0][-1].settings
-    latest_first = (_stretches(periods)[::-1][:_EPOCHS_PROFILED] for periods in by_rank)
+    latest_first = (_telling_stretches(periods)[::-1][:_EPOCHS_PROFILED] for periods in by_rank)
     profiles = []
     for stretches in zip(*latest_first, strict=False):
         # A stretch from mid-epoch shows no start of workers, just as with persistent ones.
@@ -236,6 +236,18 @@ def unhindered_step_s(by_rank: Sequence[Sequence[Period]], queued: bool = False)
     if not shared or any(len(own_s) != len(shared) for own_s in aligned):
         return max(0.0, min(float(own_s.mean()) for own_s in steps_s))
     return max(0.0, float(np.min(aligned, axis=0).mean()))
+
+
+def _telling_stretches(periods: Sequence[Period]) -> list[list[Period]]:
+    """The stretches that go on past each worker's first batch, or all if there is no such stretch.
+
+    A worker's first batch bears its start. With no later batch to compare it with, that start would
+    pass for the cost of every batch.
+    """
+    stretches = _stretches(periods)
+    workers = max(1, periods[-1].values.num_workers)
+    longer = [each for each in stretches if sum(period.batches for period in each) > workers]
+    return longer or stretches
 
 
 def _stretches(periods: Sequence[Period]) -> list[list[Period]]:
