@@ -27,8 +27,9 @@ from ddp_bench.base.records.trial import Observation, RankTimeline
 from ddp_bench.base.telemetry.sharing import cores_per_rank
 from ddp_bench.loader.safety.memory_budget import MemoryBudget
 from ddp_bench.loader.safety.policy import SafetyPolicy
+from ddp_bench.trials.engine.slow_start_search import START_BATCHES, SlowStartSearch
 from ddp_bench.trials.engine.windows import BURSTS, WindowPlanner
-from ddp_bench.trials.measure.slow_start import SlowStart, slow_start_of, without_first_batches
+from ddp_bench.trials.measure.slow_start import SlowStart
 from ddp_bench.trials.ranks.executor import Executor
 
 if TYPE_CHECKING:
@@ -39,14 +40,6 @@ T = TypeVar("T")
 _SAMPLE_S = 0.1  # the time to spend on making batches to replay through a real step
 _MOST_SAMPLE_BATCHES = 8  # and the most such batches
 _REHEARSAL_S = 10.0  # the most to spend on filling a dataset's cache before a run
-# A new worker's first batches may be slow. To see that, so many of each worker's are read,
-_START_BATCHES = 10
-_MOST_START_BATCHES = 80  # or up to so many if their cost goes on falling,
-_START_S = 30.0  # for at most this long,
-_START_SHARE = 0.25  # and at most this share of the time that is left.
-# A probe with up to so many workers is made long enough to show that too. More of them might
-# overload the storage for all that time.
-_MOST_START_WORKERS = 16
 _QUICK_S = 1e-3  # batches that are cheaper than this are too noisy to show a slow start
 _POOLED_RUNS = 16  # the latest runs whose costs are pooled
 
@@ -99,7 +92,7 @@ class TrialRunner:
         self._windows = WindowPlanner(self.specs[0].stream, case.variant.accumulation or 1)
         self._step_samples: float | None = None  # the samples in one step, on all ranks
         self._profile: Profile | None = None
-        self._slow_start: SlowStart | None = None  # until it has been looked for
+        self._slow_start = SlowStartSearch(self._windows, self._observe, self._skip, self.time_left)
 
         lengths = [spec.epoch_batches for spec in self.specs if spec.epoch_batches is not None]
         if case.variant.sampler != "exact":
@@ -169,7 +162,7 @@ class TrialRunner:
         Call it after the pilot.
         """
         pace_s = self._windows.pace_s(Settings(), self.resources, self.profile(), stepped=False)
-        batches = min(_START_BATCHES - 1, int(self._start_s() / 4 / pace_s))
+        batches = min(START_BATCHES - 1, int(self._slow_start.allowed_s() / 4 / pace_s))
         if batches and pace_s > _QUICK_S and not (self.caches or self._reader):
             self.run(Settings(), 0.0, stepped=False, bursts=batches)
 
@@ -204,10 +197,9 @@ class TrialRunner:
             self._cache_filled = False
             return self.run(settings, seconds, stepped=stepped, bursts=bursts, fork=fork)
         case = self.case
-        if settings.num_workers and seconds and not self._slow_start:
-            if not stepped and (probe := self._probe_new_workers(settings, seconds, bursts)):
-                return probe
-            self._slow_start = self._find_slow_start(settings)
+        is_first_timed = settings.num_workers and seconds and not self._slow_start.found
+        if is_first_timed and (probe := self._find_slow_start(settings, seconds, stepped, bursts)):
+            return probe
         # The reader's processes do not have the user's real step, so they emulate it.
         if not settings.num_workers and self._reader and case.step.kind == "user" and stepped:
             step_s = self.resources.step_s
@@ -226,7 +218,7 @@ class TrialRunner:
         length = self.resources.epoch_batches
         window = replace(self._plan(settings, seconds, True, BURSTS), speed_up=speed_up)
         traces = self.call(lambda rank: rank.observe(case, window))
-        self._windows.learn(window, window.batches, None, length)
+        self._skip(window)
         device_s = self.resources.device_s if case.step.kind != "emulated" else None
         return estimate(traces, self.specs, settings.num_workers, length, device_s)
 
@@ -264,10 +256,9 @@ class TrialRunner:
         resources = self.resources
         profile = self.profile()
         slow = 1
-        if self._slow_start and settings.num_workers:
+        if settings.num_workers:
             pace_s = self._windows.pace_s(settings, resources, profile, stepped)
-            affordable = self._start_s() / (pace_s * settings.num_workers)
-            slow = max(1, min(self._slow_start.batches, int(affordable)))
+            slow = self._slow_start.batches_to_leave_out(pace_s * settings.num_workers)
         window = self._windows.plan(settings, seconds, resources, profile, stepped, bursts, slow)
         keeps_cache = settings.persistent_workers or not settings.num_workers
         length = self.resources.epoch_batches
@@ -280,62 +271,34 @@ class TrialRunner:
             return window
         return Window(settings, length, whole=True, sample_memory_at=length, rehearse=True)
 
-    def _start_s(self) -> float:
-        """The time that may be spent on workers' slow starts."""
-        return max(0.0, min(_START_S, _START_SHARE * self.time_left()))
-
-    def _start_batches(self, wanted: int) -> int:
-        """How many of a new worker's batches to read, to see a slow start. 0 if none would show."""
+    def _find_slow_start(
+        self, settings: Settings, seconds: float, stepped: bool, bursts: int
+    ) -> Measurement | None:
+        """Looks for the workers' slow start before a run. If that run could show it too, it has
+        been made, and this returns its measurement."""
+        search = self._slow_start
         profile = self.profile()
         if not profile or profile.making_s < _QUICK_S or self.caches:
-            return 0
-        return min(wanted, int(self._start_s() / profile.making_s))
-
-    def _probe_new_workers(
-        self, settings: Settings, seconds: float, bursts: int
-    ) -> Measurement | None:
-        """Drains the loader for long enough to show its workers' slow start, which saves a run.
-
-        None if these workers are unfit for that, or their batches' cost was still falling.
-        """
-        workers = settings.num_workers
-        is_unfit = settings.persistent_workers or workers > _MOST_START_WORKERS
-        if is_unfit or self.specs[0].stream or self._start_batches(_START_BATCHES) < _START_BATCHES:
+            search.found = SlowStart()  # none would show
             return None
-        usual = self._plan(settings, seconds, False, bursts)
-        batches = max(usual.batches, workers * _START_BATCHES)
-        window = Window(
-            settings, batches, workers, position=usual.position, stepped=False, mixed=True
-        )
-        traces = self.call(methodcaller("observe", self.case, window))
-        found = slow_start_of([without_first_batches(trace, workers) for trace in traces], workers)
-        if found.falling:
-            self._windows.learn(window, batches, None, self.resources.epoch_batches)
-            return None
-        self._slow_start = found
-        lead = workers * found.batches
-        traces = [replace(trace, lead=lead, slow_batches=found.batches) for trace in traces]
-        window = replace(window, lead=lead, slow_batches=found.batches)
-        return self._learn(window, self.case.step, traces)
-
-    def _find_slow_start(self, settings: Settings) -> SlowStart:
-        """Runs a few new workers until their batches' cost stops falling, or time is short. A
-        short window cannot show that: all of its batches may be equally slow."""
-        found = SlowStart()
-        case = self.case
+        if not (stepped or self.specs[0].stream):
+            probe = self._plan(settings, seconds, stepped, bursts)
+            if made := search.look_during(probe, profile.making_s):
+                window, traces = made
+                return self._learn(window, self.case.step, traces)
         workers = min(settings.num_workers, 2 if self.resources.cores >= 2 else 1)
-        wanted = _START_BATCHES
-        seen = 3
-        while (batches := self._start_batches(wanted)) > seen:
-            window = self._windows.plan_new_workers(workers, batches)
-            traces = self.call(methodcaller("observe", case, window))
-            self._forget_used_stream()
-            self._windows.learn(window, window.batches, None, self.resources.epoch_batches)
-            if not (found := slow_start_of(traces, workers)).falling:
-                break
-            wanted = min(2 * batches, _MOST_START_BATCHES)
-            seen = batches * 3 // 2
-        return found
+        search.look_with(workers, profile.making_s)
+        return None
+
+    def _observe(self, window: Window) -> list[Trace]:
+        """Runs a window with workers on every rank."""
+        traces = self.call(methodcaller("observe", self.case, window))
+        self._forget_used_stream()
+        return traces
+
+    def _skip(self, window: Window) -> None:
+        """Moves on past the samples of a run from which nothing else is learnt."""
+        self._windows.learn(window, window.batches, None, self.resources.epoch_batches)
 
     def _learn(self, window: Window, step: StepSpec, traces: Sequence[Trace]) -> Measurement:
         """Turns a run's traces into a measurement, and updates what later runs are planned from."""
@@ -349,8 +312,8 @@ class TrialRunner:
         device_s = self.resources.device_s if real_step else None
         observation = estimate(traces, self.specs, workers, length, device_s)
         timed_later = window.settings.persistent_workers or not observation.whole
-        if self._slow_start and workers and timed_later:
-            error = self._slow_start.error_after(window.slow_batches)
+        if self._slow_start.found and workers and timed_later:
+            error = self._slow_start.found.error_after(window.slow_batches)
             observation = observation.model_copy(update={"unsettled": error or None})
         self.memory.learn(traces)
         self.safety.learn(window.settings, observation, traces)
