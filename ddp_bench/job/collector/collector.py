@@ -14,7 +14,7 @@ from ddp_bench.job.collector.assessment import assess, trial_of
 from ddp_bench.job.collector.hangs import HangWatch
 from ddp_bench.job.collector.loader_record import LoaderRecord
 from ddp_bench.job.collector.node_usage import NodeUsage
-from ddp_bench.job.collector.notices import labelled, notices, unseen_ranks
+from ddp_bench.job.collector.notices import labelled, machine_notices, notices, unseen_ranks
 from ddp_bench.job.collector.other_nodes import OtherNodes
 from ddp_bench.job.collector.seen_causes import open_wait
 from ddp_bench.job.in_rank import messages
@@ -127,7 +127,9 @@ class JobCollector:
                 picks.append(pick)
             said = notices(record, history, pick, self.others, self._final)
             warnings += ((record.label, notice) for notice in said)
-        part = [Notice(kind="part_of_job", message=_PART)]
+        all_warnings = [*machine_notices(self.loaders()), *labelled(warnings)]
+        if self.others.whole_is_at:
+            all_warnings = [Notice(kind="part_of_job", message=_PART)]
         caches = (record.cache for record in self._records.values() if record.cache)
         results = {
             "decoded_cache": max(caches, key=lambda use: use.hits + use.misses, default=None),
@@ -136,7 +138,7 @@ class JobCollector:
             "loaders": tuple(histories),
             "diagnoses": tuple(diagnoses),
             "recommendations": tuple(picks),
-            "warnings": tuple(part if self.others.whole_is_at else labelled(warnings)),
+            "warnings": tuple(all_warnings),
             "memory": tuple(self.usage.memory),
             "job_ranks": max(
                 (max(r.first_facts.world_size, len(r.latest)) for r in self.loaders()), default=None

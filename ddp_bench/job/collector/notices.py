@@ -34,9 +34,13 @@ def labelled(found: Iterable[tuple[str, Notice]]) -> Iterator[Notice]:
     for label, notice in dict.fromkeys(found):
         labels[notice].append(label)
     for notice, names in labels.items():
-        is_about_the_machine = notice.kind == "other_load"
-        about = "" if is_about_the_machine else f"{', '.join(names)}: "
-        yield _notice(notice.kind, about + notice.message)
+        yield _notice(notice.kind, f"{', '.join(names)}: {notice.message}")
+
+
+def machine_notices(records: Iterable[LoaderRecord]) -> list[Notice]:
+    """The warning that other programs kept the cores busy, which bears on every figure."""
+    messages = [record.other_load for record in records if record.other_load]
+    return [_notice("other_load", messages[0])] if messages else []
 
 
 def _notice(kind: str, message: str) -> Notice:
@@ -104,8 +108,6 @@ def notices(
     yield from _left_out(record)
     if record.uneven_ranks:
         yield _notice("uneven_steps", record.uneven_ranks)
-    if record.other_load:
-        yield _notice("other_load", record.other_load)
     if hang := open_wait(record):
         yield _notice("hang", hang.sentence)
     if growth := record.memory_growth.found:

@@ -19,6 +19,7 @@ from ddp_bench.job.collector.tally import SettingTally
 _UNUSUAL_WAIT = 5  # a hang lasts at least so many times the longest wait that did end
 _LEAST_HANG_S = 5.0  # and at least this long
 _MAIN_CAUSE = 0.1  # a hang that took this share of the time is the job's main cause
+_BUSY_HELPERS = 0.2  # helpers that work for this share of a wait may be what it waits for
 
 
 class OpenWait(NamedTuple):
@@ -113,14 +114,23 @@ def with_hang(diagnosis: Diagnosis, record: LoaderRecord) -> Diagnosis:
 
 
 def with_other_load(diagnosis: Diagnosis, record: LoaderRecord) -> Diagnosis:
-    """Blames other programs in place of the handoff, which a wait for a core looks like."""
-    if not (record.other_load and diagnosis.bottleneck == "handoff"):
-        return diagnosis
-    if diagnosis.cause == "snapshot":  # that costs as much on a quiet machine
+    """On a busy machine, blames the other programs for a wait that may be a wait for a core."""
+    if not (record.other_load and _may_be_wait_for_core(diagnosis, record.chosen)):
         return diagnosis
     found = diagnosis.model_copy(update={"cause": "other_load", "where": None})
-    kept = [what_if for what_if in diagnosis.what_ifs if what_if.cause != "handoff"]
+    kept = [what_if for what_if in diagnosis.what_ifs if what_if.cause != diagnosis.cause]
     return with_what_ifs(found.with_findings([Finding("cause", record.other_load)]), kept)
+
+
+def _may_be_wait_for_core(diagnosis: Diagnosis, tally: SettingTally) -> bool:
+    """Whether the cause is a wait for some thread or process whose own wait for a core is not seen.
+
+    That is the thread that sends a worker's batches, or a dataset's helper threads and children.
+    """
+    if diagnosis.cause == "io":
+        made = [rank.made for rank in tally.ranks.values()]
+        return sum(m.helped_s for m in made) > _BUSY_HELPERS * sum(m.wait_s for m in made)
+    return diagnosis.cause == "handoff"
 
 
 def with_uneven_ranks(diagnosis: Diagnosis, record: LoaderRecord) -> Diagnosis:

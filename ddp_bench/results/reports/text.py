@@ -19,6 +19,7 @@ _LOADERS_LISTED = 3  # the most loaders in its table
 _URGENT = (
     "min_workers_unused",
     "uneven_steps",
+    "other_load",
     "saved_state",
     "stream",
     "random_state",
