@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from ddp_bench.base import _compat
 from ddp_bench.base.location import PACKAGE_FOLDER
+from tests.e2e.running import until
 
 PACKAGE = PACKAGE_FOLDER
 NAMES = [(owner, name) for owner, names in _compat.PRIVATE_NAMES.items() for name in names]
@@ -127,11 +128,15 @@ def test_private_names_are_used_nowhere_else_and_all_are_listed():
 class Hangs:
     """After the first batch of each worker. Its batches are too large for a pipe's buffer."""
 
+    def __init__(self, folder):
+        self.folder = folder
+
     def __len__(self):
         return 10**6
 
     def __getitems__(self, indices):
         if indices[0] >= 2 * len(indices):
+            (self.folder / f"hung-{os.getpid()}").touch()
             time.sleep(600)
         return [(torch.ones(3), bytes(2**20))]
 
@@ -151,10 +156,11 @@ def test_stopping_hung_workers_leaves_nothing_and_prints_nothing(pin, pin_thread
     descriptors, threads, children = resources()
     start = partial(keep_sockets_in, scratch)
     iterator = iter(
-        DataLoader(Hangs(), 30_000, num_workers=2, pin_memory=pin, worker_init_fn=start)
+        DataLoader(Hangs(scratch), 30_000, num_workers=2, pin_memory=pin, worker_init_fn=start)
     )
     pids = [worker.pid for worker in _compat.worker_processes(iterator)]
     batch = next(iterator)
+    until(lambda: len(list(scratch.glob("hung-*"))) == 2)
 
     _compat.stop_iterator(iterator)
     _compat.stop_iterator(iterator)
