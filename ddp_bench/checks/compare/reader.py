@@ -19,7 +19,7 @@ from ddp_bench.base.records.settings import Settings
 from ddp_bench.base.records.stacks import StackTimes
 from ddp_bench.base.suppression import suppress
 from ddp_bench.base.telemetry.scheduler import cpu_s_with_children, scheduler_seconds
-from ddp_bench.checks.compare.readings import EpochReading, Stretch, StretchReading
+from ddp_bench.checks.compare.readings import EpochReading, KeptField, Stretch, StretchReading
 from ddp_bench.loader.hooks.stack_sampler import StackSampler
 from ddp_bench.loader.hooks.user_code import is_users_file
 from ddp_bench.loader.inspection import loaders
@@ -91,7 +91,7 @@ def _read_stretch(
             reading.digests[number] = {name: digest(value) for name, value in fields.items()}
             reading.indices[number] = repr(indices)
             if number == stretch.keep_batch:
-                reading.kept = {name: _plain(value) for name, value in fields.items()}
+                reading.kept = {name: _kept(value) for name, value in fields.items()}
             del batch, fields
             tick()
         sampler.stop()
@@ -182,20 +182,16 @@ def _is_column(values: Any) -> bool:
     return all(isinstance(value, str | int | float) for value in values)
 
 
-def _plain(value: Any) -> Any:
-    """A field in a form that the command can look into without torch.
-
-    That is the name of its type, and its values as an array, or None where it has no such values.
-    """
+def _kept(value: Any) -> KeptField:
     if torch.is_tensor(value) and value.layout is torch.strided:
         kind = str(value.dtype)
         value = value.detach().cpu()
-        return kind, (value.float() if value.dtype is torch.bfloat16 else value).numpy()
+        return KeptField(kind, (value.float() if value.dtype is torch.bfloat16 else value).numpy())
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return f"NumPy {value.dtype}", value
+        return KeptField(f"NumPy {value.dtype}", value)
     if isinstance(value, list | tuple) and _is_column(value):
-        return type(value).__name__, np.array(value)
-    return type(value).__name__, None
+        return KeptField(type(value).__name__, np.array(value))
+    return KeptField(type(value).__name__, None)
 
 
 def _users_sources() -> dict[str, list[str]]:

@@ -5,7 +5,7 @@ The command's own process has no torch, so these hold only plain values and NumP
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ddp_bench.base.records.stacks import StackTimes
 
@@ -23,6 +23,13 @@ class Stretch:
     keep_batch: int | None = None  # the number of a batch whose values are wanted
 
 
+class KeptField(NamedTuple):
+    """One field of a batch, in a form that can be looked into without torch."""
+
+    type_name: str
+    values: Any  # a NumPy array, or None for a field that is no tensor, array or list of numbers
+
+
 @dataclass
 class StretchReading:
     """What a `Stretch` cost one version, and what its batches were."""
@@ -34,7 +41,7 @@ class StretchReading:
     wall_s: float = 0.0
     digests: dict[int, dict[str, bytes]] = field(default_factory=dict)  # by batch, then by field
     indices: dict[int, str] = field(default_factory=dict)  # by batch, as text
-    kept: dict[str, Any] = field(default_factory=dict)  # the fields of `Stretch.keep_batch`
+    kept: dict[str, KeptField] = field(default_factory=dict)  # of `Stretch.keep_batch`, by name
     stacks: StackTimes = field(default_factory=StackTimes)
     sources: dict[str, list[str]] = field(default_factory=dict)  # the user's files, as lines
 

@@ -1,6 +1,12 @@
 """Says whether two versions give the same batches, and if not, where and how they differ.
 
-Only what the base repeats when it is launched a second time can be called changed.
+The two versions have each read the same stretches of the epoch, and kept a digest of every field
+of every batch. A difference between those digests is called a change only after two more checks:
+
+1. The versions read a stretch's halves in opposite orders, which matters to a dataset that keeps
+   some state. So both read that stretch again, in one order.
+2. The base may not even agree with itself. So it is launched a second time, and only a field that
+   it then repeats can have changed.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +20,7 @@ import numpy as np
 from ddp_bench.base import units
 from ddp_bench.base.records.comparison import DataVerdict
 from ddp_bench.checks.compare.duet import PairedStretch, at_once
-from ddp_bench.checks.compare.readings import StretchReading
+from ddp_bench.checks.compare.readings import Stretch, StretchReading
 from ddp_bench.checks.compare.version import VersionRunner
 
 
@@ -31,33 +37,34 @@ def judge_data(
     ):
         if before != after and None not in (before, after):
             return "changed", f"The {what} went from {before:,} to {after:,}."
-    differing = [each for each in rounds if each.base.digests != each.new.digests]
-    if not differing:
-        compared = {number for each in rounds for number in each.base.digests}
-        if not compared:
-            return "unknown", "No batches could be read side by side."
-        return "same", f"The {units.count(len(compared), 'batch')} compared had the same bytes."
-    # The versions may have read that stretch in different orders, so they read it again.
-    stretch = min((each.stretch for each in differing), key=lambda each: each.first_sample)
-    first, changed = at_once(lambda: base.read_stretch(stretch), lambda: new.read_stretch(stretch))
-    if first.digests == changed.digests:
-        return (
-            "same",
-            f"The {units.count(len(first.digests), 'batch')} compared had the same bytes.",
+    compared = {number for each in rounds for number in each.base.digests}
+    differing = [each.stretch for each in rounds if each.base.digests != each.new.digests]
+    if not (compared or differing):
+        return "unknown", "No batches could be read side by side."
+    for stretch in sorted(differing, key=lambda each: each.first_sample):
+        base_reading, new_reading = _read_by_both(stretch, base, new)
+        if base_reading.digests == new_reading.digests:
+            continue
+        with launch_base_again() as second_base:
+            base_repeat = second_base.read_stretch(stretch)
+        differences = list(_differences(base_reading, new_reading))
+        unrepeatable = set(_differences(base_reading, base_repeat))
+        for number, name in differences:
+            if (number, name) not in unrepeatable:
+                with_values = _read_by_both(replace(stretch, keep_batch=number), base, new)
+                return "changed", f"In batch {number}, {name} {_how(*with_values, number, name)}."
+        _, name = differences[0]
+        return "unknown", (
+            f"The base does not repeat itself: {name} differs between two launches of it, although "
+            "torch, random and NumPy were seeded. Seed its other sources of randomness."
         )
-    # Launch the base again, to find a field that differs although the base repeats it.
-    with launch_base_again() as twin:
-        again = twin.read_stretch(stretch)
-    for number, name in _differences(first, changed):
-        if first.digests.get(number, {}).get(name) == again.digests.get(number, {}).get(name):
-            kept = replace(stretch, keep_batch=number)
-            old, now = at_once(partial(base.read_stretch, kept), partial(new.read_stretch, kept))
-            return "changed", f"In batch {number}, {name} {_how(old, now, number, name)}."
-    _, name = next(_differences(first, changed))
-    return "unknown", (
-        f"The base does not repeat itself: {name} differs between two launches of it, although "
-        "torch, random and NumPy were seeded. Seed its other sources of randomness."
-    )
+    return "same", f"The {units.count(len(compared), 'batch')} compared had the same bytes."
+
+
+def _read_by_both(
+    stretch: Stretch, base: VersionRunner, new: VersionRunner
+) -> tuple[StretchReading, StretchReading]:
+    return at_once(partial(base.read_stretch, stretch), partial(new.read_stretch, stretch))
 
 
 def _differences(base: StretchReading, new: StretchReading) -> Iterator[tuple[int, str]]:
@@ -74,45 +81,53 @@ def _how(base: StretchReading, new: StretchReading, number: int, name: str) -> s
     """The rest of a sentence about one field that has changed."""
     if name not in base.kept or name not in new.kept:
         return "is new" if name in new.kept else "is gone"
-    old_type, old = base.kept[name]
-    new_type, now = new.kept[name]
-    if old_type != new_type:
-        return f"has another type: {new_type}, where it was {old_type}"
+    before = base.kept[name]
+    after = new.kept[name]
+    if before.type_name != after.type_name:
+        return f"has another type: {after.type_name}, where it was {before.type_name}"
     if base.indices[number] != new.indices[number]:
         return "has another order: the sampler gives other indices"
-    if old is None or now is None:
+    if before.values is None or after.values is None:
         return "has other values"
-    if old.shape != now.shape:
-        return f"has another shape: {now.shape}, where it was {old.shape}"
-    return _other_order(old, now) or _other_values(old, now)
+    if before.values.shape != after.values.shape:
+        return f"has another shape: {after.values.shape}, where it was {before.values.shape}"
+    arrays = before.values, after.values
+    return _moved_samples(*arrays) or _reversed_channels(*arrays) or _other_values(*arrays)
 
 
-def _other_order(old: Any, now: Any) -> str | None:
-    """Describes arrays that hold the same values in other places, or returns None."""
-    if not old.ndim:
+def _moved_samples(before: Any, after: Any) -> str | None:
+    """Describes a batch whose samples have changed places, or returns None."""
+    if not before.ndim:
         return None
-    old_rows, new_rows = ([row.tobytes() for row in array] for array in (old, now))
+    old_rows = [row.tobytes() for row in before]
+    new_rows = [row.tobytes() for row in after]
     if sorted(old_rows) == sorted(new_rows):
         return "has the same samples in another order"
-    are_distinct = len(set(old_rows)) == len(old_rows)
-    moved = sum(row != own and row in old_rows for row, own in zip(new_rows, old_rows, strict=True))
-    if are_distinct and moved:
+    if len(set(old_rows)) < len(old_rows):  # equal rows, such as labels, cannot be followed
+        return None
+    if any(new != old and new in old_rows for new, old in zip(new_rows, old_rows, strict=True)):
         gone = len(set(old_rows) - set(new_rows))
         return f"has another order, and lacks {gone} of its {len(old_rows)} samples"
-    for axis in range(1, old.ndim):
-        if old.shape[axis] == 3 and np.array_equal(np.flip(old, axis), now):
+    return None
+
+
+def _reversed_channels(before: Any, after: Any) -> str | None:
+    """Describes images whose three channels come in the opposite order, or returns None."""
+    for axis in range(1, before.ndim):
+        if before.shape[axis] == 3 and np.array_equal(np.flip(before, axis), after):
             return f"has other values: its axis {axis} is reversed, as BGR is for RGB"
     return None
 
 
-def _other_values(old: Any, now: Any) -> str:
+def _other_values(before: Any, after: Any) -> str:
     """Describes how many of the values differ, and by how much."""
-    differ = units.share(float(np.mean(old != now)))
-    if old.dtype.kind not in "biuf":
-        return f"has other values in {differ} of its entries"
-    change = now.astype(np.float64) - old
+    if before.dtype.kind not in "biuf":  # they are not real numbers
+        return f"has other values in {units.share(float(np.mean(before != after)))} of its entries"
+    differs = (before != after) & ~(np.isnan(before) & np.isnan(after))
+    change = np.abs(after.astype(np.float64) - before)
     return (
-        f"has other values in {differ} of its entries, by {np.nanmean(np.abs(change)):.3g} on "
-        f"average and {np.nanmax(np.abs(change)):.3g} at most. Its mean went from "
-        f"{np.nanmean(old, dtype=np.float64):.4g} to {np.nanmean(now, dtype=np.float64):.4g}"
+        f"has other values in {units.share(float(differs.mean()))} of its entries, by "
+        f"{np.nanmean(change):.3g} on average and {np.nanmax(change):.3g} at most. Its mean went "
+        f"from {np.nanmean(before, dtype=np.float64):.4g} to "
+        f"{np.nanmean(after, dtype=np.float64):.4g}"
     )
