@@ -1,4 +1,10 @@
-"""Judges how a map-style dataset is split between the ranks, from the sampler's indices alone."""
+"""Judges how a map-style dataset is split between the ranks, from the sampler's indices alone.
+
+A rank's *share* is the indices that its sampler gives in one epoch. In a sound job no index is in
+two shares (`overlap`), and none is in no share (`missing`). A few repeats that only make the shares
+equally long are `padding`. Indices can be compared like this only where they mean the same sample
+on every rank. Elsewhere `judge_content` compares the samples themselves.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,26 +37,40 @@ def judge_indices(ranks: Sequence[RankEvidence]) -> Verdicts:
     if first.repeats_across_ranks:
         yield from unchecked("the sampler repeats samples by design.", "overlap", "missing")
         return
+    # True or False, or None where the rereads of a few samples could not settle it.
+    datasets_are_unlike = datasets_differ(ranks) if len(ranks) > 1 else False
     subsets = [draw.subset for draw in draws if draw.subset is not None]
-    wanted = np.arange(first.dataset_size or 0) if all(d.positional for d in draws) else None
-    differ = len(ranks) > 1 and datasets_differ(ranks)
     if len(subsets) == len(draws) and any(not np.array_equal(subsets[0], s) for s in subsets):
-        # Each rank has its own Subset, so only the underlying dataset's indices can be compared.
-        draws = [_underlying(draw, subset) for draw, subset in zip(draws, subsets, strict=True)]
-        verdicts = list(_split(draws, np.unique(np.concatenate(subsets))))
-        yield from verdicts
-        if not any(verdict.kind == "overlap" for verdict in verdicts):
-            found = judge_shares(ranks, sampler_splits=False) if differ else ()
-            yield from (v for v in found if isinstance(v, AuditFinding) and v.severity == "error")
-    elif differ:
-        yield from judge_shares(ranks, sampler_splits=_sampler_splits(draws))
-        if _sampler_splits(draws) and len({draw.dataset_size for draw in draws}) == 1:
-            yield from _split(draws, wanted)
-    else:
-        if differ is None and wanted is not None:
-            reason = "it could not be shown that an index means the same sample on every rank."
-            yield from unchecked(reason, "overlap", "missing")
-        yield from _split(draws, wanted)
+        yield from _judge_subsets(ranks, draws, subsets, bool(datasets_are_unlike))
+        return
+    wanted = np.arange(first.dataset_size or 0) if all(d.positional for d in draws) else None
+    if datasets_are_unlike:
+        takes_part = _samplers_take_part(draws)
+        yield from judge_shares(ranks, sampler_splits=takes_part)
+        # Datasets of one size may be one dataset that each rank has loaded in its own way. Samplers
+        # that split it must then still agree on the split.
+        if takes_part and len({draw.dataset_size for draw in draws}) == 1:
+            yield from _judge_split(draws, wanted)
+        return
+    if datasets_are_unlike is None and wanted is not None:
+        reason = "it could not be shown that an index means the same sample on every rank."
+        yield from unchecked(reason, "overlap", "missing")
+    yield from _judge_split(draws, wanted)
+
+
+def _judge_subsets(
+    ranks: Sequence[RankEvidence], draws: list[Draws], subsets: list[Ints], are_unlike: bool
+) -> Verdicts:
+    """Judges ranks that each have their own `Subset`, by the indices of the dataset below it."""
+    draws = [_underlying(draw, subset) for draw, subset in zip(draws, subsets, strict=True)]
+    verdicts = list(_judge_split(draws, np.unique(np.concatenate(subsets))))
+    yield from verdicts
+    if are_unlike and not any(verdict.kind == "overlap" for verdict in verdicts):
+        # The ranks may have shuffled that dataset differently, so that other indices are the same
+        # samples. Only such an error is news: the indices have already shown anything milder.
+        for verdict in judge_shares(ranks, sampler_splits=False):
+            if isinstance(verdict, AuditFinding) and verdict.severity == "error":
+                yield verdict
 
 
 def _underlying(draw: Draws, subset: Ints) -> Draws:
@@ -59,34 +79,29 @@ def _underlying(draw: Draws, subset: Ints) -> Draws:
     return replace(draw, indices=subset[draw.indices], next_epoch=later)
 
 
-def _sampler_splits(draws: list[Draws]) -> bool:
+def _samplers_take_part(draws: list[Draws]) -> bool:
     """Whether the ranks take only part of their indices, as under a DistributedSampler."""
-    if any(len(draw.indices) + draw.unit <= (draw.dataset_size or 0) for draw in draws):
+    # Some rank leaves out more than a `drop_last` would.
+    if any((draw.dataset_size or 0) - len(draw.indices) >= draw.unit for draw in draws):
         return True
+    # A dataset may be so small that a share is within one batch of all of it. Then the sign is that
+    # the shares add up to one dataset, with at most one repeat each to even them out.
     return sum(len(draw.indices) for draw in draws) < (draws[0].dataset_size or 0) + len(draws)
 
 
-def _split(draws: list[Draws], wanted: Ints | None) -> Verdicts:
+def _judge_split(draws: list[Draws], wanted: Ints | None) -> Verdicts:
     """Finds repeated and missing indices. `wanted` are those that an epoch should cover."""
     first = draws[0]
     complete = all(draw.complete for draw in draws)
     shares = [draw.indices for draw in draws]
-    if not complete:  # keep one epoch's worth
-        shares = [share[: max((first.dataset_size or 0) // len(draws), 1)] for share in shares]
+    if not complete and first.dataset_size:  # of an endless sampler, keep one epoch's worth
+        shares = [share[: max(first.dataset_size // len(draws), 1)] for share in shares]
     ids, counts = np.unique(np.concatenate(shares), return_counts=True)
     repeats = int(counts.sum()) - len(ids)
-    own_repeats = sum(len(share) - len(np.unique(share)) for share in shares)
     absent = ids[:0] if wanted is None else np.setdiff1d(wanted, ids, assume_unique=True)
-    # Repeats are only padding if the shares are even, nothing else is missing, and there are no
-    # more of them than evening out takes.
-    rounding = len(draws) * (first.unit if first.drop_last else 1)
-    padded = (
-        not first.resamples
-        and len(set(map(len, shares))) == 1
-        and len(absent) < (rounding if first.drop_last else 1)
-        and (repeats < len(draws) or _fills_units(shares, first.unit, repeats))
-    )
-    resamples = first.resamples or not complete or (own_repeats > 0 and not padded)
+    padded = _is_padding(first, shares, repeats, len(absent))
+    repeats_within_a_rank = any(len(np.unique(share)) < len(share) for share in shares)
+    resamples = first.resamples or not complete or (repeats_within_a_rank and not padded)
 
     if resamples:
         yield from _same_draws(shares)
@@ -115,13 +130,28 @@ def _split(draws: list[Draws], wanted: Ints | None) -> Verdicts:
     elif len(absent) and resamples:
         yield from unchecked("the sampler draws with replacement, or never ends.", "missing")
     elif len(absent):
-        yield _missing(draws, absent, len(wanted), rounding, overlaps=repeats > 0 and not padded)
+        yield _missing(draws, absent, len(wanted), overlaps=repeats > 0 and not padded)
 
 
-def _fills_units(shares: list[Ints], unit: int, repeats: int) -> bool:
-    """Whether the repeats are just those that fill the last batch or block on every rank."""
-    total = sum(map(len, shares))
-    return repeats < len(shares) * unit and len(shares[0]) % unit == 0 and 2 * repeats < total
+def _most_dropped(draw: Draws, ranks: int) -> int:
+    """The most samples that cutting all ranks' shares to one length can leave out."""
+    return ranks * (draw.unit if draw.drop_last else 1) - 1
+
+
+def _is_padding(draw: Draws, shares: list[Ints], repeats: int, absent: int) -> bool:
+    """Whether the repeats do no more than make the shares equally long."""
+    ranks = len(shares)
+    length = len(shares[0])
+    if draw.resamples or any(len(share) != length for share in shares):
+        return False
+    if absent > (_most_dropped(draw, ranks) if draw.drop_last else 0):
+        return False
+    if repeats < ranks:  # as a DistributedSampler pads
+        return True
+    # Other samplers fill up each rank's last batch or block. But where half of all draws are
+    # repeats, the ranks have simply read the same small dataset.
+    fills_last_unit = length % draw.unit == 0 and repeats < ranks * draw.unit
+    return fills_last_unit and repeats < ranks * length / 2
 
 
 def _readers(index: int, shares: list[Ints], draw: Draws) -> str:
@@ -153,9 +183,7 @@ def _same_draws(shares: list[Ints]) -> Verdicts:
             return
 
 
-def _missing(
-    draws: list[Draws], absent: Ints, size: int, rounding: int, overlaps: bool
-) -> AuditFinding:
+def _missing(draws: list[Draws], absent: Ints, size: int, overlaps: bool) -> AuditFinding:
     """The finding for samples that reach no rank.
 
     It is only a warning where that looks intended.
@@ -163,7 +191,7 @@ def _missing(
     later = np.concatenate([d.indices if d.next_epoch is None else d.next_epoch for d in draws])
     rotates = bool(np.isin(absent, later).any())
     even = len({len(draw.indices) for draw in draws}) == 1
-    if len(absent) < rounding and (even or draws[0].drop_last):
+    if len(absent) <= _most_dropped(draws[0], len(draws)) and (even or draws[0].drop_last):
         intended = True
         remedy = f"They are dropped to keep the batches even. {EXACT}"
     elif draws[0].sharded > 1 and not overlaps:
@@ -191,7 +219,8 @@ def _missing(
 def _same_order(draws: list[Draws]) -> Verdicts:
     """Finds a shuffled order that is the same in every epoch."""
     first = draws[0]
-    if first.shuffle is False or any(draw.next_epoch is not None for draw in draws):
+    order_changes = any(draw.next_epoch is not None for draw in draws)
+    if first.shuffle is False or order_changes:
         return
     if not first.positional and not first.shuffle:
         yield from unchecked("the sampler does not say whether it shuffles.", "same_order")
