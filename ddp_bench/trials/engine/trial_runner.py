@@ -86,7 +86,7 @@ class TrialRunner:
         self._cache_filled = False  # a run without workers has filled the dataset's own cache
         self.specs: list[LoaderSpec] = self.call(lambda rank: rank.describe(case))
         self.measurements: list[Measurement] = []
-        self.uneven: str | None = None  # how the ranks' epochs differ in length
+        self.why_uneven: str | None = None  # how the ranks' epochs differ in length
         self.memory = MemoryBudget(self.specs, max_memory)
         self.safety = SafetyPolicy(self.specs, self._stream_repeats)
         self._windows = WindowPlanner(self.specs[0].stream, case.variant.accumulation or 1)
@@ -163,7 +163,7 @@ class TrialRunner:
         """
         pace_s = self._windows.pace_s(Settings(), self.resources, self.profile(), stepped=False)
         batches = min(START_BATCHES - 1, int(self._slow_start.allowed_s() / 4 / pace_s))
-        if batches and pace_s > _QUICK_S and not (self.caches or self._reader):
+        if batches and pace_s > _QUICK_S and not (self.dataset_has_cache or self._reader):
             self.run(Settings(), 0.0, stepped=False, bursts=batches)
 
     def observe(self, settings: Settings, seconds: float = 1.0) -> Observation:
@@ -246,7 +246,7 @@ class TrialRunner:
         return math.inf if self.deadline is None else self.deadline - time.monotonic()
 
     @property
-    def caches(self) -> bool:
+    def dataset_has_cache(self) -> bool:
         """Whether the dataset keeps what it has read in the memory of the process that read it."""
         return any(spec.facts.caches for spec in self.specs)
 
@@ -263,7 +263,7 @@ class TrialRunner:
         keeps_cache = settings.persistent_workers or not settings.num_workers
         length = self.resources.epoch_batches
         first = next(iter(self.measurements), None)
-        if not (self.caches and stepped and keeps_cache and length and first):
+        if not (self.dataset_has_cache and stepped and keeps_cache and length and first):
             return window
         # Only a whole epoch shows whether the cache holds it.
         cold_s = length * first.observation.steady_batch_s / max(1, settings.num_workers)
@@ -278,7 +278,7 @@ class TrialRunner:
         been made, and this returns its measurement."""
         search = self._slow_start
         profile = self.profile()
-        if not profile or profile.making_s < _QUICK_S or self.caches:
+        if not profile or profile.making_s < _QUICK_S or self.dataset_has_cache:
             search.found = SlowStart()  # none would show
             return None
         if not (stepped or self.specs[0].stream):
@@ -319,7 +319,9 @@ class TrialRunner:
         self.safety.learn(window.settings, observation, traces)
         if window.stepped and step == self.case.step:
             self._correct_ceiling(observation)
-        self._cache_filled = self.caches and window.stepped and not (workers or self._reader)
+        self._cache_filled = (
+            self.dataset_has_cache and window.stepped and not (workers or self._reader)
+        )
 
         first_read = self._windows.learn(window, min(counts), observation.steady_batch_s, length)
         records = [trace.made for trace in traces if trace.made is not None and trace.made.size]
@@ -334,7 +336,7 @@ class TrialRunner:
             observation=observation,
             profile=profile,
             timeline=timeline(traces),
-            first_read=first_read and not self.caches,
+            first_read=first_read and not self.dataset_has_cache,
             worker_cores=cores if workers else None,
             active_workers=active if workers and self.specs[0].stream else None,
         )
@@ -378,11 +380,11 @@ class TrialRunner:
             return
         fewest = min(counts)
         most = max(counts)
-        self.uneven = (
+        self.why_uneven = (
             f"The ranks have unequal numbers of batches: rank {counts.index(fewest)} has "
             f"{fewest}, and rank {counts.index(most)} has {most} or more. DDP would hang "
             "there: give every rank as many, as DistributedSampler does."
         )
         if self.case.step.kind != "none":
             self._windows.whole_epochs = True  # or a shorter run would pass for a sound one
-            raise JobFailure(self.uneven)
+            raise JobFailure(self.why_uneven)
