@@ -14,7 +14,8 @@ from ddp_bench.base.suppression import suppress
 
 STACKS_VARIABLE = "DDP_BENCH_STACKS"  # it names the file that stacks are dumped to
 _CELLS_BYTES = 16  # two 64-bit numbers: the count of ticks, and the phase
-_DUMP_POLLS = 25  # how often a dump is looked for, every 20 ms
+_DUMP_POLLS = 25  # a dump is looked for so many times,
+_DUMP_POLL_S = 0.02  # this far apart
 
 
 class Phase(IntEnum):
@@ -110,7 +111,7 @@ def _wait_for_dump(path: Path, start: int) -> bool:
     """Waits until the file has grown beyond `start` bytes and then stopped. False if it did not."""
     size = start
     for _ in range(_DUMP_POLLS):
-        time.sleep(0.02)
+        time.sleep(_DUMP_POLL_S)
         earlier_size = size
         size = path.stat().st_size
         if size > start and size == earlier_size:

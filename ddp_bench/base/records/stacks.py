@@ -39,15 +39,18 @@ class Cacheable(NamedTuple):
 class Decodes:
     """Sums over the stack samples that were in a decoder which the cache could serve.
 
-    A large image takes longer, and so is sampled more often. Each sample is therefore weighted by
-    its seconds over its image's bytes, which makes the mean sizes those of the dataset.
+    A large image takes longer, and so is sampled more often. Each stack sample is therefore
+    weighted by its seconds over its image's bytes. The dataset's mean sizes are then the weighted
+    bytes over `weight`.
     """
 
     seconds: float = 0.0
     weight: float = 0.0
     weighted_decoded_bytes: float = 0.0
     weighted_encoded_bytes: float = 0.0
-    videos: dict[int, tuple[int, int]] = field(default_factory=dict)  # decoded bytes, and visits
+    # For each video: its decoded bytes, and its visits. A visit begins when a stack sample finds
+    # another video than the last one did. How often videos recur tells how many there are.
+    videos: dict[int, tuple[int, int]] = field(default_factory=dict)
     latest_video: int | None = None
 
     def note(self, seconds: float, found: Cacheable) -> None:
@@ -103,7 +106,7 @@ class StackTimes:
         self.peak_bytes = max(self.peak_bytes, other.peak_bytes)
 
     def brief(self) -> "StackTimes":
-        """A copy with only the costliest sites."""
+        """A copy to send to another node: only the costliest sites, and no videos."""
 
         def costliest(seconds: dict[Site, float]) -> dict[Site, float]:
             ranked = sorted(seconds.items(), key=lambda item: -item[1])

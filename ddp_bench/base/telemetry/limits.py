@@ -65,8 +65,8 @@ def shm_available() -> int:
 def shm_spare() -> int:
     """The bytes of /dev/shm that we may add to a running job's use.
 
-    Half of it, and at least 1 GiB, stays free for the job's other loaders. So nothing is spare in
-    Docker's default 64 MB.
+    Half of /dev/shm, and at least 1 GiB, stays free for the job's other loaders. So nothing is
+    spare in Docker's default 64 MB.
     """
     with suppress_in_script(OSError):
         usage = shutil.disk_usage(_SHM)
@@ -102,7 +102,7 @@ def _used_bytes(folder: Path) -> int:
     used = cgroups.number(folder / "memory.current", folder / "memory.usage_in_bytes") or 0
     cached = _RECLAIMABLE.findall(cgroups.read(folder / "memory.stat"))
     # Version 1 lists each figure twice: for the group alone, and as total_* with its children.
-    totals = [size for total, size in cached if total] or [size for _, size in cached]
+    totals = [size for prefix, size in cached if prefix] or [size for _, size in cached]
     return max(0, used - sum(map(int, totals)))
 
 

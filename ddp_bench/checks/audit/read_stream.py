@@ -1,9 +1,15 @@
-"""Reads an iterable dataset, which may never end."""
+"""Reads an iterable dataset, which may never end, and keeps fingerprints in place of its data.
+
+An *item* is one thing that the stream yields. Usually that is one sample. But under a `batch_size`
+of None or 1 it may be a whole batch that the dataset has made itself, and the two cannot always be
+told apart. Such an item is therefore fingerprinted twice: whole, and as *rows* along its first
+dimension.
+"""
 
 import random
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -49,13 +55,13 @@ class _Batch:
     """What the audit keeps of one batch of a stream: fingerprints of its samples, and no data."""
 
     worker: int
-    fingerprints: list[list[int]]
-    rows: list[list[int]]
+    fingerprints: list[list[int]]  # for each item, a digest of each of its fields
+    rows: list[list[int]]  # the same for each row of its one item; empty if items are samples
     size_bytes: int
-    floating: frozenset[int]
-    generators: dict[str, bytes]
+    floating: frozenset[int]  # the positions of the fields that hold floating-point numbers
+    generators: dict[str, bytes]  # each one's state after this batch, if they were inspected
     keys: read_keys.BatchKeys
-    samples: int  # those in a batch that the dataset made count one each
+    samples: int  # the number of its items or, if the item is a batch, of the samples in that
     comparable: bool  # for a frozen read: it was made straight after the usual reset
 
 
@@ -78,39 +84,47 @@ class _DescribingCollate:
         self._frozen = frozen
         self._perturbed_share = perturbed_share
         self._watch_all = watch_all
-        self._was_reset = False
-        self._batched = loader.batch_size is not None and not frozen
-        self._has_rows = loader.batch_size in (None, 1)
+        self._had_usual_reset = False  # after the latest item
+        self._gets_lists = loader.batch_size is not None and not frozen  # or else single items
+        self._items_may_be_batches = loader.batch_size in (None, 1)
         self._batches = 0
         self._generators: dict[str, Any] = {}
 
     def __call__(self, fetched: Any) -> _Batch:
-        samples = fetched if self._batched else [fetched]
+        items = fetched if self._gets_lists else [fetched]
         info = get_worker_info()
         self._batches += 1
-        early = self._watch_all or self._batches <= WATCHED_BATCHES
-        if early:
-            own = generators.dataset_generators(self._dataset.get())
-            local = generators.local_generators().items()
-            known = set(map(id, own.values()))
-            self._generators = own | {name: part for name, part in local if id(part) not in known}
-        comparable = self._was_reset
+        inspects = self._watch_all or self._batches <= WATCHED_BATCHES
+        if inspects:
+            self._find_generators()
+        comparable = self._had_usual_reset
         if self._frozen:
-            self._was_reset = random.Random(self._batches).random() >= self._perturbed_share
-            seed = generators.FROZEN_SEED + (0 if self._was_reset else self._batches)
-            generators.freeze(self._generators.values(), seed)
-        fields = fields_of(samples[0]) if early else []
+            self._reset_generators()
+        fields = fields_of(items[0]) if inspects else []
         return _Batch(
             worker=info.id if info else 0,
-            fingerprints=[fingerprint(sample) for sample in samples],
-            rows=rows_of(samples[0]) if self._has_rows else [],
-            size_bytes=batch_bytes(samples),
+            fingerprints=[fingerprint(item) for item in items],
+            rows=rows_of(items[0]) if self._items_may_be_batches else [],
+            size_bytes=batch_bytes(items),
             floating=frozenset(i for i, field in enumerate(fields) if _is_floating(field)),
-            generators=generators.states_of(self._generators) if early else {},
-            keys=read_keys.take_keys(samples),
-            samples=samples_in(samples[0]) if self._has_rows else len(samples),
+            generators=generators.states_of(self._generators) if inspects else {},
+            keys=read_keys.take_keys(items),
+            samples=samples_in(items[0]) if self._items_may_be_batches else len(items),
             comparable=comparable,
         )
+
+    def _find_generators(self) -> None:
+        """Collects the dataset's generators, and those that are only variables in `__iter__`."""
+        own = generators.dataset_generators(self._dataset.get())
+        known = set(map(id, own.values()))
+        local = generators.local_generators().items()
+        self._generators = own | {name: part for name, part in local if id(part) not in known}
+
+    def _reset_generators(self) -> None:
+        """Seeds every generator: with the usual seed or, for the perturbed share, with another."""
+        self._had_usual_reset = random.Random(self._batches).random() >= self._perturbed_share
+        seed = generators.FROZEN_SEED + (0 if self._had_usual_reset else self._batches)
+        generators.freeze(self._generators.values(), seed)
 
 
 def read_stream(loader: Loader, workers: int, limit: Limit, epoch: int = 0) -> Stream:
@@ -184,13 +198,15 @@ def _as_pass(batches: list[_Batch], complete: bool, step_bytes: tuple[float, ...
     """Joins the batches' fingerprints into a `Pass`, with their rows if every batch has some."""
     workers = np.array([batch.worker for batch in batches], dtype=np.int64)
 
-    def joined(parts: list[list[list[int]]], rows: Pass | None = None) -> Pass:
-        fields = as_table([row for part in parts for row in part])
-        made_by = np.repeat(workers, [len(part) for part in parts])
-        return Pass(fields, step_bytes, workers=made_by, rows=rows, complete=complete)
+    def joined(by_batch: list[list[list[int]]]) -> Pass:
+        fields = as_table([digests for batch in by_batch for digests in batch])
+        made_by = np.repeat(workers, [len(batch) for batch in by_batch])
+        return Pass(fields, step_bytes, workers=made_by, complete=complete)
 
-    rows = [batch.rows for batch in batches]
-    return joined([b.fingerprints for b in batches], joined(rows) if rows and all(rows) else None)
+    of_items = joined([batch.fingerprints for batch in batches])
+    if batches and all(batch.rows for batch in batches):
+        return replace(of_items, rows=joined([batch.rows for batch in batches]))
+    return of_items
 
 
 def _keys_by_worker(batches: list[_Batch], complete: bool) -> dict[int, Keys] | None:
@@ -199,12 +215,16 @@ def _keys_by_worker(batches: list[_Batch], complete: bool) -> dict[int, Keys] | 
     for worker in sorted({batch.worker for batch in batches}):
         own = [batch for batch in batches if batch.worker == worker]
         ids = np.array([key for batch in own for key in batch.keys.ids], dtype=np.int64)
-        # What looks like a batch may be one sample, such as an image's three channels.
-        counts = sum(batch.samples for batch in own), sum(len(batch.fingerprints) for batch in own)
-        if (delivered := next((count for count in counts if count <= len(ids)), None)) is None:
+        # Each delivered sample has a key, so there cannot be more samples than keys. If there seem
+        # to be, what looked like a batch was one sample, such as an image with three channels.
+        delivered = sum(batch.samples for batch in own)
+        if delivered > len(ids):
+            delivered = sum(len(batch.fingerprints) for batch in own)
+        if delivered > len(ids):
             return None
         shards = {shard for batch in own for shard in batch.keys.shards}
         last = own[-1].keys
+        # Shards that do not come from a list may be drawn for ever, unless the stream did end.
         may_resample = last.resamples or not (last.listed or complete)
         found[worker] = Keys(ids, delivered, len(shards), may_resample)
     return found

@@ -27,6 +27,7 @@ def run(arguments: list[str]) -> int:
         say(f"error: {error}")
         return 1
     except KeyboardInterrupt as interrupt:
+        # A command that has stored a run gives its folder as the exception's argument.
         say(_interrupted(arguments[0], *interrupt.args[:1]) if arguments else "Interrupted.")
         return 130
     except BrokenPipeError:
@@ -39,6 +40,7 @@ def run(arguments: list[str]) -> int:
 
 
 def _invoke(arguments: list[str]) -> int:
+    """Runs the command. A plain `run` skips typer, whose import would delay the user's job."""
     if sys.platform == "linux" and (flags := watching.plain_flags(arguments)):
         return watching.watch(**flags)
     from ddp_bench.commands.cli.app import invoke
@@ -74,6 +76,7 @@ def _interrupt_on_signals() -> None:
             interrupted = True
             raise KeyboardInterrupt
 
+    # A signal that is ignored, as under nohup, stays so. But SIGTERM must always save the run.
     for name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
         number = getattr(signal, name, None)
         if number and (name == "SIGTERM" or signal.getsignal(number) is not signal.SIG_IGN):

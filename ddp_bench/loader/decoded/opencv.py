@@ -18,7 +18,9 @@ from ddp_bench.loader.decoded.store import Store, key_of
 def hooks() -> list[Hook]:
     """The hooks for OpenCV's two functions, or none if the script has replaced `imdecode`."""
     cv2: Any = sys.modules["cv2"]
-    imdecode = cv2.imdecode
+    imdecode = cv2.imdecode  # a miss of either function decodes with this one
+    if type(imdecode) is not types.BuiltinFunctionType:
+        return []
 
     def decoded(store: Store, encoded: Any, flags: Any) -> Any:
         """The image, from the cache or decoded and added. None if the cache does not serve it."""
@@ -39,23 +41,21 @@ def hooks() -> list[Hook]:
         def decode_image(*args: Any, **kwargs: Any) -> Any:
             store = SERVING.store
             image = None
-            flags = [*args[1:], *kwargs.values()]
-            if is_imread and not flags:
-                flags = [cv2.IMREAD_COLOR]
-            if store and args and len(flags) == 1 and kwargs.keys() <= {"flags"}:
+            others = [*args[1:], *kwargs.values()]  # only a call with just the flags is served
+            if is_imread and not others:
+                others = [cv2.IMREAD_COLOR]
+            if store and args and len(others) == 1 and kwargs.keys() <= {"flags"}:
                 encoded = _image_file(args[0]) if is_imread else _array_bytes(args[0])
-                image = decoded(store, encoded, flags[0])
+                image = decoded(store, encoded, others[0])
             return stock(*args, **kwargs) if image is None else image
 
         return decode_image
 
-    if type(imdecode) is not types.BuiltinFunctionType:  # the script has replaced it
-        return []
     return [hook for n in ("imread", "imdecode") for hook in hooks_everywhere(cv2, n, with_cache)]
 
 
 def _image_file(path: Any) -> bytes:
-    """The bytes of a JPEG or PNG file. Of any other it reads only the first few."""
+    """The bytes of a JPEG or PNG file. Any other gives no bytes, and so is not cached."""
     with suppress_in_script(OSError, ValueError):
         if isinstance(path, str | os.PathLike) and os.path.isfile(path):
             with open(path, "rb", buffering=0) as file:

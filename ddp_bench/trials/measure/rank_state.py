@@ -38,7 +38,8 @@ class LoaderState:
 
     original: Loader
     is_users: bool  # the user gave a DataLoader, with settings of its own
-    sample_batches: list[tuple[Any, int]] = field(default_factory=list)  # each with its samples
+    # Batches to replay through a real step, each with the number of its samples.
+    sample_batches: list[tuple[Any, int]] = field(default_factory=list)
 
     @cached_property
     def loader(self) -> Loader:
@@ -62,10 +63,15 @@ class LoaderState:
 class RankState:
     """Holds a rank's loader and step between timed runs.
 
-    It keeps one of each at a time, so that finished cases hold no memory. `guard` is given where
-    this is the user's own training process. Only workers may then read the dataset, and `guard` is
-    called while the loop waits for them; it raises to end the trial. `has_script` says that this is
-    a process of the user's script, or a fork of one.
+    It keeps one of each at a time, so that finished cases hold no memory. A rank is one of three
+    kinds of process:
+
+    - One that runs only our own code, as in a `sweep`. It alone has `has_script` False.
+    - A process of the user's script that no longer trains: a fork made by `autotune`, or a command
+      that we have taken over.
+    - The user's own training process, where `autotune` needs the real step. It alone has a `guard`.
+      Only workers may then read the dataset. The guard is called while the loop waits for them,
+      and raises to end the trial.
     """
 
     def __init__(
@@ -96,12 +102,13 @@ class RankState:
             return
 
         def meanwhile() -> None:
-            if self._has_script:  # its imports may take long, and autotune's budget bounds them
+            # A fork server imports the user's script, which may take long and is no hang.
+            if self._has_script:
                 self.tick()
             if self.guard:
                 self.guard()
 
-        if not self._has_script:
+        if not self._has_script:  # so have it import what a script would have imported
             parts = loader.dataset, loader.collate_fn, loader.worker_init_fn
             fork_server.preload_modules_of(part for _, part in attributes.held(parts))
         self.tick()
@@ -135,6 +142,7 @@ class RankState:
             loader = build_loader(source, case, self.rank, self.world_size)
             return LoaderState(loader, isinstance(wrappers.unwrap(source), DataLoader))
 
+        # The key holds all that `build_loader` reads from the case.
         choices = variant.sampler, variant.batch_size, variant.parallel, variant.pipeline
         return self._keep("loader", (case.dataset, case.batch_size, *choices), build)
 
@@ -143,6 +151,7 @@ class RankState:
 
     def step(self, case: Case) -> Step:
         """The case's step, which is built on first use."""
+        # An emulated step's length may follow the batch size, and a user's loader has its own.
         own_size = self.loader(case).batch_size
         if case.step.kind == "emulated" and own_size:
             case = case.model_copy(update={"batch_size": own_size})

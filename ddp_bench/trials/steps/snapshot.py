@@ -57,7 +57,7 @@ class Snapshot:
             return []
         if isinstance(thing, nn.Module):
             return self._remember_module(thing)
-        if isinstance(thing, KNOWN):
+        if isinstance(thing, KNOWN):  # an optimizer, a scheduler or a scaler
             return [vars(thing)]
         if isinstance(thing, dict):
             self._undo.append(partial(_refill_dict, thing, list(thing), list(thing.values())))
@@ -120,6 +120,7 @@ def _saved_tensor(tensor: torch.Tensor) -> Callable[[], None]:
 
 
 def _same_bits(now: torch.Tensor, before: torch.Tensor) -> bool:
+    """Compares bytes and not values, so that a NaN equals itself."""
     if now.layout != torch.strided or now.is_quantized or type(now) is not torch.Tensor:
         return False
     flat = (each.cpu().resolve_conj().reshape(-1) for each in (now, before))
