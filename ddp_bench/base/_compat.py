@@ -78,6 +78,8 @@ PRIVATE_NAMES = {
     "an iterator that pins": ("_pin_memory_thread", "_pin_memory_thread_done_event"),
     "a storage": ("_new_using_fd_cpu", "_share_fd_cpu_"),
     "a tensor": ("_version",),
+    "multiprocessing.resource_tracker": ("_resource_tracker",),
+    "a resource tracker": ("_fd",),
     "a Process": ("_config", "_popen"),
     "a Queue": ("_reader", "_writer", "_thread"),
     "an Event": ("_flag",),
@@ -280,6 +282,19 @@ def forget_parent() -> None:
 def set_multiprocessing_tempdir(folder: Path) -> None:
     """Has this process and its workers keep their sockets in `folder`."""
     _process_config()["tempdir"] = str(folder)
+
+
+def set_semaphore_prefix(prefix: str) -> None:
+    """Has this process and its workers name their semaphores `/dev/shm/sem.PREFIX-...`."""
+    _process_config()["semprefix"] = f"/{prefix}"
+
+
+def has_resource_tracker() -> bool:
+    """Whether this process has, or has inherited, multiprocessing's helper that removes named
+    semaphores once their users have gone."""
+    from multiprocessing import resource_tracker
+
+    return resource_tracker._resource_tracker._fd is not None  # type: ignore[attr-defined]
 
 
 def _process_config() -> dict[str, Any]:

@@ -131,6 +131,9 @@ def _imported_before_the_fork(index):
 
 
 def served():
+    if notes := os.environ.get("SEMAPHORE"):
+        served.lock = multiprocessing.get_context("forkserver").Lock()
+        Path(notes).write_text(served.lock._semlock.name)
     context = {"num_workers": 1, "multiprocessing_context": "forkserver"}
     return DataLoader(Items(read=_imported_before_the_fork), batch_size=8, **context)
 

@@ -63,7 +63,9 @@ def test_what_spawn_cannot_pickle_is_explained(tmp_path):
 
 def test_a_fork_servers_workers_start_with_their_imports_done_and_fail_as_forks_do(tmp_path):
     flags = "--dataset", f"{FAULTS}:served", "--gpus", 1, "--num-workers", "1-3", "--model", "none"
-    trials = by_workers(document("sweep", *flags, "--timeout", 2, cwd=tmp_path))
+    name = tmp_path / "semaphore"
+    trials = by_workers(document("sweep", *flags, "--timeout", 2, cwd=tmp_path, SEMAPHORE=name))
+    assert not Path("/dev/shm", name.read_text().replace("/", "sem.")).exists()
     assert trials[1]["status"] == "ok", trials[1]["reason"]
     assert "_imported_before_the_fork" in trials[2]["detail"].split("worker process")[1]
     assert "out of memory" in trials[3]["reason"]

@@ -92,7 +92,7 @@ class Child:
         process_tree.kill(self.pid)
         process_tree.reap(self.pid)
         self.channel.close()
-        os.close(self._lifeline)
+        process_tree.close_lifeline(self._lifeline)
 
 
 def _reset_inherited_state() -> None:

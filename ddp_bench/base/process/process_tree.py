@@ -21,8 +21,10 @@ def die_with(lifeline: int) -> None:
 
     `lifeline` is the reading end of a pipe whose other end only the parent holds, so that even
     `kill -9` of the parent closes it. The kernel then sends SIGKILL to the group, which works even
-    if this process hangs with the GIL held.
+    if this process hangs with the GIL held. The parent closes its end with `close_lifeline`.
     """
+    if not _compat.has_resource_tracker():  # the parent's tracker would outlive the group
+        _compat.set_semaphore_prefix(_semaphore_prefix(lifeline))
     with suppress(PermissionError):
         os.setpgid(0, 0)
     os.set_inheritable(lifeline, False)
@@ -39,6 +41,22 @@ def die_with(lifeline: int) -> None:
     threading.Thread(target=wait, daemon=True).start()
     with suppress(OSError):  # if memory runs out, take us and not the user's job
         Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def close_lifeline(lifeline: int) -> None:
+    """Closes the parent's end of a killed child's lifeline, and removes the child's semaphores.
+
+    Workers that start by `spawn` or `forkserver` need semaphores with names in /dev/shm. The
+    resource tracker that would remove them is killed with the child's process group.
+    """
+    for path in Path("/dev/shm").glob(f"sem.{_semaphore_prefix(lifeline)}-*"):
+        path.unlink(missing_ok=True)
+    os.close(lifeline)
+
+
+def _semaphore_prefix(lifeline: int) -> str:
+    """A name that both ends of the pipe know. Unlike a pid, it is unique across containers."""
+    return f"ddp-bench-{os.fstat(lifeline).st_ino}"
 
 
 def die_with_parent() -> None:

@@ -62,7 +62,7 @@ class LocalExecutor(ChannelExecutor):
         while self._ranks:
             self._ranks.pop().connection.close()
         while self._lifelines:
-            os.close(self._lifelines.pop())
+            process_tree.close_lifeline(self._lifelines.pop())
         if self._scratch is not None:
             shutil.rmtree(self._scratch, ignore_errors=True)
             self._scratch = None
